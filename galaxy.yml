@@ -1,0 +1,23 @@
+---
+namespace: wiretrain
+name: fleet
+version: 0.1.0
+readme: README.md
+description: PyTorch DDP across GPU hosts on any networks, over WireGuard, from an Ansible inventory.
+authors: [The wiretrain maintainers]
+license: [Apache-2.0]
+tags: [infrastructure, networking, pytorch, wireguard]
+build_ignore:
+  - ".*"
+  - "*.tar.gz"
+  - Makefile
+  - ansible.cfg
+  - cli
+  - collections
+  - dist
+  - lab
+  - pyproject.toml
+  - requirements*.txt
+  - results
+  - site.yml
+  - tests
