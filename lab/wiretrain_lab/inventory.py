@@ -1,0 +1,30 @@
+"""The Ansible inventory of a lab."""
+
+import shlex
+from collections.abc import Mapping
+
+from .credentials import Credentials
+from .names import SSH_USER
+
+
+def render_inventory(addresses: Mapping[str, str], credentials: Credentials, node_image: str) -> str:
+    # Ansible splits these arguments as a shell would, and then ssh splits an unquoted path at its spaces.
+    ssh_options = [
+        f'UserKnownHostsFile="{credentials.known_hosts}"',
+        "StrictHostKeyChecking=yes",
+        "IdentitiesOnly=yes",
+    ]
+    lines = [
+        "# Written by `wiretrain lab up`, which overwrites any changes.",
+        "[gpus]",
+        *(f"{name} ansible_host={address}" for name, address in addresses.items()),
+        "",
+        "[all:vars]",
+        f"ansible_user={SSH_USER}",
+        f"ansible_ssh_private_key_file={credentials.private_key}",
+        f"ansible_ssh_common_args={' '.join(f'-o {shlex.quote(option)}' for option in ssh_options)}",
+        "ansible_python_interpreter=/usr/bin/python3",
+        "node_gpus=0",
+        f"node_image={node_image}",
+    ]
+    return "".join(f"{line}\n" for line in lines)
