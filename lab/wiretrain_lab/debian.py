@@ -1,6 +1,7 @@
 """Debian root file systems and package repositories, made with mmdebstrap and cached."""
 
 import shlex
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from .tools import require_program
 ROOTFS_OPTIONS = (
     "--variant=apt",
     "--dpkgopt=force-unsafe-io",
-    *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")),
+    # Not with --dpkgopt, for which mmdebstrap would pass each essential package through a slow filter.
+    "--extract-hook=printf 'path-exclude=/usr/share/%s/*\\n' doc info locale man"
+    ' >"$1/etc/dpkg/dpkg.cfg.d/no-documentation" && cd "$1/usr/share" && rm -rf doc/* info/* locale/* man/*',
     # mmdebstrap copies these two from this machine, whose resolver lies outside the lab.
     '--customize-hook=truncate --size=0 "$1/etc/resolv.conf" "$1/etc/hostname"',
 )
@@ -53,5 +56,8 @@ def debian_repository(suite: str, packages: Sequence[str]) -> Path:
 
 def _mmdebstrap(*args: str | Path) -> None:
     mmdebstrap = require_program("mmdebstrap", "mmdebstrap", "debian-archive-keyring", "apt-utils")
-    # /tmp is often too small for a root file system, or mounted nodev.
-    run([*as_root("build its images"), "env", "TMPDIR=/var/tmp", mmdebstrap, "--mode=root", *args])
+    root = as_root("build its images")
+    # Working in memory saves dpkg's many waits for the disk, and leaves nothing behind if it is killed.
+    in_memory = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs "$TMPDIR" && exec "$@"', "sh"]
+    with tempfile.TemporaryDirectory() as scratch:
+        run([*root, "env", f"TMPDIR={scratch}", *in_memory, mmdebstrap, "--mode=root", *args])
