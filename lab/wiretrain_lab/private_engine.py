@@ -44,10 +44,10 @@ def _start() -> Engine:
             "A Docker engine runs here, but `docker version` cannot reach it. "
             "Join the docker group, or correct DOCKER_HOST."
         )
-    dockerd = require_program("dockerd", "docker.io")
+    require_program("dockerd", "docker.io")
     require_program("docker", "docker-cli")  # A package of its own since Debian 13.
     log.info("Starting a private Docker engine")
-    _control("start", dockerd, str(os.getgid()))
+    _control("start", str(os.getgid()))
     if not became_true(ENGINE.answers, within=START_TIMEOUT):
         raise LabError(
             f"The private Docker engine did not answer within {START_TIMEOUT} s. See {DATA}/dockerd.log."
