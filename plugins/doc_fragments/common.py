@@ -1,0 +1,13 @@
+"""Documentation that the modules share."""
+
+
+class ModuleDocFragment:
+    DOCUMENTATION = r"""
+options:
+  name:
+    description: The mesh, which names the container and the state folder.
+    type: str
+    required: true
+requirements:
+  - Python 3.9 or later on the host, and root
+"""

@@ -1,0 +1,160 @@
+"""The node's container: what it should be, what it is, and how to make one."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .commands import CommandError, run, succeeds
+from .engine import MESH_LABEL
+from .state import NODE_STATE, WiretrainError
+
+MTU_OPTION = "com.docker.network.driver.mtu"
+SYSCTLS = {
+    "net.ipv4.ip_forward": "0",
+    # Docker opens all ports to all users. The supervisors' protocol relies on the usual rule.
+    "net.ipv4.ip_unprivileged_port_start": "1024",
+}
+GPU_CONTROL_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+VERSIONS = """
+import json, torch, torch.distributed as dist
+nccl = ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else None
+print(json.dumps({"torch": torch.__version__, "nccl": nccl, "visible_gpus": torch.cuda.device_count()}))
+"""
+
+
+@dataclass(frozen=True)
+class Container:
+    """The settings that a container cannot change. Comparing two of these finds drift."""
+
+    image: str
+    hostname: str
+    networks: list[str]
+    ports: list[str]
+    mounts: list[str]
+    devices: list[str]
+    gpus: str | None  # The value of --gpus.
+    shm_bytes: int
+    capabilities: list[str] = field(default_factory=lambda: ["NET_ADMIN"])
+    security_options: list[str] = field(default_factory=lambda: ["no-new-privileges"])
+    sysctls: dict[str, str] = field(default_factory=SYSCTLS.copy)
+    privileged: bool = False
+
+    @classmethod
+    def observed(cls, inspected: Any) -> Container:
+        host = inspected["HostConfig"]
+        request = next(iter(host["DeviceRequests"] or []), None)
+        return cls(
+            image=inspected["Config"]["Image"],
+            hostname=inspected["Config"]["Hostname"],
+            networks=sorted(inspected["NetworkSettings"]["Networks"]),
+            ports=sorted(
+                f"{binding['HostPort']}:{port}"
+                for port, bindings in (host["PortBindings"] or {}).items()
+                for binding in bindings
+            ),
+            mounts=sorted(host["Binds"] or []),
+            devices=sorted(device["PathOnHost"] for device in host["Devices"] or []),
+            gpus=gpus_flag(request["Count"], request["DeviceIDs"]) if request else None,
+            shm_bytes=host["ShmSize"],
+            capabilities=sorted(name.removeprefix("CAP_") for name in host["CapAdd"] or []),
+            security_options=sorted(host["SecurityOpt"] or []),
+            sysctls=host.get("Sysctls") or {},
+            privileged=host["Privileged"],
+        )
+
+    def arguments(self, name: str) -> list[str]:
+        repeated = {
+            "--network": self.networks,
+            "--publish": self.ports,
+            "--volume": self.mounts,
+            "--device": self.devices,
+            "--cap-add": self.capabilities,
+            "--security-opt": self.security_options,
+            "--sysctl": [f"{key}={value}" for key, value in self.sysctls.items()],
+            "--log-opt": ["max-size=5m", "max-file=2"],
+        }
+        return [
+            *(f"{flag}={value}" for flag, values in repeated.items() for value in values),
+            # CUDA images ask for every GPU, and get them where nvidia is the default runtime.
+            f"--gpus={self.gpus}" if self.gpus else "--env=NVIDIA_VISIBLE_DEVICES=void",
+            f"--name={name}",
+            f"--label={MESH_LABEL}={name}",
+            f"--hostname={self.hostname}",
+            f"--shm-size={self.shm_bytes}",
+            "--log-driver=json-file",
+            "--restart=always",
+            "--no-healthcheck",
+            "--init",
+            "--user=0:0",
+            "--workdir=/",
+            "--entrypoint=python3",
+            self.image,
+            *("-I", "-S", str(NODE_STATE.supervisor), "supervise"),
+        ]
+
+
+def gpus_flag(count: int, devices: list[str] | None) -> str | None:
+    """Docker reads the value as CSV, so a list of devices needs the quotes."""
+    if devices:
+        return f'"device={",".join(devices)}"'
+    return {-1: "all", 0: None}.get(count, str(count))
+
+
+def gpu_devices(minors: list[int]) -> list[str]:
+    """Docker does not know of the devices that NVIDIA's hook adds, so `systemctl daemon-reload` takes
+    them away again. NVIDIA's remedy is to name them to Docker as well."""
+    paths = [*GPU_CONTROL_DEVICES, *(f"/dev/nvidia{minor}" for minor in minors)] if minors else []
+    return [path for path in paths if Path(path).exists()]
+
+
+def create_gpu_devices() -> None:
+    """The driver makes its device files only at first use."""
+    succeeds("nvidia-container-cli", "--load-kmods", "info")
+
+
+def create_network(name: str, mtu: int) -> None:
+    run("docker", "network", "create", f"--opt={MTU_OPTION}={mtu}", f"--label={MESH_LABEL}={name}", name)
+
+
+def remove(name: str) -> None:
+    run("docker", "rm", "--force", "--volumes", name)
+
+
+def start(name: str, container: Container) -> None:
+    """NCCL wants to pin memory without limit, but a restricted host refuses to lift the limit."""
+    try:
+        try:
+            run("docker", "run", "--detach", "--ulimit=memlock=-1", *container.arguments(name), timeout=300)
+        except CommandError as error:
+            if "rlimit" not in str(error):
+                raise
+            remove(name)
+            run("docker", "run", "--detach", *container.arguments(name), timeout=300)
+    except CommandError as error:
+        succeeds("docker", "rm", "--force", name)
+        if "could not select device driver" in str(error):
+            raise WiretrainError(
+                "Docker cannot hand out GPUs, as it was started before the NVIDIA Container Toolkit was "
+                "installed. Restart Docker."
+            ) from error
+        raise
+
+
+def has_unlimited_memlock(inspected: Any) -> bool:
+    return any(limit["Name"] == "memlock" for limit in inspected["HostConfig"]["Ulimits"] or [])
+
+
+def versions(name: str, user: str) -> dict[str, Any]:
+    """Import torch as a worker would, which also shows that a worker can."""
+    try:
+        output = run("docker", "exec", f"--user={user}", name, "python3", "-c", VERSIONS, timeout=600)
+    except CommandError as error:
+        raise WiretrainError(
+            f"user {user} cannot import torch in node_image: {error}\nPut the Python that has torch first "
+            "on the image's PATH. If only the image's own user can read it, set node_user to that user."
+        ) from error
+    found: dict[str, Any] = json.loads(output.splitlines()[-1])
+    return found

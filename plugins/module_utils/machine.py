@@ -1,0 +1,146 @@
+"""Reads what a host is and has. Changes nothing."""
+
+from __future__ import annotations
+
+import csv
+import os
+import platform
+import pwd
+import re
+import shutil
+import sys
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv4Network
+from pathlib import Path
+from typing import TypedDict
+
+from .commands import CommandError, run, succeeds
+from .state import digest_of
+
+CAP_NET_ADMIN, CAP_SYS_ADMIN = 12, 21
+CONTAINER_INTERFACES = ("docker", "br-", "veth", "virbr", "cni")
+NARROWEST_DEFAULT_ROUTE = 7  # VPNs claim all traffic with routes such as 0.0.0.0/1.
+
+
+class Gpu(TypedDict):
+    index: int
+    uuid: str
+    name: str
+    driver: str
+    minor: int  # Of its device file.
+
+
+class Folder(TypedDict):
+    exists: bool
+    writable: bool
+    free_bytes: int
+
+
+class Firewall(TypedDict):
+    name: str
+    open: bool
+
+
+def identity() -> str:
+    """Equal for two names of one machine. Clones share a machine id, and containers a boot id."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return digest_of([boot, os.readlink("/proc/self/ns/net")])
+
+
+def distribution() -> str:
+    """The first word of ID, or of ID_LIKE, that tells which repositories fit."""
+    release = Path("/etc/os-release")
+    text = release.read_text() if release.exists() else ""
+    words = [
+        word
+        for key in ("ID", "ID_LIKE")
+        for line in re.findall(rf"^{key}=(.*)", text, re.M)
+        for word in re.findall(r"\w+", line)
+    ]
+    return next((word for word in words if word in ("debian", "ubuntu", "rhel", "fedora")), platform.system())
+
+
+def can_run_containers() -> bool:
+    bounding = re.findall(r"CapBnd:\s*(\w+)", Path("/proc/self/status").read_text())[0]
+    return all(int(bounding, 16) >> bit & 1 for bit in (CAP_NET_ADMIN, CAP_SYS_ADMIN))
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def login_user() -> str | None:
+    """`uid:gid` of the SSH user, unless that is root."""
+    account = pwd.getpwnam(os.environ.get("SUDO_USER") or os.environ.get("DOAS_USER") or "root")
+    return f"{account.pw_uid}:{account.pw_gid}" if account.pw_uid else None
+
+
+def routes() -> dict[str, str]:
+    """Network -> interface, without default routes."""
+    return {
+        str(network): name for name, network in _route_table() if network.prefixlen > NARROWEST_DEFAULT_ROUTE
+    }
+
+
+def uplink_mtu() -> int:
+    """Of the default route's interface; without one, the smallest of those that lead off the host."""
+    table = _route_table()
+    names = [name for name, network in table if network.prefixlen <= NARROWEST_DEFAULT_ROUTE]
+    names = names or [name for name, _ in table if not name.startswith(CONTAINER_INTERFACES)]
+    return min((int(Path("/sys/class/net", name, "mtu").read_text()) for name in names), default=1500)
+
+
+def _route_table() -> list[tuple[str, IPv4Network]]:
+    def address(field: str) -> IPv4Address:
+        return IPv4Address(int(field, 16).to_bytes(4, sys.byteorder))
+
+    rows = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+    return [(row[0], IPv4Network(f"{address(row[1])}/{address(row[7])}")) for row in rows if row[0] != "*"]
+
+
+def udp_port_is_bound(port: int) -> bool:
+    """Read, not tried: a trial bind could keep a node that is just starting from its port."""
+    tables = Path("/proc/net").glob("udp*")
+    rows = (line.split() for table in tables for line in table.read_text().splitlines()[1:])
+    return any(row[1].endswith(f":{port:04X}") and row[2].endswith(":0000") for row in rows)
+
+
+def gpus() -> tuple[list[Gpu], str | None]:
+    """The GPUs, and why there are none."""
+    if shutil.which("nvidia-smi") is None:
+        return [], "nvidia-smi is not installed"
+    try:
+        text = run("nvidia-smi", "--query-gpu=index,uuid,name,driver_version", "--format=csv,noheader")
+    except CommandError as error:
+        return [], str(error)
+    minors: dict[str, str] = {}
+    for path in Path("/proc/driver/nvidia/gpus").glob("*/information"):
+        minors.update(re.findall(r"GPU UUID:\s*(\S+).*Device Minor:\s*(\d+)", path.read_text(), re.S))
+    found = [
+        Gpu(index=int(index), uuid=uuid, name=name, driver=driver, minor=int(minors.get(uuid, index)))
+        for index, uuid, name, driver in csv.reader(text.splitlines(), skipinitialspace=True)
+    ]
+    return found, None if found else "nvidia-smi lists no GPU"
+
+
+def folder(path: Path) -> Folder:
+    """A folder that does not exist yet is judged by the one that it would be made in."""
+    nearest = next(candidate for candidate in (path, *path.parents) if candidate.exists())
+    return Folder(
+        exists=nearest == path,
+        writable=nearest.is_dir() and os.access(nearest, os.W_OK),
+        free_bytes=shutil.disk_usage(nearest).free,
+    )
+
+
+def firewall(port: int) -> Firewall | None:
+    if shutil.which("ufw"):
+        with suppress(CommandError):
+            status = run("ufw", "status", env={**os.environ, "LC_ALL": "C", "LANGUAGE": "C"})
+            if "Status: active" in status:
+                rules = set(re.findall(rf"^{port}/udp\s+ALLOW( FWD)?", status, re.M))
+                return Firewall(name="ufw", open=rules == {"", " FWD"})
+    if shutil.which("firewall-cmd") and succeeds("firewall-cmd", "--state"):
+        query = ("firewall-cmd", f"--query-port={port}/udp")
+        return Firewall(name="firewalld", open=succeeds(*query) and succeeds(*query, "--permanent"))
+    return None

@@ -1,0 +1,64 @@
+"""Read a host's state."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: facts
+short_description: Read all that the planner needs to know about a host
+description:
+  - Reads the host's hardware, routes, engine, public key, member table, node and job. Changes nothing.
+  - With O(probe), the node also tests its links to the given peers with a short bulk TCP transfer.
+author: The wiretrain maintainers
+extends_documentation_fragment: wiretrain.fleet.common
+attributes:
+  check_mode: {description: Reads only., support: full}
+  diff_mode: {description: Reads only., support: none}
+options:
+  ask: {description: The options below as one mapping from the planner., type: dict}
+  port: {description: The UDP port that the node should publish., type: int, required: true}
+  image: {description: The image to look for., type: str, required: true}
+  data_dir: {description: Where jobs should lie on the host., type: str}
+  volumes: {description: Host folders to look at., type: list, elements: str, default: []}
+  job_name: {description: The job whose last launch to report., type: str, required: true}
+  probe: {description: "Peers to test, as host name to mesh address.", type: dict}
+  probe_seconds: {description: How long a link may take to come up., type: int, default: 30}
+"""
+
+EXAMPLES = r"""
+- name: Read the host
+  wiretrain.fleet.facts: {name: wiretrain, port: 51820, image: my/image:1, job_name: default}
+"""
+
+RETURN = r"""
+survey: {description: What was found. It holds no private key., returned: on Linux, type: dict}
+foreign_system: {description: What the host runs instead of Linux., returned: elsewhere, type: str}
+"""
+
+import platform
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils import survey
+from ..module_utils.module import run_module
+from ..module_utils.state import StateDir
+
+OPTIONS = {
+    "port": {"type": "int", "required": True},
+    "image": {"type": "str", "required": True},
+    "data_dir": {"type": "str"},
+    "volumes": {"type": "list", "elements": "str", "default": []},
+    "job_name": {"type": "str", "required": True},
+    "probe": {"type": "dict"},
+    "probe_seconds": {"type": "int", "default": 30},
+}
+
+
+def read(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
+    if platform.system() != "Linux":
+        return {"foreign_system": platform.system()}
+    return {"survey": survey.take(state, **{key: module.params[key] for key in OPTIONS})}
+
+
+if __name__ == "__main__":
+    run_module(OPTIONS, read)

@@ -1,0 +1,34 @@
+"""Documentation of the follow action."""
+
+DOCUMENTATION = r"""
+module: follow
+short_description: Show a launch's progress and output while it runs
+description:
+  - Polls one node. The job does not depend on it, so it may be interrupted at any time.
+author: The wiretrain maintainers
+extends_documentation_fragment: wiretrain.fleet.common
+attributes:
+  check_mode: {description: Reads only., support: full}
+  diff_mode: {description: Reads only., support: none}
+options:
+  job: {description: "The job's C(job_name) and C(data_dir), from the planner.", type: dict, required: true}
+  launch: {description: The launch's id., type: str, required: true}
+  until: {description: When to return., type: str, choices: [now, running, ended], required: true}
+  output: {description: Show the node's log., type: bool, required: true}
+  progress: {description: Show each change of the job's state., type: bool, default: false}
+  pause: {description: Seconds to let output gather between calls., type: float, default: 0}
+"""
+
+EXAMPLES = r"""
+- name: Wait for the job
+  wiretrain.fleet.follow:
+    name: wiretrain
+    job: "{{ job_plan.watch[inventory_hostname] }}"
+    launch: "{{ job_plan.launch_id }}"
+    until: ended
+    output: true
+"""
+
+RETURN = r"""
+job: {description: The launch's record as this node last had it., returned: success, type: dict}
+"""

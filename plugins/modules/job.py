@@ -1,0 +1,76 @@
+"""Stage, start and stop a job on a node."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: job
+short_description: Send code to a node, and start or stop a launch there
+description:
+  - Hands a launch to the node's supervisor and returns; the job then needs no controller.
+  - The action plugin of the same name turns O(source) into O(blobs) and O(archive), and supplies O(secrets).
+author: The wiretrain maintainers
+extends_documentation_fragment: wiretrain.fleet.common
+attributes:
+  check_mode: {description: Sends and starts nothing., support: full}
+  diff_mode: {description: Shows the launch that is started., support: partial}
+options:
+  state:
+    description:
+      - V(staged) stores code without touching a running job.
+      - V(stopped) returns when no process of the job is left on the node.
+    type: str
+    choices: [staged, started, stopped]
+    required: true
+  source: {description: "For V(staged), the planner's scan of job_src.", type: dict}
+  blobs: {description: The digests of the files that the code consists of., type: list, elements: str}
+  archive: {description: A file on the host that holds the missing ones., type: str}
+  launch: {description: "For V(started), the launch, from the planner.", type: dict}
+  order: {description: "For V(started), this node's part in it.", type: dict}
+  secrets: {description: The job's secrets as JSON in base64., type: str}
+  reason: {description: "For V(stopped), what the record will say.", type: str, default: on request}
+"""
+
+EXAMPLES = r"""
+- name: Stop the job
+  wiretrain.fleet.job: {name: wiretrain, state: stopped}
+"""
+
+RETURN = r"""
+sent_files: {description: How many files the host lacked., returned: when staged, type: int}
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils import launches
+from ..module_utils.module import locked, run_module, unseal
+from ..module_utils.state import StateDir
+
+OPTIONS = {
+    "state": {"type": "str", "choices": ["staged", "started", "stopped"], "required": True},
+    "blobs": {"type": "list", "elements": "str"},
+    "archive": {"type": "str"},
+    "order": {"type": "dict"},
+    "secrets": {"type": "str", "no_log": True},
+    "reason": {"type": "str", "default": "on request"},
+}
+
+
+def converge(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
+    params, check_mode = module.params, module.check_mode
+    if params["state"] == "stopped":  # Needs no lock, and must not wait for one.
+        return {"changed": launches.stop(state, params["reason"], check_mode=check_mode)}
+    with locked(state, check_mode=check_mode):
+        if params["state"] == "started":
+            changed = launches.start(state, params["order"], unseal(params["secrets"]), check_mode=check_mode)
+            return {"changed": changed, "diff": {"before": {}, "after": params["order"]["launch"]}}
+        data = launches.data_dir(state)
+        if params["archive"]:
+            launches.store_blobs(data, params["archive"], params["blobs"])
+        missing = launches.missing_blobs(data, params["blobs"])
+        return {"changed": bool(params["archive"] or missing), "missing": missing}
+
+
+if __name__ == "__main__":
+    run_module(OPTIONS, converge)

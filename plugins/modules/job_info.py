@@ -1,0 +1,88 @@
+"""Read a job's log and files."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: job_info
+short_description: Read a job's progress, log and files
+description:
+  - The host's side of M(wiretrain.fleet.follow) and M(wiretrain.fleet.fetch). Each call returns a
+    bounded amount, and none follows a link that the job has made.
+author: The wiretrain maintainers
+extends_documentation_fragment: wiretrain.fleet.common
+attributes:
+  check_mode: {description: Reads only., support: full}
+  diff_mode: {description: Reads only., support: none}
+options:
+  data_dir: {description: The mesh's data folder on the host., type: str, required: true}
+  job_name: {description: The job., type: str, required: true}
+  query:
+    description: V(log) reads on from O(cursor), V(files) lists, and V(pack) copies O(pieces) to O(target).
+    type: str
+    choices: [log, files, pack]
+    required: true
+  launch: {description: The launch whose log to read., type: str}
+  cursor: {description: What the last call returned. Without it no lines are read., type: list, elements: int}
+  seen: {description: The job's last known detail. A different one ends the wait., type: str}
+  wait: {description: Seconds to wait for news., type: float, default: 0}
+  pieces: {description: Parts of listed files., type: list, elements: dict}
+  target: {description: A new file in the SSH user's temporary folder., type: str}
+"""
+
+EXAMPLES = r"""
+- name: List a job's files
+  wiretrain.fleet.job_info:
+    {name: wiretrain, data_dir: /var/lib/wiretrain/wiretrain/data, job_name: default, query: files}
+"""
+
+RETURN = r"""
+job: {description: The launch's record., returned: for a log, type: dict}
+text: {description: Whole lines of the log., returned: for a log, type: str}
+cursor: {description: Where to read on., returned: for a log, type: list, elements: int}
+more: {description: Whether more lines are waiting., returned: for a log, type: bool}
+files: {description: The job's files., returned: for files, type: list, elements: dict}
+packed: {description: Whether each piece was copied., returned: for a pack, type: list, elements: bool}
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils import artifacts, logtail
+from ..module_utils.module import run_module
+from ..module_utils.state import DataDir, StateDir
+
+OPTIONS = {
+    "data_dir": {"type": "str", "required": True},
+    "job_name": {"type": "str", "required": True},
+    "query": {"type": "str", "choices": ["log", "files", "pack"], "required": True},
+    "launch": {"type": "str"},
+    "cursor": {"type": "list", "elements": "int"},
+    "seen": {"type": "str"},
+    "wait": {"type": "float", "default": 0},
+    "pieces": {"type": "list", "elements": "dict"},
+    "target": {"type": "str"},
+}
+
+
+def read(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
+    params = module.params
+    data, job = DataDir(Path(params["data_dir"])), params["job_name"]
+    if params["query"] == "log":
+        logs = data.logs(job) / params["launch"]
+        return dict(
+            logtail.tail(state, logs, cursor=params["cursor"], seen=params["seen"], wait=params["wait"])
+        )
+    if params["query"] == "files":
+        return {"files": artifacts.list_artifacts(data, job)}
+    target = Path(params["target"])
+    target.unlink(missing_ok=True)
+    with target.open("xb") as stream:
+        os.fchown(stream.fileno(), target.parent.stat().st_uid, -1)  # SFTP reads it, without become.
+        return {"packed": artifacts.pack(data, job, params["pieces"], stream)}
+
+
+if __name__ == "__main__":
+    run_module(OPTIONS, read)

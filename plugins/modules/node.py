@@ -1,0 +1,81 @@
+"""Manage a host's container."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: node
+short_description: Manage a host's image, bridge network, container and supervisor
+description:
+  - Layers the tunnel's tools on the image and runs one container with C(NET_ADMIN) and one UDP port.
+  - Replaces a container that differs from O(spec) in any way, but not under a running job unless the
+    spec allows it.
+  - The action plugin of the same name supplies O(supervisor), O(login) and O(archive).
+author: The wiretrain maintainers
+extends_documentation_fragment: wiretrain.fleet.common
+attributes:
+  check_mode: {description: Pulls and builds nothing., support: full}
+  diff_mode: {description: Shows each setting that differs., support: full}
+options:
+  state:
+    description: V(absent) keeps the jobs' output and logs; V(purged) deletes them as well.
+    type: str
+    choices: [present, absent, purged]
+    default: present
+  spec: {description: "The planner's node. Removal reads only C(data_dir).", type: dict, required: true}
+  image_digest: {description: "Of the host's copy of the image, to compare with the controller's.", type: str}
+  supervisor: {description: The supervisor's zip application in base64., type: str}
+  login: {description: The registry login as JSON in base64., type: str}
+  archive: {description: A file on the host from which to load the image., type: str}
+"""
+
+EXAMPLES = r"""
+- name: Run the node
+  wiretrain.fleet.node:
+    name: wiretrain
+    spec: "{{ wiretrain_hosts.nodes[inventory_hostname] }}"
+"""
+
+RETURN = r"""
+changes: {description: The settings that were changed., returned: success, type: list, elements: str}
+"""
+
+import base64
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.module import locked, run_module, unseal
+from ..module_utils.node import Node
+from ..module_utils.state import StateDir
+
+OPTIONS = {
+    "state": {"type": "str", "choices": ["present", "absent", "purged"], "default": "present"},
+    "spec": {"type": "dict", "required": True},
+    "supervisor": {"type": "str", "no_log": True},  # No secret, but it would flood the host's log.
+    "login": {"type": "str", "no_log": True},
+    "archive": {"type": "str"},
+}
+
+
+def converge(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
+    params, node = module.params, Node(state, check_mode=module.check_mode)
+    with locked(state, check_mode=module.check_mode):
+        if params["state"] == "present":
+            supervisor = base64.b64decode(params["supervisor"])
+            node.converge(
+                params["spec"],
+                supervisor=supervisor,
+                login=unseal(params["login"]),
+                archive=params["archive"],
+            )
+        else:
+            node.remove(data_dir=params["spec"]["data_dir"], purge=params["state"] == "purged")
+    return {
+        "changed": bool(node.after),
+        "changes": list(node.after),
+        "diff": {"before": node.before, "after": node.after},
+    }
+
+
+if __name__ == "__main__":
+    run_module(OPTIONS, converge)

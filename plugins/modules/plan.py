@@ -1,0 +1,37 @@
+"""Documentation of the plan action."""
+
+DOCUMENTATION = r"""
+module: plan
+short_description: Run one step of the planner for the whole fleet
+description:
+  - Runs on the controller, once for all hosts. It reads the inventory and the results that earlier
+    tasks have registered, and returns the orders for the next tasks.
+  - It fails with all the problems that it finds, each with its hosts and its remedy.
+author: The wiretrain maintainers
+attributes:
+  check_mode: {description: Changes nothing., support: full}
+  diff_mode: {description: Changes nothing., support: none}
+options:
+  step:
+    description: Where the run stands.
+    type: str
+    required: true
+    choices: [inventory, hosts, teardown, table, keys, probes, verify, launch, locate, summary, status]
+  goal:
+    description: What the run is for, which decides what the steps V(inventory) and V(hosts) check.
+    type: str
+    choices: [plan, provision, train, site, rotate, observe]
+"""
+
+EXAMPLES = r"""
+- name: Check the inventory
+  wiretrain.fleet.plan: {step: inventory, goal: plan}
+  run_once: true
+"""
+
+RETURN = r"""
+ansible_stats:
+  description: C(wiretrain_plan), C(wiretrain_status) or C(wiretrain_job), published as with C(set_stats).
+  returned: at the end of a playbook
+  type: dict
+"""

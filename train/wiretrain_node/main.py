@@ -1,0 +1,12 @@
+"""The entry point of supervisor.pyz."""
+
+from __future__ import annotations
+
+import sys
+
+from . import shim, supervisor, sync, worker
+
+
+def main() -> None:
+    programs = {"supervise": supervisor.main, "sync": sync.main, "shim": shim.main, "exec": worker.enter}
+    programs[sys.argv[1]]()

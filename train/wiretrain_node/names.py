@@ -1,0 +1,36 @@
+"""The members' names in /etc/hosts."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from .formats import Launch, Table
+
+MARK = "# wiretrain"
+
+
+def entries(table: Table, launch: Launch | None) -> list[str]:
+    aliases = {node["address"]: node["alias"] for node in launch["nodes"].values()} if launch else {}
+    lines = []
+    for member in table["members"].values():
+        address = member["address"]
+        alias = aliases.get(address, address)
+        names = member["hostname"] if alias == address else f"{member['hostname']} {alias}"
+        # torch's store looks up each client by its IPv6-mapped address, and waits for DNS if it must.
+        lines += [f"{address} {names} {MARK}", f"::ffff:{address} {names} {MARK}"]
+    return lines
+
+
+def publish(table: Table, launch: Launch | None, path: Path = Path("/etc/hosts")) -> None:
+    """Write in place, as the file is a mount. Docker's line for this node's own name leads to eth0."""
+    ours = {member["hostname"] for member in table["members"].values()}
+    with path.open("r+") as stream:
+        old = stream.read()
+        kept = [
+            line for line in old.splitlines() if not line.endswith(MARK) and ours.isdisjoint(line.split())
+        ]
+        new = "\n".join([*kept, *entries(table, launch)]) + "\n"
+        if new != old:
+            stream.seek(0)
+            stream.write(new)
+            stream.truncate()

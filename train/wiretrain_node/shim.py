@@ -1,0 +1,66 @@
+"""What torchrun starts for each worker. It runs the user's command, which torchrun never gets to rewrite."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import TypedDict
+
+# torchrun signals the whole process group, so the script gets these itself.
+RELAYED_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
+
+
+class Brief(TypedDict):
+    command: list[str]
+    folder: str
+    first_rank: int
+    world_size: int
+
+
+class Channels:
+    """The files through which the shims and their supervisor talk."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.brief = root / "brief.json"
+        self.events = root / "events"
+
+    def output(self, source: str) -> Path:
+        return self.root / source
+
+    def tell(self, event: dict[str, object]) -> None:
+        with self.events.open("a") as stream:
+            stream.write(json.dumps(event) + "\n")
+
+
+def main() -> None:
+    channels = Channels(Path(sys.argv[2]))
+    brief: Brief = json.loads(channels.brief.read_bytes())
+    rank = brief["first_rank"] + int(os.environ["LOCAL_RANK"])
+    planned = f"rank {rank} of {brief['world_size']}"
+    given = f"rank {os.environ['RANK']} of {os.environ['WORLD_SIZE']}"
+    signals: list[int] = []
+    for number in RELAYED_SIGNALS:
+        signal.signal(number, lambda number, _: signals.append(number))
+
+    with channels.output(f"rank{rank}").open("a") as output:
+        if given == planned:
+            channels.tell({"rank": rank})
+            command = [sys.executable, "-u", *brief["command"]]
+            status = subprocess.call(command, cwd=brief["folder"], stdout=output, stderr=output)
+        else:
+            print(f"torchrun made this worker {given}, not {planned}. Check the hosts' clocks.", file=output)
+            status = 1
+    channels.tell({"rank": rank, "status": status, "signalled": signal.SIGTERM in signals})
+    sys.exit(status if status >= 0 else 128 - status)

@@ -1,0 +1,46 @@
+"""Reads the job's pipes line by line without ever blocking on one."""
+
+from __future__ import annotations
+
+import os
+import re
+import selectors
+from collections.abc import Callable
+from pathlib import Path
+
+LONGEST_LINE = 1 << 16
+PIPE_BYTES = 1 << 16
+LINE_END = re.compile(rb"\r\n|[\r\n]")  # Progress bars end their lines with a bare carriage return.
+
+Sink = Callable[[list[str]], None]
+
+
+class Streams:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._partial: dict[int, bytes] = {}
+
+    def open(self, path: Path, sink: Sink, *, owner: tuple[int, int]) -> None:
+        """Make a named pipe for the workers. Holding both ends lets writers come and go."""
+        os.mkfifo(path, 0o600)
+        os.chown(path, *owner)
+        descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        self._selector.register(descriptor, selectors.EVENT_READ, sink)
+        self._partial[descriptor] = b""
+
+    def pump(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            *lines, rest = LINE_END.split(self._partial[key.fd] + os.read(key.fd, PIPE_BYTES))
+            if len(rest) >= LONGEST_LINE:
+                lines, rest = [*lines, rest], b""
+            self._partial[key.fd] = rest
+            if lines:
+                key.data([line.decode(errors="replace") for line in lines])
+
+    def close(self) -> None:
+        self.pump(0)
+        for key in list(self._selector.get_map().values()):
+            if rest := self._partial[key.fd]:
+                key.data([rest.decode(errors="replace")])
+            os.close(key.fd)
+        self._selector.close()
