@@ -1,0 +1,15 @@
+---
+- name: Survey the fleet
+  ansible.builtin.import_playbook: steps/survey.yml
+  vars:
+    wiretrain_goal: observe
+    wiretrain_tolerant: true
+
+- name: Report
+  hosts: "{{ query('wiretrain.fleet.hosts') }}"
+  gather_facts: false
+  tasks:
+    - name: Publish the status
+      wiretrain.fleet.plan:
+        step: status
+      run_once: true

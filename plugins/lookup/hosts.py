@@ -1,0 +1,33 @@
+"""The host pattern of the fleet."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+name: hosts
+short_description: The groups that make up the fleet
+description:
+  - Returns the trainers' and the coordinator's groups, in whatever letter case the inventory has them.
+  - If they are empty it returns C(localhost), so that a play still runs and can say what is missing.
+author: The wiretrain maintainers
+"""
+
+EXAMPLES = r"""
+- name: Work on the fleet
+  hosts: "{{ query('wiretrain.fleet.hosts') }}"
+"""
+
+RETURN = r"""
+_list: {description: Group names., type: list, elements: str}
+"""
+
+from typing import Any
+
+from ansible.plugins.lookup import LookupBase
+
+from ..plugin_utils.inventory import group_names
+
+
+class LookupModule(LookupBase):
+    def run(self, terms: list[Any], variables: Any = None, **kwargs: Any) -> list[str]:
+        groups = [group for names in group_names(variables) for group in names if variables["groups"][group]]
+        return groups or ["localhost"]

@@ -1,0 +1,164 @@
+"""Reads the fleet out of Ansible's inventory and variables."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ansible import constants
+from ansible.errors import AnsibleError
+from ansible.template import Templar
+from ansible.utils.vars import transform_to_native_types
+
+from ..module_utils.state import WiretrainError
+from . import openssh, variables
+from .planner import values
+from .planner.fleet import MAX_HOSTS, Fleet, Host
+from .planner.problems import Problems
+from .planner.settings import Settings
+
+SSH_ARGUMENTS = ("ssh_args", "ssh_common_args", "ssh_extra_args")
+WINDOWS_WORDS = {"winrm", "psrp", "powershell", "cmd"}
+
+
+def group_names(task_vars: Mapping[str, Any]) -> list[list[str]]:
+    """The trainers' and the coordinator's groups as the inventory spells them."""
+    wanted = (
+        variables.parse(name, task_vars.get(name)).lower()
+        for name in ("mesh_trainer_group", "mesh_coordinator_group")
+    )
+    return [[group for group in task_vars["groups"] if group.lower() == name] for name in wanted]
+
+
+class Inventory:
+    def __init__(self, task_vars: Mapping[str, Any], templar: Templar) -> None:
+        self.problems, self.warnings = Problems(), Problems()
+        self._task_vars, self._templar = task_vars, templar
+
+    def fleet(self, *, with_endpoints: bool) -> Fleet:
+        """Endpoints may cost a call of ssh for each host, so they are left out where nothing needs them."""
+        groups = self._task_vars["groups"]
+        trainers, coordinators = (
+            dict.fromkeys(host for group in names for host in groups[group])
+            for names in group_names(self._task_vars)
+        )
+        if len(trainers) + len(coordinators) > MAX_HOSTS:
+            raise WiretrainError(
+                f"The inventory has {len(trainers) + len(coordinators)} hosts, and a mesh holds up to "
+                f"{MAX_HOSTS}."
+            )
+        for name in trainers.keys() & coordinators.keys():
+            self.problems.add(
+                name, "both a trainer and the coordinator, which does not train. Keep it in one group."
+            )
+
+        raw = {name: self._raw(name) for name in {**trainers, **coordinators}}
+        settings = {name: self._settings(name, raw[name]) for name in raw}
+        removed = {name for each in settings.values() for name in each.mesh_remove}
+        if not trainers.keys() - removed:
+            raise WiretrainError(self._advice())
+        names = [name for name in raw if name not in removed]
+        if with_endpoints:
+            settings |= self._default_endpoints({name: raw[name] for name in names}, settings)
+        return Fleet({name: Host(name, name in trainers, settings[name]) for name in names})
+
+    def settings(self, host: str) -> Settings:
+        return self._settings(host, self._raw(host))
+
+    def is_set(self, host: str, name: str) -> bool:
+        return self._raw(host).get(name) is not None
+
+    def _raw(self, host: str) -> dict[str, Any]:
+        hostvars = self._task_vars["hostvars"]
+        return {**hostvars.raw_get(host), "hostvars": hostvars}
+
+    def _resolve(self, host: str, raw: dict[str, Any], names: list[str]) -> dict[str, Any]:
+        """Template and decrypt."""
+        templar = self._templar.copy_with_new_env(available_variables=raw)
+        resolved = {}
+        for name in names:
+            try:
+                resolved[name] = transform_to_native_types(templar.template(raw[name]), redact=False)
+            except AnsibleError as error:
+                self.problems.add(host, f"{name} cannot be read: {error}")
+        return resolved
+
+    def _settings(self, host: str, raw: dict[str, Any]) -> Settings:
+        for name in raw:
+            if meant := variables.near_miss(name):
+                self.warnings.add(host, f"{name} means nothing to wiretrain. Did you mean {meant}?")
+        if raw.get("mesh_endpoint", "") is None:
+            self.warnings.add(
+                host,
+                "mesh_endpoint is null or None, which asks for the default. For no endpoint, write none.",
+            )
+        transport = self._resolve(
+            host, raw, [n for n in ("ansible_connection", "ansible_shell_type") if n in raw]
+        )
+        if WINDOWS_WORDS & {str(word).rpartition(".")[2].lower() for word in transport.values()}:
+            self.problems.add(
+                host, "it runs Windows, and hosts must run Linux. Take it out of the inventory."
+            )
+        given = self._resolve(host, raw, [name for name in raw if variables.is_ours(name)])
+        return variables.settings_from(given, partial(self.problems.add, host))
+
+    def _default_endpoints(
+        self, raw: dict[str, dict[str, Any]], settings: Mapping[str, Settings]
+    ) -> dict[str, Settings]:
+        configured = {
+            f"ansible_{name}": constants.config.get_config_value(
+                name, plugin_type="connection", plugin_name="ssh"
+            )
+            for name in SSH_ARGUMENTS
+        }
+        questions = {}
+        for host, own in raw.items():
+            names = ["mesh_endpoint", "ansible_host", "ansible_ssh_host", *configured]
+            given = self._resolve(host, own, [name for name in names if name in own])
+            if given.get("mesh_endpoint") is None or not str(given["mesh_endpoint"]).strip():
+                target = str(given.get("ansible_ssh_host") or given.get("ansible_host") or host).strip()
+                questions[host] = (
+                    target,
+                    [given.get(name, default) or "" for name, default in configured.items()],
+                )
+        with ThreadPoolExecutor() as pool:
+            answers = {
+                host: pool.submit(openssh.destination, *question) for host, question in questions.items()
+            }
+        resolved = {}
+        for host, answer in answers.items():
+            try:
+                endpoint = values.endpoint(answer.result())
+            except (ValueError, WiretrainError) as error:
+                self.problems.add(
+                    host,
+                    f"the address that SSH connects to is no endpoint: {error}. "
+                    "Set ansible_host or mesh_endpoint.",
+                )
+            else:
+                resolved[host] = replace(settings[host], mesh_endpoint=endpoint)
+        return resolved
+
+    def _advice(self) -> str:
+        sources = [
+            Path(source)
+            for source in self._task_vars.get("ansible_inventory_sources", [])
+            if "," not in source
+        ]
+        for source in sources:
+            if not source.exists():
+                return f"The inventory {source} does not exist."
+            for path in sorted(source.iterdir()) if source.is_dir() else [source]:
+                if path.is_file() and path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):
+                    return f"Ansible cannot read the byte-order mark of {path}. Save it as plain UTF-8."
+        group = variables.parse("mesh_trainer_group", self._task_vars.get("mesh_trainer_group"))
+        where = ", ".join(map(str, sources)) or "your inventory"
+        return (
+            f"The group [{group}] has no hosts. List your GPU hosts under it in {where}, or let "
+            "`wiretrain init HOST...` write it. To try wiretrain without hosts of your own, run `make demo`."
+        )

@@ -1,0 +1,181 @@
+"""Whether to launch, and what."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
+from posixpath import isabs, normpath
+from typing import Literal
+
+from ...module_utils.formats import FINAL_STATES, JobRecord, Launch, NodeRecord, is_active
+from ...module_utils.state import WiretrainError, digest_of
+from ...module_utils.survey import Survey
+from . import links, ranks
+from .fleet import Fleet
+from .problems import Problems
+from .settings import Settings
+
+DEFAULT_SCRIPT = "gpt.py"
+LEAST_FREE_BYTES = 256 << 20
+
+Action = Literal["launch", "attach", "nothing"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What the controller knows of a launch."""
+
+    code: str
+    started_by: str
+    commit: str | None
+    token: str  # Tells apart two launches that were given one number at the same moment.
+
+
+def command(settings: Settings, files: Container[str]) -> list[str]:
+    if settings.job_module:
+        return ["-m", settings.job_module, *settings.job_args]
+    if settings.job_src and not settings.job_script:
+        raise WiretrainError("job_src is set, so set job_script or job_module as well.")
+    script = normpath(settings.job_script or DEFAULT_SCRIPT)
+    # An absolute path lies in the image or a volume, and job_setup may create anything.
+    if script not in files and not isabs(script) and not settings.job_setup:
+        place = (
+            f"job_src ({settings.job_src})"
+            if settings.job_src
+            else "the bundled examples; job_src is not set"
+        )
+        raise WiretrainError(
+            f"job_script {script} is not among the files sent from {place}. Its path counts from job_src, "
+            "and an ignored file needs job_include."
+        )
+    return [f"./{script}" if script.startswith("-") else script, *settings.job_args]
+
+
+def best_record(records: Mapping[str, JobRecord | None]) -> JobRecord | None:
+    """The newest launch, as the host that knows best has recorded it."""
+
+    def trust(item: tuple[str, JobRecord]) -> tuple[int, bool, bool, bool]:
+        host, job = item
+        return job["number"], job["state"] != "unknown", host == job["leader"], job["state"] in FINAL_STATES
+
+    known = [(host, job) for host, job in records.items() if job]
+    return max(known, key=trust)[1] if known else None
+
+
+def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int) -> None:
+    problems = Problems()
+    if away := [name for name in fleet.hosts if name not in surveys]:
+        problems.add(
+            away, "the job needs it, and it is not available. Bring it back, or take it out of the inventory."
+        )
+    tables = {name: survey["membership"]["table"] for name, survey in surveys.items() if survey["membership"]}
+    for name, survey in surveys.items():
+        node, host = survey["node"], fleet.hosts[name]
+        if node is None or survey["supervisor"] is None:
+            problems.add(name, "its node is not running. Run provision.yml.")
+        elif host.uses_gpus != bool(node["gpus"]):
+            problems.add(name, "its node was made with another node_gpus. Run provision.yml.")
+        elif node["visible_gpus"] < node["gpus"]:
+            problems.add(
+                name,
+                f"torch {node['torch']} finds {node['visible_gpus']} of its {node['gpus']} GPUs. "
+                "Use a CUDA image that fits the driver.",
+            )
+        if (free := survey["data_dir"]["free_bytes"]) < LEAST_FREE_BYTES + 2 * code_bytes:
+            problems.add(
+                name,
+                f"its data folder is nearly full, with {free >> 20} MiB free. "
+                "Make room, or set node_data_dir.",
+            )
+        if not survey["data_dir"]["writable"]:
+            problems.add(name, "its data folder cannot be written. Repair its disk, or set node_data_dir.")
+    problems.raise_any()
+    if link := next(links.pending(list(fleet.hosts), tables), None):
+        problems.add((), f"the link {link} is not set up. Run provision.yml without --limit.")
+    links.check_software(fleet, surveys, problems)
+    problems.raise_any()
+
+
+def warnings(fleet: Fleet, surveys: Mapping[str, Survey]) -> list[str]:
+    found = Problems()
+    for name, survey in surveys.items():
+        for target in survey["unwritable_mounts"]:
+            found.add(
+                name,
+                f"the workers cannot write to {target}. Change its owner or node_user, or mount it with :ro.",
+            )
+        writable = [
+            mount.split(":")[0] for mount in fleet.hosts[name].settings.node_volumes if ":ro" not in mount
+        ]
+        for source in writable:
+            if survey["volumes"][source]["free_bytes"] < LEAST_FREE_BYTES:
+                found.add(name, f"the volume {source} is nearly full.")
+    return found.lines()
+
+
+def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], origin: Origin) -> Launch:
+    settings = fleet.settings
+    nodes: dict[str, NodeRecord] = {
+        name: survey["node"] for name, survey in surveys.items() if survey["node"]
+    }
+    addresses = {
+        name: membership["table"]["members"][name]["address"]
+        for name, survey in surveys.items()
+        if (membership := survey["membership"])
+    }
+    procs = {host.name: host.settings.job_procs or nodes[host.name]["gpus"] or 1 for host in fleet.trainers}
+    records = (job for survey in surveys.values() for job in (survey["job"], survey["last_of_name"]) if job)
+    number = max((job["number"] for job in records), default=0) + 1
+    identity = [
+        *(settings.job_name, origin.code, argv, settings.job_setup, settings.job_torchrun_args),
+        _distinct(digest_of(host.settings.job_env) for host in fleet.trainers),
+        _distinct(nodes[host.name]["recipe"] for host in fleet.trainers),
+    ]
+    return Launch(
+        id=f"{number:04d}-{origin.token}",
+        number=number,
+        name=settings.job_name,
+        identity=digest_of(identity),
+        code=origin.code,
+        command=argv,
+        setup=settings.job_setup,
+        leader=fleet.leader.name,
+        nodes=ranks.participants(fleet, addresses, procs),
+        world_size=sum(procs.values()),
+        store_port=ranks.STORE_PORT,
+        timeout=settings.job_timeout,
+        join_timeout=settings.job_join_timeout,
+        peer_timeout=settings.job_peer_timeout,
+        stop_grace=settings.job_stop_grace,
+        log_limit=settings.job_log_limit,
+        started_by=origin.started_by,
+        commit=origin.commit,
+    )
+
+
+def decide(
+    launch: Launch, settings: Settings, surveys: Mapping[str, Survey]
+) -> tuple[Action, JobRecord | None]:
+    """Return what to do, and the earlier launch that this rests on."""
+    jobs = {name: survey["job"] for name, survey in surveys.items()}
+    current = best_record(jobs)
+    if current and is_active(current):
+        if current["identity"] == launch["identity"]:
+            # A controller that died while handing out the launch has left some nodes without it.
+            held = [job and job["launch"] for name, job in jobs.items() if name in current["hosts"]]
+            return "attach" if set(held) == {current["launch"]} else "launch", current
+        if not settings.job_replace:
+            raise WiretrainError(
+                f"the job '{current['name']}' (launch {current['launch']}, by {current['started_by']}) is "
+                "running, "
+                "and this one differs from it. Wait for it, stop it, or set job_replace=true."
+            )
+        return "launch", current
+    last = best_record({name: survey["last_of_name"] for name, survey in surveys.items()})
+    done = last and last["identity"] == launch["identity"] and last["state"] in ("succeeded", "stopped")
+    return "nothing" if done and not settings.job_rerun else "launch", last
+
+
+def _distinct(values: Iterable[str]) -> list[str]:
+    """So that the identity does not depend on the number of hosts."""
+    return sorted(set(values))

@@ -1,0 +1,144 @@
+"""Which links to test, and what the results mean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+from ...module_utils.formats import Member, Table, listed
+from ...module_utils.survey import Survey
+from .fleet import Fleet
+from .problems import Problems, grouped
+
+ALL_PAIRS_UP_TO = 16
+CLOCK_TOLERANCE_SECONDS = 5
+
+
+def pairs(names: Sequence[str], leader: str) -> list[tuple[str, str]]:
+    """All pairs in a small fleet. In a large one: the ring, chords across it, and each link to the leader."""
+    if len(names) <= ALL_PAIRS_UP_TO:
+        return list(combinations(names, 2))
+    ring = [
+        (name, names[(i + step) % len(names)])
+        for step in (1, len(names) // 3)
+        for i, name in enumerate(names)
+    ]
+    star = [(name, leader) for name in names if name != leader and leader in names]
+    return list({frozenset(pair): pair for pair in ring + star}.values())
+
+
+def is_configured(tables: Mapping[str, Table], a: str, b: str) -> bool:
+    """Whether each end's table has the other end as it sees itself."""
+    return a in tables and b in tables and _knows(tables, a, b) and _knows(tables, b, a)
+
+
+def _knows(tables: Mapping[str, Table], host: str, peer: str) -> bool:
+    seen, own = tables[host]["members"].get(peer), tables[peer]["members"].get(peer)
+    return bool(seen and own and seen["address"] == own["address"] and _keys(seen) & _keys(own))
+
+
+def _keys(member: Member) -> set[str]:
+    return {key for key in (member["public_key"], member["next_public_key"]) if key}
+
+
+def pending(names: Sequence[str], tables: Mapping[str, Table]) -> Iterator[str]:
+    if len(tables) < len(names) or any(table != tables[names[0]] for table in tables.values()):
+        yield from (f"{a} <-> {b}" for a, b in combinations(names, 2) if not is_configured(tables, a, b))
+
+
+def probes(
+    fleet: Fleet, tables: Mapping[str, Table], *, up: Sequence[str], probers: Sequence[str]
+) -> dict[str, dict[str, str]]:
+    """For each prober, the addresses of the peers to test. One end of a link tests both directions."""
+    targets: dict[str, dict[str, str]] = {name: {} for name in probers}
+    for a, b in pairs(up, fleet.leader.name):
+        prober, peer = (a, b) if a in targets else (b, a)
+        if prober in targets and is_configured(tables, a, b):
+            targets[prober][peer] = tables[prober]["members"][peer]["address"]
+    return targets
+
+
+def check(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> None:
+    """Judge the surveys that were taken with a probe."""
+    offsets: dict[tuple[str, str], float] = {}
+    for name, survey in surveys.items():
+        status, membership = survey["supervisor"], survey["membership"]
+        if status is None or membership is None:
+            problems.add(name, "its node is not running. Run provision.yml.")
+        elif status["tunnel"]["error"]:
+            problems.add(name, f"the tunnel is down: {status['tunnel']['error']}")
+        else:
+            for peer, result in status["links"].items():
+                if result["failed"]:
+                    problems.add(name, _diagnose(fleet, name, peer, membership["table"], status))
+                else:
+                    offsets[name, peer] = result["clock_ahead_s"]
+    _check_clocks(offsets, problems)
+    check_software(fleet, surveys, problems)
+
+
+def check_software(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> None:
+    nodes = {name: node for name, survey in surveys.items() if (node := survey["node"])}
+    for image, users in grouped(
+        {name: (node["image"], node["architecture"]) for name, node in nodes.items()}
+    ).items():
+        usual, *others = grouped({name: nodes[name]["image_digest"] for name in users}).values()
+        for other in others:
+            problems.add(
+                other,
+                f"{image[0]} is a different image here than on {listed(usual)}. "
+                "Pull it again on each host, or "
+                "pin node_image by digest.",
+            )
+    versions = grouped(
+        {
+            name: f"torch {node['torch']} with NCCL {node['nccl']}"
+            if node["nccl"]
+            else f"torch {node['torch']}"
+            for name, node in nodes.items()
+            if fleet.hosts[name].trains
+        }
+    )
+    for version in list(versions)[1:]:
+        expected, hosts = next(iter(versions.items()))
+        problems.add(
+            versions[version], f"has {version}, but {listed(hosts)} has {expected}. Use one node_image."
+        )
+
+
+def _diagnose(fleet: Fleet, name: str, peer: str, table: Table, status: Mapping[str, Any]) -> str:
+    result, members = status["links"][peer], table["members"]
+    if result["failed"] == "bulk":
+        return (
+            f"small packets reach {peer}, but a bulk transfer does not, so the path's MTU is too small for "
+            f"{table['mtu']}. Lower mesh_mtu; 1280 fits nearly everywhere."
+        )
+    if status["tunnel"]["peers"].get(peer, {}).get("handshake_age_s") is not None:
+        return f"{peer} no longer answers ({result['error']}). Check its node and its UDP port."
+    dialled = peer if members[peer]["endpoint"] else name
+    endpoint = str(members[dialled]["endpoint"])
+    where = f"with {peer} at {endpoint}" if dialled == peer else f"from {peer}, which dials {endpoint},"
+    return (
+        f"no WireGuard handshake {where} after {fleet.hosts[name].settings.mesh_link_timeout} s. "
+        f"Allow inbound UDP {endpoint.rpartition(':')[2]} on {dialled}, or set mesh_endpoint."
+    )
+
+
+def _check_clocks(offsets: Mapping[tuple[str, str], float], problems: Problems) -> None:
+    """Blame the host that disagrees with most of its peers; failing that, both ends of a link."""
+    ahead: dict[str, list[float]] = {}
+    for (name, peer), offset in offsets.items():
+        ahead.setdefault(peer, []).append(offset)
+        ahead.setdefault(name, []).append(-offset)
+    typical = {name: sorted(skews, key=abs)[(len(skews) - 1) // 2] for name, skews in ahead.items()}
+    odd = {name: skew for name, skew in typical.items() if abs(skew) > CLOCK_TOLERANCE_SECONDS}
+    remedy = "which can split torchrun's rendezvous. Turn on NTP: timedatectl set-ntp true."
+    for name, skew in odd.items():
+        problems.add(
+            name,
+            f"its clock is {abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'} its peers', {remedy}",
+        )
+    for pair, offset in offsets.items():
+        if abs(offset) > CLOCK_TOLERANCE_SECONDS and not odd:
+            problems.add(pair, f"their clocks are {abs(offset):.0f} s apart, {remedy}")

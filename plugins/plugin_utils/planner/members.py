@@ -1,0 +1,218 @@
+"""The member table: who is in the mesh, with which address and key."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from ipaddress import IPv4Address
+
+from ...module_utils.formats import Member, Table, is_active, listed
+from ...module_utils.state import digest_of
+from ...module_utils.survey import Survey
+from .fleet import MAX_HOSTS, Fleet, Host
+from .problems import Problems
+
+WIREGUARD_OVERHEAD = 80  # Over IPv6, the larger case.
+LARGEST_AUTO_MTU = 1420
+
+
+def plan_table(
+    fleet: Fleet, surveys: Mapping[str, Survey], *, changing: Collection[str], problems: Problems
+) -> Table:
+    """Merge what the hosts store with the inventory. Only the `changing` hosts take on new settings."""
+    settings = fleet.settings
+    stored = _stored_tables(fleet, surveys, problems)
+    revoked = {key: host for table in stored for key, host in table["revoked"].items()}
+    known = _known_members(fleet, stored, revoked)
+    _follow_renames(fleet, surveys, known, problems)
+    for name in settings.mesh_remove:
+        if member := known.pop(name, None):
+            revoked.update({key: name for key in (member["public_key"], member["next_public_key"]) if key})
+
+    addresses = _addresses(fleet, known, changing, problems)
+    members = {name: member for name, member in known.items() if name not in fleet.hosts}
+    for name, address in addresses.items():
+        members[name] = _member(
+            fleet.hosts[name], address, known.get(name), surveys.get(name), name in changing
+        )
+        if members[name]["public_key"] in revoked:
+            problems.add(
+                name,
+                "its key was revoked with mesh_remove. Take it out of the inventory, or run teardown.yml "
+                "with --limit on it so that it can join with a new key.",
+            )
+    if len(members) > MAX_HOSTS:
+        problems.add(
+            (), f"the mesh would have {len(members)} members, of at most {MAX_HOSTS}. Use mesh_remove."
+        )
+
+    uplinks = [member["uplink_mtu"] for member in members.values() if member["uplink_mtu"]]
+    table = Table(
+        # Derived, so that two controllers that found a mesh at the same moment agree.
+        mesh_id=stored[0]["mesh_id"] if stored else digest_of(members)[:16],
+        revision=stored[0]["revision"] if stored else 0,
+        subnet=str(settings.mesh_subnet),
+        mtu=settings.mesh_mtu or min([LARGEST_AUTO_MTU, *(mtu - WIREGUARD_OVERHEAD for mtu in uplinks)]),
+        members=members,
+        revoked=revoked,
+    )
+    if not stored or any(old != table for old in stored if old["revision"] == table["revision"]):
+        table["revision"] += 1
+    _protect_jobs(fleet, surveys, table, problems)
+    return table
+
+
+def warnings(fleet: Fleet, table: Table) -> list[str]:
+    found = Problems()
+    for name in sorted(table["members"].keys() - fleet.hosts.keys()):
+        found.add(
+            name,
+            "a member that is not in the inventory. It stays and gets no new job; mesh_remove revokes it.",
+        )
+    for name in fleet.settings.mesh_remove:
+        if name not in table["revoked"].values():
+            found.add(name, "named in mesh_remove, but it has never had a key in this mesh.")
+    return found.lines()
+
+
+def hostname(mesh_name: str, host: str) -> str:
+    """Never the inventory's own name, which may also be the endpoint that peers must resolve."""
+    plain = f"{mesh_name}-{host}"
+    label = re.sub(r"[^a-z0-9]+", "-", plain.lower())[:56].strip("-")
+    return label if label == plain else f"{label}-{digest_of(plain)[:6]}"
+
+
+def _stored_tables(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> list[Table]:
+    """Each distinct table, the newest first."""
+    holders = {name: membership["table"] for name, s in surveys.items() if (membership := s["membership"])}
+    tables: list[Table] = []
+    for table in sorted(holders.values(), key=lambda table: -table["revision"]):
+        if table not in tables:
+            tables.append(table)
+    if len({table["mesh_id"] for table in tables}) > 1:
+        # Parts of this inventory that were founded apart may merge. Someone else's mesh may not.
+        ours = {*fleet.hosts, *fleet.settings.mesh_remove}
+        for name, table in holders.items():
+            if strangers := sorted(table["members"].keys() - ours):
+                problems.add(
+                    name,
+                    f"in a mesh with {listed(strangers)} that has the same mesh_name as the other hosts' but "
+                    "is "
+                    "not theirs. Choose another mesh_name and mesh_port, or run teardown.yml with --limit.",
+                )
+    return tables
+
+
+def _known_members(fleet: Fleet, stored: list[Table], revoked: Mapping[str, str]) -> dict[str, Member]:
+    """The newest table's members, and those that only another knows, as after runs with --limit."""
+    known: dict[str, Member] = {}
+    for table in stored:
+        keys = {member["public_key"] for member in known.values()}
+        taken = {member["address"]: name for name, member in known.items()}
+        for name, member in table["members"].items():
+            key = member["public_key"]
+            if key in revoked or (key is None and name not in fleet.hosts):
+                continue
+            if table is stored[0] or (
+                key not in keys
+                and name not in revoked.values()
+                and taken.get(member["address"], name) == name
+                and (name not in known or known[name]["public_key"] is None)
+            ):
+                known[name] = member
+    return known
+
+
+def _follow_renames(
+    fleet: Fleet, surveys: Mapping[str, Survey], known: dict[str, Member], problems: Problems
+) -> None:
+    """A key identifies a machine, whatever the inventory calls it."""
+    owners = {member["public_key"]: name for name, member in known.items() if member["public_key"]}
+    for name, survey in surveys.items():
+        former = owners.get(survey["public_key"] or "", name)
+        if former in fleet.hosts and former != name:
+            problems.add(
+                name,
+                f"this machine has the key of {former}. "
+                "Check ansible_host; if it is a clone, run teardown.yml with --limit on it.",
+            )
+        elif former != name and former in known:
+            known[name] = known.pop(former)
+
+
+def _addresses(
+    fleet: Fleet, known: Mapping[str, Member], changing: Collection[str], problems: Problems
+) -> dict[str, str]:
+    subnet = fleet.settings.mesh_subnet
+    pins = {name: str(h.settings.mesh_address) for name, h in fleet.hosts.items() if h.settings.mesh_address}
+    holders: dict[str, str] = {}
+    for name, member in known.items():
+        address = member["address"]
+        fits = subnet.network_address < IPv4Address(address) < subnet.broadcast_address
+        if member["public_key"] is None:  # Only a reservation, which gives way.
+            if fits and name not in pins and address not in pins.values():
+                holders[address] = name
+        elif name not in changing and not fits:
+            problems.add(
+                name,
+                f"has {address}, outside mesh_subnet {subnet}. A new range needs every member in the run.",
+            )
+        elif fits and (name not in changing or name not in pins):
+            holders[address] = name
+    kept = set(holders.values())
+    for name, pin in pins.items():
+        if name not in kept and holders.setdefault(pin, name) != name and pins.get(holders[pin]) != pin:
+            problems.add(name, f"mesh_address {pin} belongs to {holders[pin]}. Choose another.")
+
+    addresses = {name: address for address, name in holders.items()}
+    free = (address for address in map(str, subnet.hosts()) if address not in holders)
+    for name in fleet.hosts:
+        if name not in addresses and (spare := next(free, None)):
+            addresses[name] = spare
+        elif name not in addresses:
+            problems.add(
+                name, f"mesh_subnet {subnet} has no free address. Use a larger range, or mesh_remove."
+            )
+    return {name: addresses[name] for name in fleet.hosts if name in addresses}
+
+
+def _member(host: Host, address: str, old: Member | None, survey: Survey | None, changing: bool) -> Member:
+    if old is not None and old["public_key"] and not changing:
+        member = old.copy()
+    else:
+        member = Member(
+            address=address,
+            public_key=old["public_key"] if old else None,
+            next_public_key=None,
+            endpoint=str(host.endpoint) if host.endpoint else None,
+            port=host.settings.mesh_port,
+            uplink_mtu=survey["uplink_mtu"] if survey else None,
+            hostname=old["hostname"] if old else hostname(host.settings.mesh_name, host.name),
+        )
+    if survey and survey["public_key"]:
+        member["public_key"], member["next_public_key"] = survey["public_key"], survey["next_public_key"]
+    return member
+
+
+def _protect_jobs(fleet: Fleet, surveys: Mapping[str, Survey], table: Table, problems: Problems) -> None:
+    """Refuse a table that would cut a running job's links."""
+    by_hostname = {member["hostname"]: member for member in table["members"].values()}
+    checked = set()
+    for name, survey in surveys.items():
+        job, membership = survey["job"], survey["membership"]
+        if not (job and membership and is_active(job)) or job["launch"] in checked:
+            continue
+        checked.add(job["launch"])
+        for host, old in membership["table"]["members"].items():
+            new = by_hostname.get(old["hostname"])
+            if host not in job["hosts"] or (
+                new and (new["address"], new["port"]) == (old["address"], old["port"])
+            ):
+                continue
+            if not fleet.hosts.get(host, fleet.hosts[name]).settings.node_recreate:
+                change = "a new mesh_address or mesh_port" if new else "mesh_remove"
+                problems.add(
+                    host,
+                    f"{change} would end the running job '{job['name']}'. "
+                    "Stop the job first, or set node_recreate=true.",
+                )

@@ -1,0 +1,45 @@
+"""The container that each host should run."""
+
+from __future__ import annotations
+
+from ...module_utils.container import gpus_flag
+from ...module_utils.formats import Table
+from ...module_utils.machine import Gpu
+from ...module_utils.node import NodeSpec
+from ...module_utils.survey import Survey
+from .fleet import Host
+
+# Above the range that distributions give to people, so that no one on the host shares it.
+USER_IN_PLACE_OF_ROOT = "61000:61000"
+GIB = 1 << 30
+
+
+def chosen_gpus(host: Host, survey: Survey) -> list[Gpu]:
+    devices = {device.lower() for device in host.settings.node_gpu_devices}
+    if not host.uses_gpus:
+        return []
+    if devices:
+        return [gpu for gpu in survey["gpus"] if devices & {str(gpu["index"]), gpu["uuid"].lower()}]
+    return survey["gpus"][: host.settings.node_gpus]
+
+
+def node_spec(host: Host, survey: Survey, table: Table, *, requirements: str | None) -> NodeSpec:
+    settings, gpus = host.settings, chosen_gpus(host, survey)
+    devices = [gpu["uuid"] for gpu in gpus] if settings.node_gpu_devices else None
+    return NodeSpec(
+        image=settings.node_image,
+        packages=settings.node_packages,
+        requirements=requirements,
+        hostname=table["members"][host.name]["hostname"],
+        subnet=table["subnet"],
+        port=settings.mesh_port,
+        network_mtu=survey["uplink_mtu"],
+        gpus=gpus_flag(settings.node_gpus or -1, devices) if gpus else None,
+        gpu_minors=[gpu["minor"] for gpu in gpus],
+        # In whole GiB: the kernel's count varies a little between boots, which must not look like drift.
+        shm_bytes=settings.node_shm_size or max(1, round(survey["memory_bytes"] / GIB)) * GIB // 2,
+        user=settings.node_user or survey["login_user"] or USER_IN_PLACE_OF_ROOT,
+        volumes=settings.node_volumes,
+        data_dir=settings.node_data_dir,
+        recreate=settings.node_recreate,
+    )

@@ -1,0 +1,111 @@
+"""One host's variables, parsed. The roles' argument specs hold their defaults and meanings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from ipaddress import IPv4Address, IPv4Network
+from typing import Any
+
+from . import values
+from .values import Endpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host_restart_docker: bool
+    host_nvidia_repository: str
+    host_docker_repository: str
+
+    mesh_name: str
+    mesh_subnet: IPv4Network
+    mesh_address: IPv4Address | None
+    mesh_port: int
+    mesh_endpoint: Endpoint | None  # None: peers cannot dial this host.
+    mesh_mtu: int | None  # None: auto.
+    mesh_remove: list[str]
+    mesh_link_timeout: int
+    mesh_batch: str
+    mesh_trainer_group: str
+    mesh_coordinator_group: str
+    mesh_teardown: bool
+    mesh_purge: bool
+
+    node_image: str
+    node_image_source: str
+    node_registry_username: str | None
+    node_registry_password: str | None = field(repr=False)
+    node_packages: list[str]
+    node_requirements: str | None
+    node_gpus: int | None  # None: all.
+    node_gpu_devices: list[str]
+    node_user: str | None
+    node_volumes: list[str]
+    node_data_dir: str | None
+    node_shm_size: int | None
+    node_recreate: bool
+
+    job_name: str
+    job_src: str | None
+    job_include: list[str]
+    job_script: str | None
+    job_module: str | None
+    job_args: list[str]
+    job_setup: str | None
+    job_env: dict[str, str]
+    job_secrets: dict[str, str] = field(repr=False)
+    job_procs: int | None
+    job_torchrun_args: list[str]
+    job_wait: bool
+    job_timeout: int | None
+    job_stop_grace: int
+    job_join_timeout: int
+    job_peer_timeout: int
+    job_log_limit: int
+    job_replace: bool
+    job_rerun: bool
+    job_results_dir: str
+    job_fetch: list[str] | None
+
+
+_URL = values.matching(r"(https?|file)://\S+", "a URL")
+
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "host_nvidia_repository": _URL,
+    "host_docker_repository": _URL,
+    "mesh_name": values.matching(r"[A-Za-z0-9][\w-]{1,31}", "2 to 32 letters, digits, `-` or `_`"),
+    "mesh_subnet": values.subnet,
+    "mesh_address": values.address,
+    "mesh_port": values.between(1, 65535),
+    "mesh_endpoint": values.endpoint,
+    "mesh_mtu": values.word_or("auto", values.between(576, 65455)),
+    "mesh_link_timeout": values.between(1),
+    "mesh_batch": values.matching(r"[1-9]\d*%?", "a count or a percentage"),
+    "node_image": values.matching(r"\w[\w./:@-]*", "an image's name, such as registry.example/team/torch:2"),
+    "node_image_source": values.matching(r"registry|controller", "`registry` or `controller`"),
+    "node_packages": values.packages,
+    "node_gpus": values.word_or("all", values.between(0)),
+    "node_user": values.user,
+    "node_volumes": values.volumes,
+    "node_data_dir": values.matching(r"/[^:]*", "an absolute path on the host, without a colon"),
+    "node_shm_size": values.size,
+    "job_name": values.matching(r"\w[\w.-]{0,99}", "up to 100 letters, digits, `.`, `-` or `_`"),
+    "job_module": values.matching(r"\w+(\.\w+)*", "a module's dotted name"),
+    "job_args": values.arguments,
+    "job_env": values.environment,
+    "job_secrets": values.environment,
+    "job_procs": values.between(1, 1024),
+    "job_torchrun_args": values.torchrun_arguments,
+    "job_timeout": values.between(1),
+    "job_stop_grace": values.between(0),
+    "job_join_timeout": values.between(5),
+    "job_peer_timeout": values.between(5),
+    "job_log_limit": values.size,
+}
+
+MESH_WIDE = ("mesh_name", "mesh_subnet", "mesh_mtu", "mesh_remove")
+JOB_WIDE = tuple(
+    name
+    for name in Settings.__dataclass_fields__
+    if name.startswith("job_") and name not in ("job_env", "job_secrets", "job_procs")
+)

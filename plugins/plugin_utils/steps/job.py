@@ -1,0 +1,158 @@
+"""Launching a job, finding one, and summing it up."""
+
+from __future__ import annotations
+
+import secrets
+from datetime import timedelta
+
+from ...module_utils.formats import JobRecord, Launch, is_active, listed
+from ...module_utils.state import DataDir, WiretrainError
+from .. import events, source
+from ..action import Result
+from ..planner import launch, ranks
+from ..planner.status import fleet_status
+from ..run import Run
+
+# Fewer than Ansible's five forks, so that all of them are followed at once.
+HOSTS_SHOWN_LIVE = 4
+
+
+def plan(run: Run) -> Result:
+    fleet, settings, surveys = run.fleet, run.fleet.settings, run.available
+    code = run.result("wiretrain_inventory")["source"]
+    if run.check_mode and any(result["changed"] for result in run.results("node_container").values()):
+        events.say(f"The job '{settings.job_name}' would be launched on the new nodes.")
+        return {"changed": True, "action": "nothing", "watch": {}, "active": []}
+    launch.check_ready(fleet, surveys, code_bytes=code["size"])
+    events.warn(launch.warnings(fleet, surveys))
+    origin = launch.Origin(
+        code=code["code"], started_by=source.operator(), commit=code["commit"], token=secrets.token_hex(3)
+    )
+    new = launch.plan_launch(fleet, surveys, code["command"], origin)
+    action, earlier = launch.decide(new, settings, surveys)
+    result: Result = {
+        "action": action,
+        "wait": settings.job_wait,
+        "active": [name for name, survey in surveys.items() if is_active(survey["job"])],
+    }
+    if action == "launch":
+        return result | _launching(run, new)
+    assert earlier is not None
+    if action == "attach":
+        events.say(
+            f"The job '{earlier['name']}' is already running as launch {earlier['launch']}; attaching."
+        )
+    else:
+        events.say(
+            f"The job '{earlier['name']}' has already {_past(earlier)}, so there is nothing to do. "
+            "job_rerun=true repeats it."
+        )
+    return result | _watching(run, earlier["name"], earlier["launch"], earlier["hosts"])
+
+
+def locate(run: Run) -> Result:
+    """Find the launch that fetch and logs are about: the latest, of job_name if that is set."""
+    by_name = run.inventory.is_set(run.fleet.trainers[0].name, "job_name")
+    # After a teardown, only the records in the data folder are left.
+    records = {
+        name: (None if by_name else s["job"]) or s["last_of_name"] for name, s in run.available.items()
+    }
+    job = launch.best_record(records)
+    if job is None:
+        named = f" named '{run.fleet.settings.job_name}'" if by_name else ""
+        raise WiretrainError(f"No job{named} has run on {listed(run.available)}.")
+    return _watching(run, job["name"], job["launch"], list(run.available))
+
+
+def summarize(run: Run) -> Result:
+    followed = {name: result.get("job") for name, result in run.results("job_progress").items()}
+    fetched = {name: result for name, result in run.results("job_fetched").items() if "fetched" in result}
+    job = launch.best_record(followed)
+    lines = [_headline(job)] if job else []
+    if job and is_active(job):
+        lines.append("It needs no controller. Run the same command to attach, or stop.yml to stop it.")
+    if fetched:
+        count, size = (sum(result[key] for result in fetched.values()) for key in ("fetched", "bytes"))
+        folder = next(iter(fetched.values()))["folder"]
+        lines.append(f"Results are in {folder}: {count} new file(s), {size / 1e6:.1f} MB.")
+    for name, result in fetched.items():
+        lines += [f"Drew {result['picture']}."] if result["picture"] else []
+        lines += [f"Left on {name} ({reason}): {names}" for reason, names in result["left"].items()]
+    events.say("\n".join(lines))
+    result = {"publish": {"wiretrain_job": job}}
+    if followed and (job is None or job["state"] == "unknown"):
+        return result | {"failed": True, "msg": "No node can say how the job is doing. See status.yml."}
+    if job and job["failure"]:
+        message = f"The job '{job['name']}' failed. {job['detail']}\n{job['failure']['output']}"
+        return result | {"failed": True, "msg": message.rstrip()}
+    return result
+
+
+def status(run: Run) -> Result:
+    document = fleet_status(run.fleet, run.surveys)
+    document["nodes"] = [node for node in document["nodes"] if node["host"] not in run.outside_play]
+    lines = []
+    for node in document["nodes"]:
+        state = (
+            f"up, {node['wireguard']}"
+            if node["running"]
+            else "no node"
+            if node["reachable"]
+            else "unreachable"
+        )
+        shaken = sum(peer["handshake_age_s"] is not None for peer in node["peers"].values())
+        lines.append(
+            f"{node['host']} {node['address'] or '-'}: {state}; {len(node['gpus'])} GPU(s); {shaken} peer(s) "
+            "with a handshake"
+        )
+    if run.surveys:
+        lines.append(_headline(document["job"]) if document["job"] else "No job has run yet.")
+    events.say("\n".join(lines))
+    return {"publish": {"wiretrain_status": document}}
+
+
+def _launching(run: Run, new: Launch) -> Result:
+    nnodes = len(run.fleet.trainers)
+    orders = {
+        name: {
+            "host": name,
+            "user": node["user"],
+            "torchrun": ranks.torchrun_arguments(new, host, nnodes=nnodes),
+            "env": ranks.environment(host),
+        }
+        for name, host in run.fleet.hosts.items()
+        if (node := run.surveys[name]["node"])
+    }
+    events.say(
+        f"{'Would launch' if run.check_mode else 'Launching'} '{new['name']}' as {new['id']}: "
+        f"{new['world_size']} worker(s) on {nnodes} node(s). Ctrl-C leaves it running; run the same command "
+        "to attach, or stop.yml to stop it."
+    )
+    return {"launch": new, "orders": orders, **_watching(run, new["name"], new["id"], list(new["nodes"]))}
+
+
+def _watching(run: Run, job_name: str, launch_id: str, hosts: list[str]) -> Result:
+    """The arguments of the follow and fetch actions for each host."""
+    settings, watch = run.fleet.settings, {}
+    for name in (name for name in run.available if name in hosts):
+        node = run.available[name]["node"]
+        default = DataDir.of(settings.mesh_name, run.fleet.hosts[name].settings.node_data_dir)
+        watch[name] = {"data_dir": node["data_dir"] if node else str(default.root), "job_name": job_name}
+    return {
+        "watch": watch,
+        "launch_id": launch_id,
+        "shown": list(watch)[:HOSTS_SHOWN_LIVE],
+        "results_dir": settings.job_results_dir,
+        "patterns": settings.job_fetch,
+    }
+
+
+def _past(job: JobRecord) -> str:
+    return f"{'been stopped' if job['state'] == 'stopped' else job['state']} (launch {job['launch']})"
+
+
+def _headline(job: JobRecord) -> str:
+    took = (
+        f" after {timedelta(seconds=round(job['ended_at'] - job['started_at']))}" if job["ended_at"] else ""
+    )
+    return f"Job '{job['name']}', launch {job['launch']}: {job['state']}{took} ({job['detail']})."

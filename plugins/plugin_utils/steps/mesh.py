@@ -1,0 +1,88 @@
+"""The member table, and the test of its links."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from ...module_utils.formats import LISTED_NAMES, Table, listed
+from .. import events
+from ..action import Result
+from ..planner import links, members
+from ..planner.problems import Problems, grouped
+from ..run import Run
+
+
+def table(run: Run, *, keys_only: bool) -> Result:
+    surveys = {name: survey.copy() for name, survey in run.surveys.items()}
+    read_since = run.results("mesh_switched")
+    for name, keys in run.results("mesh_keys").items():
+        if name in surveys and "public_key" in keys and name not in read_since:
+            surveys[name].update(
+                {"public_key": keys["public_key"], "next_public_key": keys["next_public_key"]}
+            )
+    problems = Problems()
+    planned = members.plan_table(
+        run.fleet, surveys, changing=() if keys_only else run.in_play, problems=problems
+    )
+    problems.raise_any()
+    writes = {}
+    for name, survey in run.available.items():
+        stored = survey["membership"]
+        if stored != {"host": name, "table": planned} or not survey["config_is_intact"]:
+            writes[name] = stored["table"]["revision"] if stored else None
+    return {"table": planned, "writes": writes}
+
+
+def probes(run: Run) -> Result:
+    tables: dict[str, Table] = {
+        name: s["membership"]["table"] for name, s in run.surveys.items() if s["membership"]
+    }
+    if planned := run.result("mesh_plan").get("table"):
+        tables |= dict.fromkeys(run.in_play, planned)
+        _report_pending(run, planned, tables)
+    outside = run.result("wiretrain_inventory")["outside"]
+    up = [
+        name
+        for name, s in run.surveys.items()
+        if name in run.in_play or (name in outside and s["supervisor"])
+    ]
+    return {"probes": links.probes(run.fleet, tables, up=up, probers=run.in_play)}
+
+
+def verify(run: Run) -> Result:
+    problems = Problems()
+    links.check(run.fleet, run.available, problems)
+    problems.raise_any()
+    statuses = {name: status for name, survey in run.available.items() if (status := survey["supervisor"])}
+    tested = sum(len(status["links"]) for status in statuses.values())
+    kinds = grouped({name: status["tunnel"]["implementation"] for name, status in statuses.items()})
+    using = "; ".join(
+        f"{kind.replace('kernel', 'kernel WireGuard')} on {listed(hosts)}" for kind, hosts in kinds.items()
+    )
+    events.say(
+        f"Mesh {run.fleet.settings.mesh_name}: {len(statuses)} node(s) up, {tested} link(s) carry bulk TCP; "
+        f"{using}."
+    )
+    limited = [
+        name
+        for name, s in run.available.items()
+        if s["node"] and s["node"]["gpus"] and not s["node"]["memlock"]
+    ]
+    if limited:
+        events.warn([f"{listed(limited)}: the host does not allow unlimited memlock, which NCCL may need."])
+    return {}
+
+
+def _report_pending(run: Run, planned: Table, tables: dict[str, Table]) -> None:
+    hosts = Problems()
+    for name in run.fleet.hosts:
+        if name not in run.in_play and tables.get(name) != planned:
+            hosts.add(name, f"pending ({run.absence(name)}). Its address is kept; provision it later.")
+    # A host that did not answer is taken to have what the others had before this run.
+    before = [s["membership"]["table"] for s in run.surveys.values() if s["membership"]]
+    presumed = {name: before[0] for name in run.fleet.hosts if before and name not in run.surveys}
+    waiting = list(islice(links.pending(list(run.fleet.hosts), presumed | tables), LISTED_NAMES + 1))
+    more = " and more" if len(waiting) > LISTED_NAMES else ""
+    events.warn(
+        hosts.lines() + ([f"Pending links: {', '.join(waiting[:LISTED_NAMES])}{more}."] if waiting else [])
+    )

@@ -1,0 +1,101 @@
+"""Turns one host's variables into Settings, by the roles' argument specs."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import yaml
+from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
+
+from .collection import ROOT
+from .planner.settings import PARSERS, Settings
+
+ROLES = ("host", "mesh", "node", "job")
+VERBATIM = ("job_args", "job_setup", "node_registry_password")
+EXPECTED = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "list": "a list",
+    "dict": "a mapping",
+    "str": "text",
+}
+# Reserved for features to come, with the values that ask for nothing of them.
+NOT_YET: dict[str, tuple[object, ...]] = {
+    "mesh_relay": ("auto", "false"),
+    "job_rendezvous": ("c10d",),
+    "job_rdzv_conf": ("{}",),
+    "job_min_nodes": (),
+    "job_max_restarts": ("0",),
+    "job_checkpoint_dir": (),
+    "job_resume_args": (),
+    "job_compression": ("none",),
+}
+
+
+@cache
+def role_options(role: str) -> dict[str, dict[str, Any]]:
+    specs = yaml.safe_load((ROOT / "roles" / role / "meta" / "argument_specs.yml").read_bytes())
+    options: dict[str, dict[str, Any]] = specs["argument_specs"]["main"]["options"]
+    return options
+
+
+@cache
+def options() -> dict[str, dict[str, Any]]:
+    return {name: option for role in ROLES for name, option in role_options(role).items()}
+
+
+def parse(name: str, value: object) -> Any:
+    """None stands for the default. Raises ValueError."""
+    option = options()[name]
+    if isinstance(value, str) and name not in VERBATIM:
+        value = value.strip() or None
+    if value is None:
+        return _default(name)
+    if option["type"] == "str" and isinstance(value, bool | list | dict):
+        raise ValueError(f"must be text, not {type(value).__name__}. Put it in quotes")
+    kind = {key: option[key] for key in ("type", "elements") if key in option}
+    result = ArgumentSpecValidator({name: kind}).validate({name: value})
+    if result.error_messages or (option["type"] == "int" and isinstance(value, bool)):
+        shown = "" if option.get("no_log") else f"is {value!r}, but "
+        raise ValueError(f"{shown}must be {EXPECTED[option['type']]}")
+    typed = result.validated_parameters[name]
+    if option["type"] == "list":
+        typed = [item.strip() for item in typed if item.strip()]
+    if "choices" in option:
+        typed = typed.lower()
+    return PARSERS.get(name, lambda same: same)(typed)
+
+
+def settings_from(given: Mapping[str, object], complain: Callable[[str], None]) -> Settings:
+    """A bad value is reported and replaced by the default, so that the other checks can go on."""
+    parsed = {name: _default(name) for name in options()}
+    for name, value in given.items():
+        if name in NOT_YET:
+            if value is not None and str(value).strip().lower() not in NOT_YET[name]:
+                complain(f"{name} is not supported by this release. Unset it.")
+            continue
+        try:
+            parsed[name] = parse(name, value)
+        except ValueError as error:
+            complain(f"{name} {error}.")
+    return Settings(**parsed)
+
+
+def is_ours(name: str) -> bool:
+    return name in options() or name in NOT_YET
+
+
+@cache
+def near_miss(name: str) -> str | None:
+    if is_ours(name) or name.startswith(("ansible_", "inventory_")):
+        return None
+    return next(iter(difflib.get_close_matches(name.lower(), [*options(), *NOT_YET], n=1, cutoff=0.85)), None)
+
+
+@cache
+def _default(name: str) -> Any:
+    default = options()[name].get("default")
+    return None if default is None else parse(name, default)

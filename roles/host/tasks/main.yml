@@ -1,0 +1,15 @@
+---
+# The package modules cannot foresee a package from a repository that is yet to be added.
+- name: Show what a real run would do
+  ansible.builtin.debug:
+    msg: "{{ host_orders.steps }}"
+  changed_when: true
+  when:
+    - ansible_check_mode
+    - host_orders.steps | length > 0
+
+- name: Prepare the host
+  ansible.builtin.include_tasks: prepare.yml
+  when:
+    - not ansible_check_mode
+    - host_orders.steps | length > 0

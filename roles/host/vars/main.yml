@@ -1,0 +1,2 @@
+---
+host_orders: "{{ wiretrain_hosts.preparation[inventory_hostname] }}"

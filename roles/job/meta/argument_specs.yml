@@ -1,0 +1,94 @@
+---
+argument_specs:
+  main:
+    short_description: Launch a job, follow it and fetch its results
+    description:
+      - Sends the code, hands the launch to the supervisors and waits for the outcome.
+      - It runs on a provisioned fleet, after the survey that each playbook begins with.
+    options:
+      job_name:
+        type: str
+        default: default
+        description: >-
+          Launches of one name share their working and output folders. Fetching and logs go by the
+          latest job unless this is set.
+      job_src:
+        type: str
+        description: A folder on the controller, of at most 1 GiB. By default the bundled examples.
+      job_include:
+        type: list
+        elements: str
+        default: []
+        description: Ignored files to send all the same, as C(.gitignore) patterns.
+      job_script:
+        type: str
+        description: The script, within O(job_src). With the bundled examples it is C(gpt.py) unless set to C(minimal.py).
+      job_module:
+        type: str
+        description: A module to run as with C(python -m), in place of a script.
+      job_args:
+        type: raw
+        default: []
+        description: The script's arguments, as a list or a shell-style string. Nothing in them is expanded.
+      job_setup:
+        type: str
+        description: A shell command that runs on each trainer before each launch trains, for as long as it needs.
+      job_env:
+        type: dict
+        default: {}
+        description: Environment variables. They may differ between hosts.
+      job_secrets:
+        type: dict
+        default: {}
+        no_log: true
+        description: Environment variables that lie in a root-only file until the job ends, and are masked in logs.
+      job_procs:
+        type: int
+        description: Workers on this host. By default one for each GPU, else 1.
+      job_torchrun_args:
+        type: raw
+        default: []
+        description: Extra flags for torchrun. Those that wiretrain sets are refused.
+      job_wait:
+        type: bool
+        default: true
+        description: Follow the job to its end and fetch. Otherwise return once it runs.
+      job_timeout:
+        type: int
+        description: Seconds from the launch until the job is stopped. By default there is no limit.
+      job_stop_grace:
+        type: int
+        default: 30
+        description: Seconds between SIGTERM and SIGKILL.
+      job_join_timeout:
+        type: int
+        default: 90
+        description: Seconds that a node may take to report, and again to join once every node is prepared.
+      job_peer_timeout:
+        type: int
+        default: 60
+        description: Seconds of silence after which a node counts as lost, and the job fails.
+      job_log_limit:
+        type: str
+        default: 128m
+        description: >-
+          How much log one launch keeps on a node, of which the start and the end survive. All launches
+          together keep eight times as much.
+      job_replace:
+        type: bool
+        default: false
+        description: Stop a different job that is running.
+      job_rerun:
+        type: bool
+        default: false
+        description: Repeat a job that succeeded or was stopped.
+      job_results_dir:
+        type: str
+        default: results
+        description: Gets C(JOB/HOST/output/), C(JOB/HOST/logs/LAUNCH/) and, if fetched, C(JOB/HOST/src/).
+      job_fetch:
+        type: list
+        elements: str
+        description: >-
+          Globs, in C(.gitignore) style, for files in the output folder or written in the working folder.
+          By default all output. Logs are always fetched.

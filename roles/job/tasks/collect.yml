@@ -1,0 +1,16 @@
+---
+- name: Fetch logs and output
+  wiretrain.fleet.fetch:
+    name: "{{ wiretrain_inventory.name }}"
+    job: "{{ job_plan.watch[inventory_hostname] }}"
+    dest: "{{ job_plan.results_dir }}"
+    patterns: "{{ job_plan.patterns }}"
+  when:
+    - job_plan.wait | default(true)
+    - inventory_hostname in job_plan.watch
+  register: job_fetched
+
+- name: Sum up
+  wiretrain.fleet.plan:
+    step: summary
+  run_once: true

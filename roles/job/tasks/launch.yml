@@ -1,0 +1,33 @@
+---
+- name: Hand out the launch
+  any_errors_fatal: true
+  block:
+    - name: Send the code
+      wiretrain.fleet.job:
+        name: "{{ wiretrain_inventory.name }}"
+        state: staged
+        source: "{{ wiretrain_inventory.source }}"
+
+    - name: Stop the earlier job
+      wiretrain.fleet.job:
+        name: "{{ wiretrain_inventory.name }}"
+        state: stopped
+        reason: replaced by launch {{ job_plan.launch.id }}
+      when: inventory_hostname in job_plan.active
+
+    # Alone and first, so that of two controllers only one gets past it.
+    - name: Start the job on the leader
+      wiretrain.fleet.job:
+        name: "{{ wiretrain_inventory.name }}"
+        state: started
+        launch: "{{ job_plan.launch }}"
+        order: "{{ job_plan.orders[inventory_hostname] }}"
+      when: inventory_hostname == job_plan.launch.leader
+
+    - name: Start the job on the other nodes
+      wiretrain.fleet.job:
+        name: "{{ wiretrain_inventory.name }}"
+        state: started
+        launch: "{{ job_plan.launch }}"
+        order: "{{ job_plan.orders[inventory_hostname] }}"
+      when: inventory_hostname != job_plan.launch.leader

@@ -1,0 +1,29 @@
+---
+- name: Plan the launch
+  wiretrain.fleet.plan:
+    step: launch
+  run_once: true
+  register: job_plan
+
+- name: Launch
+  ansible.builtin.import_tasks: launch.yml
+  when: job_plan.action == 'launch'
+
+- name: Follow the job
+  wiretrain.fleet.follow:
+    name: "{{ wiretrain_inventory.name }}"
+    job: "{{ job_plan.watch[inventory_hostname] }}"
+    launch: "{{ job_plan.launch_id }}"
+    until: "{{ job_plan.wait | ternary('ended', 'running') }}"
+    output: "{{ job_plan.wait and inventory_hostname in job_plan.shown }}"
+    progress: "{{ inventory_hostname == job_plan.shown[0] }}"
+    pause: 1
+  when:
+    - job_plan.action != 'nothing'
+    - inventory_hostname in job_plan.watch
+    - not ansible_check_mode
+  register: job_progress
+
+- name: Collect the results
+  ansible.builtin.import_tasks: collect.yml
+  when: not ansible_check_mode

@@ -1,0 +1,61 @@
+---
+argument_specs:
+  main:
+    short_description: Run one container on each host
+    description:
+      - The container gets the host's GPUs, C(NET_ADMIN) and one UDP port, and runs the supervisor.
+      - It runs after the mesh role.
+    options:
+      node_image:
+        type: str
+        default: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
+        description: >-
+          An image with apt or dnf, whose C(python3) on PATH is 3.9 or later and has torch. Its
+          entrypoint and user are not used. A host pulls it only if it lacks it.
+      node_image_source:
+        type: str
+        choices: [registry, controller]
+        default: registry
+        description: V(controller) sends the image from the controller's Docker to each host whose copy differs.
+      node_registry_username:
+        type: str
+        description: For a private registry.
+      node_registry_password:
+        type: str
+        no_log: true
+        description: For a private registry. It is used for the pull and not stored.
+      node_packages:
+        type: list
+        elements: str
+        default: []
+        description: System packages to layer on the image.
+      node_requirements:
+        type: str
+        description: A pip requirements file on the controller, to layer on the image.
+      node_gpus:
+        type: str
+        default: all
+        description: V(all) or a count. V(0) trains on the CPU with Gloo.
+      node_gpu_devices:
+        type: list
+        elements: str
+        default: []
+        description: GPUs by index or UUID, in place of a count.
+      node_user:
+        type: str
+        description: The workers' C(uid:gid). By default the SSH user, or 61000:61000 if that is root.
+      node_volumes:
+        type: list
+        elements: str
+        default: []
+        description: Extra mounts, each C(/on/host:/in/node) with an optional C(:ro).
+      node_data_dir:
+        type: str
+        description: Where jobs and caches lie on the host. By default in the state folder.
+      node_shm_size:
+        type: str
+        description: The size of C(/dev/shm), such as V(16g). By default half of the host's memory.
+      node_recreate:
+        type: bool
+        default: false
+        description: Allow a change that ends a running job, such as a new container.

@@ -1,0 +1,3 @@
+---
+- name: Provision the fleet, then train
+  ansible.builtin.import_playbook: playbooks/site.yml
