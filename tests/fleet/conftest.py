@@ -1,0 +1,42 @@
+import pytest
+
+from wiretrain_lab import Lab
+
+from .harness import Fleet, wipe
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("lab"))
+    try:
+        lab.up(hosts=3)
+        yield lab
+    finally:
+        lab.down()
+
+
+@pytest.fixture(scope="session")
+def lab_state():
+    return {"provisioned": False}
+
+
+@pytest.fixture
+def fleet(lab, lab_state, tmp_path):
+    """Hosts without a mesh. The test may leave any mesh behind, but must undo what else it does to a host."""
+    lab_state["provisioned"] = False
+    wipe(lab)
+    return Fleet(lab, tmp_path)
+
+
+@pytest.fixture
+def mesh(lab, lab_state, tmp_path, request):
+    """Three provisioned hosts with no running job. The test must leave their mesh as it found it."""
+    fleet = Fleet(lab, tmp_path)
+    if not lab_state["provisioned"]:
+        wipe(lab)
+        fleet.play("provision")
+    failures = request.session.testsfailed
+    yield fleet
+    jobs = [fleet.job(host.name) for host in lab.hosts]
+    idle = all(job is None or job["ended_at"] for job in jobs)
+    lab_state["provisioned"] = idle and request.session.testsfailed == failures

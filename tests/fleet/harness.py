@@ -1,0 +1,165 @@
+"""Drives the lab as a user would: through ansible-playbook, the wiretrain command and the hosts' shells."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(sys.executable).parent
+JOBS = Path(__file__).parent / "jobs"
+STATE = "/var/lib/wiretrain/wiretrain"
+
+
+def wait_for(condition, what, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.2)
+    return result
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def text(self):
+        return self.stdout + self.stderr
+
+    @property
+    def changed(self):
+        return {host: int(n) for host, n in re.findall(r"^(\S+) +: ok=\d+ +changed=(\d+)", self.stdout, re.M)}
+
+    @property
+    def changed_tasks(self):
+        tasks = re.findall(r"^TASK \[(.*?)\] \*+\n(.*?)(?=^TASK|^PLAY)", self.stdout, re.M | re.S)
+        return {(task, host) for task, body in tasks for host in re.findall(r"^changed: \[(\S+?)\]", body, re.M)}
+
+
+class Fleet:
+    """A lab, seen from one working folder."""
+
+    def __init__(self, lab, folder):
+        self.lab, self.folder = lab, folder
+        self.inventory = lab.inventory
+        self.env = {
+            **{key: value for key, value in os.environ.items() if not key.startswith("ANSIBLE_")},
+            **lab.engine.env,
+            "PATH": f"{BIN}:{os.environ['PATH']}",
+            "ANSIBLE_HOME": str(folder / ".ansible"),
+            # A socket's path is short, and tmp_path is not.
+            "ANSIBLE_SSH_CONTROL_PATH_DIR": f"/tmp/wiretrain-ssh-{os.getpid()}",
+        }
+        self._files = 0
+
+    def use(self, *hosts, extra=""):
+        """Write an inventory of some hosts. Each is a lab host's name, which variables may follow."""
+        lines = []
+        for host in hosts:
+            name, _, variables = host.partition(" ")
+            lines.append(f"{name} ansible_host={self.lab.host(name).address} {variables}")
+        shared = self.lab.inventory.read_text().partition("[all:vars]")[2]
+        self.inventory = self.folder / "inventory"
+        self.inventory.write_text("\n".join(["[gpus]", *lines, extra, "[all:vars]" + shared]))
+
+    def code(self, **files):
+        """Write job_src. A name without a dot is a script."""
+        for name, text in files.items():
+            path = self.folder / "src" / (name if "." in name else f"{name}.py")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(textwrap.dedent(text))
+        return str(self.folder / "src")
+
+    def playbook_command(self, name, *flags, **variables):
+        path = ROOT / "site.yml" if name == "site" else ROOT / "playbooks" / f"{name}.yml"
+        return ["ansible-playbook", str(path), *self._options(variables), *flags]
+
+    def cli_command(self, verb, *flags, **variables):
+        return ["wiretrain", verb, *self._options(variables), *flags]
+
+    def play(self, name, *flags, ok=True, **variables):
+        return self.run(self.playbook_command(name, *flags, **variables), ok=ok)
+
+    def cli(self, verb, *flags, ok=True, **variables):
+        return self.run(self.cli_command(verb, *flags, **variables), ok=ok)
+
+    def run(self, command, *, ok=True, stdin="", timeout=600):
+        """`ok` says whether the command must succeed or fail; None allows either."""
+        done = subprocess.run(
+            command, cwd=self.folder, env=self.env, input=stdin, capture_output=True, text=True, timeout=timeout, check=False
+        )
+        outcome = Outcome(done.returncode, done.stdout, done.stderr)
+        assert ok is None or (done.returncode == 0) == ok, f"exit {done.returncode}:\n{outcome.text[-6000:]}"
+        return outcome
+
+    @contextmanager
+    def background(self, command):
+        """Yield the process, in a group of its own, and the file that gets its output."""
+        self._files += 1
+        log = self.folder / f"background-{self._files}.log"
+        with log.open("w") as stream:
+            process = subprocess.Popen(
+                command,
+                cwd=self.folder,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=stream,
+                stderr=stream,
+                start_new_session=True,
+            )
+        try:
+            yield process, log
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def node(self, host, command, *, user="0", mesh="wiretrain", check=True):
+        """Run a shell command in a host's container."""
+        return self.lab.host(host).run(f"docker exec -u {user} {mesh} sh -c {shlex.quote(command)}", check=check)
+
+    def inspect(self, host, mesh="wiretrain"):
+        return json.loads(self.lab.host(host).run(f"docker container inspect {mesh}").stdout)[0]
+
+    def stored(self, host, path):
+        """A document in the host's state folder, or None."""
+        return json.loads(self.lab.host(host).run(f"cat {STATE}/{path}", check=False).stdout or "null")
+
+    def members(self, host):
+        return self.stored(host, "mesh/members.json")["table"]["members"]
+
+    def job(self, host="node1"):
+        return self.stored(host, "control/job.json")
+
+    def await_job(self, state, host="node1", seconds=90):
+        return wait_for(lambda: (job := self.job(host)) and job["state"] == state and job, f"a {state} job", seconds)
+
+    def result(self, host, path, job="default"):
+        return self.folder / "results" / job / host / path
+
+    def _options(self, variables):
+        if not variables:
+            return ["-i", str(self.inventory)]
+        self._files += 1
+        path = self.folder / f"vars-{self._files}.json"
+        path.write_text(json.dumps(variables))
+        return ["-i", str(self.inventory), "-e", f"@{path}"]
+
+
+def wipe(lab):
+    """Take every mesh off the hosts, much faster than a reinstall. Packages and image layers stay."""
+    for host in lab.hosts:
+        host.run(
+            "docker ps -aq | xargs -r docker rm -f; docker network prune -f; rm -rf /var/lib/wiretrain"
+        )
