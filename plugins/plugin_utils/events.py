@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
+import socket
 from typing import Any
 
 from ansible.utils.display import Display
 
-# Names a pipe that takes one JSON object a line.
+# Names a Unix socket that takes one JSON line a connection.
 LISTENER = "WIRETRAIN_EVENTS"
 
 
@@ -27,14 +27,15 @@ def warn(lines: list[str]) -> None:
 def log(host: str, text: str) -> None:
     """Pass on whole lines of a node's log, each `time source text`."""
     if not _send({"kind": "log", "host": host, "text": text}):
-        lines = (line.split(" ", 2) for line in text.split("\n")[:-1])
-        Display().display("\n".join(f"[{host} {source}] {words}" for _, source, words in lines))
+        lines = (line.partition(" ")[2].partition(" ") for line in text.split("\n")[:-1])
+        Display().display("\n".join(f"[{host} {source}] {words}" for source, _, words in lines))
 
 
 def _send(event: dict[str, Any]) -> bool:
     if LISTENER not in os.environ:
         return False
-    with open(os.environ[LISTENER], "a", encoding="utf-8") as pipe:
-        fcntl.flock(pipe, fcntl.LOCK_EX)  # Each host has a process of its own.
-        pipe.write(json.dumps(event) + "\n")
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.environ[LISTENER])
+        connection.sendall(json.dumps(event).encode() + b"\n")
+        connection.recv(1)  # It hangs up when it has shown the event, which keeps things in order.
     return True

@@ -52,14 +52,15 @@ def command(settings: Settings, files: Container[str]) -> list[str]:
 
 
 def best_record(records: Mapping[str, JobRecord | None]) -> JobRecord | None:
-    """The newest launch, as the host that knows best has recorded it."""
+    """The launch that is running, or else the newest, as the host that knows best has recorded it."""
 
-    def trust(item: tuple[str, JobRecord]) -> tuple[int, bool, bool, bool]:
+    def trust(item: tuple[str, JobRecord]) -> tuple[bool, bool, bool]:
         host, job = item
-        return job["number"], job["state"] != "unknown", host == job["leader"], job["state"] in FINAL_STATES
+        return job["state"] != "unknown", host == job["leader"], job["state"] in FINAL_STATES
 
     known = [(host, job) for host, job in records.items() if job]
-    return max(known, key=trust)[1] if known else None
+    launches = {job["launch"]: job for _, job in sorted(known, key=trust)}
+    return max(launches.values(), key=lambda job: (is_active(job), job["number"]), default=None)
 
 
 def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int) -> None:

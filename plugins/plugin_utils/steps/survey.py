@@ -98,8 +98,10 @@ def teardown(run: Run) -> Result:
             problems.add(name, f"runs the job '{job['name']}'. Stop it first, or set node_recreate=true.")
     problems.raise_any()
     output = "DELETE their job output and logs" if settings.mesh_purge else "keep their job output"
+    question = f"Remove the containers and keys of {listed(run.available)}, and {output}?"
     return {
-        "question": f"Remove the containers and keys of {listed(run.available)}, and {output}?",
+        "publish": {"wiretrain_teardown": {"question": question, "confirmed": settings.mesh_teardown}},
+        "question": question,
         "confirmed": settings.mesh_teardown or run.check_mode,
         "state": "purged" if settings.mesh_purge else "absent",
         "data_dirs": {name: run.fleet.hosts[name].settings.node_data_dir for name in run.available},

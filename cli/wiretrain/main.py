@@ -1,0 +1,181 @@
+"""The wiretrain command: one verb for each playbook."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import click
+from rich.console import Console
+
+from wiretrain_lab.cli import lab
+
+from . import report
+from .init import init
+from .logs import LiveLog, MergedLog
+from .options import Target, targeted
+from .playbook import run_playbook
+from .progress import Progress, Quiet
+
+MAX_FOLLOWED_HOSTS = 256
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+dry_run = click.option("--check", is_flag=True, help="Change nothing, and show what would change.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="wiretrain")
+def main() -> None:
+    """Train with PyTorch across GPU hosts on any networks, over WireGuard."""
+
+
+main.add_command(init)
+main.add_command(lab)
+
+
+def perform(playbook: str, target: Target, *, check: bool = False, launches: bool = False) -> None:
+    try:
+        with Progress(show_diffs=check) as progress:
+            run_playbook(playbook, target.plus("--check", "--diff") if check else target, progress)
+    except KeyboardInterrupt:
+        advice = "Run the same command to finish the work."
+        if launches:
+            place = shlex.join(target.inventory_arguments)
+            advice = (
+                "A job that was launched keeps running.\n"
+                f"  Attach: the same command, or wiretrain logs -f {place}\n"
+                f"  Stop:   wiretrain stop {place}"
+            )
+        click.echo(f"\nInterrupted. {advice}", err=True)
+        sys.exit(130)
+
+
+@main.command()
+@targeted
+@dry_run
+def run(target: Target, check: bool) -> None:
+    """Provision the fleet, then train."""
+    perform("site", target, check=check, launches=True)
+
+
+@main.command()
+@targeted
+@dry_run
+def up(target: Target, check: bool) -> None:
+    """Prepare the hosts, the mesh and the containers, and verify them."""
+    perform("provision", target, check=check)
+
+
+@main.command()
+@targeted
+@dry_run
+def train(target: Target, check: bool) -> None:
+    """Launch the job, follow it and fetch its results."""
+    perform("train", target, check=check, launches=True)
+
+
+@main.command()
+@targeted
+def stop(target: Target) -> None:
+    """Stop the job: SIGTERM, a grace period, then SIGKILL."""
+    perform("stop", target)
+
+
+@main.command()
+@targeted
+def fetch(target: Target) -> None:
+    """Fetch the latest job's logs and output."""
+    perform("fetch", target)
+
+
+@main.command("rotate-keys")
+@targeted
+def rotate_keys(target: Target) -> None:
+    """Replace every WireGuard key. A running job carries on."""
+    perform("rotate_keys", target)
+
+
+@main.command()
+@targeted
+@dry_run
+@click.option("--purge", is_flag=True, help="Also delete the jobs' output and logs on the hosts.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+def down(target: Target, check: bool, purge: bool, yes: bool) -> None:
+    """Remove the containers and the keys."""
+    target = target.plus("-e", "mesh_purge=true") if purge else target
+    if not (yes or check):
+        question = run_playbook("teardown", target.plus("--check"), Quiet())["wiretrain_teardown"]
+        if not question["confirmed"]:
+            click.confirm(question["question"], abort=True, err=True)
+    perform("teardown", target.plus("-e", "mesh_teardown=true"), check=check)
+
+
+@main.command()
+@targeted
+@as_json
+def plan(target: Target, as_json: bool) -> None:
+    """Show the addresses and ranks that a fresh fleet would get. Contacts no host."""
+    document = run_playbook("plan", target, Quiet())["wiretrain_plan"]
+    if as_json:
+        click.echo(json.dumps(document, indent=2))
+    else:
+        Console().print(report.plan_table(document))
+
+
+@main.command()
+@targeted
+@as_json
+@click.option("--prometheus", is_flag=True, help="Print metrics for node_exporter's textfile collector.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="-",
+    help="With --json or --prometheus, replace this file atomically.",
+)
+def status(target: Target, as_json: bool, prometheus: bool, output: Path) -> None:
+    """Show the nodes, their GPUs and links, and the job."""
+    if as_json and prometheus:
+        raise click.UsageError("Choose either --json or --prometheus.")
+    document = run_playbook("status", target, Quiet())["wiretrain_status"]
+    if not (as_json or prometheus):
+        Console().print(report.status_table(document), report.job_line(document["job"]))
+        return
+    try:
+        with click.open_file(output, "w", atomic=True) as stream:
+            stream.write(report.metrics(document) if prometheus else json.dumps(document, indent=2) + "\n")
+    except OSError as error:
+        raise click.FileError(str(output), error.strerror) from error
+
+
+@main.command()
+@targeted
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
+@click.option("--host", "hosts", multiple=True, help="Only this host. Repeatable.")
+@click.option("--rank", "ranks", multiple=True, type=click.IntRange(0), help="Only this rank. Repeatable.")
+def logs(target: Target, follow: bool, hosts: tuple[str, ...], ranks: tuple[int, ...]) -> None:
+    """Print the latest launch's output from all ranks."""
+    target = target.plus("--limit", ",".join(hosts)) if hosts else target
+    if follow:
+        target = target.plus("-e", "wiretrain_follow=true", f"--forks={MAX_FOLLOWED_HOSTS}")
+    with LiveLog(ranks) if follow else MergedLog(ranks) as log:
+        run_playbook("logs", target, log)
+
+
+@main.command("exec")
+@targeted
+@click.option("--root", is_flag=True, help="Run as root, who can read the key and alter the tunnel.")
+@click.argument("host")
+@click.argument("command", nargs=-1)
+def exec_(target: Target, root: bool, host: str, command: tuple[str, ...]) -> None:
+    """Run COMMAND, by default bash, in HOST's node as a worker would: wiretrain exec HOST -- COMMAND"""
+    access = run_playbook("access", target.plus("--limit", host), Quiet()).get("wiretrain_access", {})
+    if access.get("host") != host:
+        raise click.ClickException(f"{host} is not the name of one host in the fleet.")
+    terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    docker = ["docker", "exec", "-it" if terminal else "-i", access["container"]]
+    remote = shlex.join([*docker, *([] if root else access["as_worker"]), *(command or ["bash"])])
+    ssh, *options = access["ssh"]
+    os.execvp(ssh, [ssh, "-t" if terminal else "-T", *options, f"{access['become']}{remote}"])

@@ -1,0 +1,87 @@
+"""The options that every verb passes on to Ansible."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+DEFAULT_INVENTORY = "inventory/gpus"
+
+# Flag, other spellings, help. Each takes a value and may be repeated.
+VALUES = (
+    ("--extra-vars", ("-e",), "Set variables: KEY=VALUE, JSON or @FILE."),
+    ("--limit", ("-l",), "Change only the hosts that match."),
+    ("--user", ("-u",), "The SSH user."),
+    ("--private-key", (), "The SSH key."),
+    ("--forks", (), "How many hosts to work on at once."),
+    ("--vault-id", (), "A vault identity and its password file."),
+    ("--vault-password-file", ("--vault-pass-file",), "A file that holds the vault password."),
+    ("--become-method", (), "How to become root."),
+    ("--become-password-file", ("--become-pass-file",), "A file that holds the sudo password."),
+)
+# Flag, other spellings, our prompt, and Ansible's.
+PASSWORDS = (
+    ("--ask-vault-pass", ("--ask-vault-password", "-J"), "Vault password", r"^Vault password.*:\s*$"),
+    ("--ask-become-pass", ("-K",), "BECOME password", r"^BECOME password.*:\s*$"),
+    ("--ask-pass", ("-k",), "SSH password", r"^SSH password:\s*$"),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Which hosts to work on, and how to get at them."""
+
+    inventory_arguments: list[str]
+    arguments: list[str]
+    verbosity: int = 0
+    answers: dict[str, str] = field(default_factory=dict, repr=False)  # To Ansible's prompts.
+
+    def plus(self, *arguments: str) -> Target:
+        return replace(self, arguments=[*self.arguments, *arguments])
+
+
+def targeted(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command Ansible's options, as its first argument."""
+
+    @functools.wraps(command)
+    def wrapper(inventory: tuple[str, ...], verbose: int, **given: Any) -> None:
+        if not inventory and Path(DEFAULT_INVENTORY).exists():
+            inventory = (DEFAULT_INVENTORY,)
+        arguments = [f"{flag}={value}" for flag, _, _ in VALUES for value in given.pop(_name(flag))]
+        answers = {}
+        for flag, _, prompt, pattern in PASSWORDS:
+            if given.pop(_name(flag)):
+                arguments.append(flag)
+                answers[pattern] = click.prompt(prompt, hide_input=True, err=True)
+        for argument in arguments:
+            if argument.startswith("--vault-id=") and argument.rpartition("@")[2].endswith("prompt"):
+                raise click.UsageError("Use --ask-vault-pass to type a vault password.")
+        sources = [word for source in inventory for word in ("-i", source)]
+        command(Target(sources, arguments, verbose, answers), **given)
+
+    options = [
+        click.option("-i", "--inventory", multiple=True, help=f"Repeatable. By default {DEFAULT_INVENTORY}."),
+        *(
+            click.option(flag, *others, _name(flag), multiple=True, help=text)
+            for flag, others, text in VALUES
+        ),
+        *(
+            click.option(flag, *others, _name(flag), is_flag=True, help=f"Ask for the {prompt}.")
+            for flag, others, prompt, _ in PASSWORDS
+        ),
+        click.option("-b", "--become", is_flag=True, expose_value=False, hidden=True),  # The plays always do.
+        click.option("-v", "--verbose", count=True, help="Show Ansible's own output. Repeatable."),
+    ]
+    decorated: Callable[..., None] = wrapper
+    for option in reversed(options):
+        decorated = option(decorated)
+    return decorated
+
+
+def _name(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")

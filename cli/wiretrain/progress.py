@@ -1,0 +1,114 @@
+"""Shows a playbook's progress: a live table of hosts on a terminal, and plain lines elsewhere."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Self
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from .loglines import parse
+from .playbook import Event
+
+ROWS = 12
+# These run once for the whole fleet, on whichever host comes first.
+FLEET_ACTIONS = ("wiretrain.fleet.plan", "ansible.builtin.fail")
+MARKS = {"ok": Text("✓", "green"), "failed": Text("✗", "red")}
+# Blank lines, and the prompts that are answered for the user.
+NOISE = re.compile(r"\s*((Vault|BECOME|SSH) password[^:]*:\s*)*")
+HOST_KEY_HINT = "Check its fingerprint and approve it with `wiretrain init` or ssh."
+
+
+class Quiet:
+    """Shows only what goes wrong, on standard error."""
+
+    def __init__(self) -> None:
+        self.errors = Console(stderr=True, soft_wrap=True)
+
+    def on_ansible(self, event: Event) -> None:
+        kind, data = event["event"], event.get("event_data", {})
+        if kind == "runner_on_unreachable":
+            reason = str(data["res"].get("msg", "a host outside --limit did not answer")).strip()
+            hint = f" {HOST_KEY_HINT}" if "Host key verification failed" in reason else ""
+            self.errors.print(Text(f"{data['host']}: unreachable. {reason}{hint}", "red"))
+        elif kind == "runner_on_failed" and not data.get("ignore_errors"):
+            result = data["res"] or {}
+            reason = "\n".join(
+                str(result[key]).strip() for key in ("msg", "stderr", "module_stderr") if result.get(key)
+            )
+            prefix = "" if data["task_action"] in FLEET_ACTIONS else f"{data['host']}: "
+            self.errors.print(Text(prefix + reason, "red"))
+        elif kind in ("verbose", "error", "warning") and not NOISE.fullmatch(event["stdout"]):
+            self.errors.print(Text.from_ansi(event["stdout"].strip(), style="yellow"))
+
+    def on_message(self, message: Event) -> None:
+        if message["kind"] == "warning":
+            self.errors.print(Text(f"Warning: {message['text']}", "yellow"))
+
+
+class Progress(Quiet):
+    def __init__(self, *, show_diffs: bool) -> None:
+        super().__init__()
+        self._console = Console(soft_wrap=True)
+        self._show_diffs = show_diffs
+        self._hosts: dict[str, tuple[str, str]] = {}  # State and task.
+        self._spinner = Spinner("dots", style="cyan")
+        self._live = Live(
+            console=self._console, get_renderable=self._table, transient=True, refresh_per_second=8
+        )
+        if self._console.is_terminal and self.errors.is_terminal:
+            self.errors = self._console  # Or the table would overwrite them.
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def on_ansible(self, event: Event) -> None:
+        super().on_ansible(event)
+        kind, data = event["event"], event.get("event_data", {})
+        if kind == "runner_on_file_diff":
+            self._console.print(Text.from_ansi(event["stdout"].strip()))
+        if "host" not in data or data.get("task_action") in FLEET_ACTIONS:
+            return
+        host, task = data["host"], data.get("task", "")
+        if kind == "runner_on_start":
+            self._hosts[host] = ("working", task)
+        elif kind in ("runner_on_failed", "runner_on_unreachable"):
+            self._hosts[host] = ("failed", task)
+        elif kind in ("runner_on_ok", "runner_on_skipped"):
+            self._hosts[host] = ("ok", task)
+            changed = kind == "runner_on_ok" and data["res"].get("changed")
+            ours = kind == "runner_on_ok" and data["task_action"].startswith("wiretrain.")
+            if (changed and self._show_diffs) or ((changed or ours) and not self._console.is_terminal):
+                self._console.print(Text(f"{host}: {task}: {'changed' if changed else 'ok'}"))
+
+    def on_message(self, message: Event) -> None:
+        super().on_message(message)
+        if message["kind"] == "note":
+            self._console.print(Text(message["text"], "bold"))
+        elif message["kind"] == "log":
+            lines = parse(message["host"], message["text"])
+            if self._console.is_terminal:
+                self._console.print(Text.from_ansi("\n".join(line.styled() for line in lines)))
+            else:
+                print("\n".join(line.plain() for line in lines), flush=True)
+
+    def _table(self) -> RenderableType:
+        hosts = list(self._hosts.items())
+        if len(hosts) > ROWS:
+            hosts.sort(key=lambda item: ("failed", "working", "ok").index(item[1][0]))
+        table = Table.grid(padding=(0, 1))
+        for host, (state, task) in hosts[:ROWS]:
+            table.add_row(MARKS.get(state, self._spinner), Text(host, "bold"), Text(task, "dim"))
+        if rest := Counter(state for _, (state, _) in hosts[ROWS:]):
+            table.add_row("", "more", ", ".join(f"{count} {state}" for state, count in rest.items()))
+        return table

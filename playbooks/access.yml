@@ -1,0 +1,16 @@
+---
+# For `wiretrain exec`, which limits it to one host.
+- name: Survey the fleet
+  ansible.builtin.import_playbook: steps/survey.yml
+  vars:
+    wiretrain_goal: observe
+
+- name: Find the way into the node
+  hosts: wiretrain_ready
+  gather_facts: false
+  become: true
+  tasks:
+    - name: Publish the SSH command line
+      wiretrain.fleet.access:
+        name: "{{ wiretrain_inventory.name }}"
+        survey: "{{ wiretrain_facts.survey }}"

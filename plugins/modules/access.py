@@ -1,0 +1,24 @@
+"""Documentation of the access action."""
+
+DOCUMENTATION = r"""
+module: access
+short_description: Publish the SSH command line that leads into a host's node
+description:
+  - Ansible cannot hand over a terminal, so C(wiretrain exec) runs ssh itself, with Ansible's settings.
+author: The wiretrain maintainers
+extends_documentation_fragment: wiretrain.fleet.common
+attributes:
+  check_mode: {description: Changes nothing., support: full}
+  diff_mode: {description: Changes nothing., support: none}
+options:
+  survey: {description: What M(wiretrain.fleet.facts) returned., type: dict, required: true}
+"""
+
+EXAMPLES = r"""
+- name: Publish the way in
+  wiretrain.fleet.access: {name: wiretrain, survey: "{{ wiretrain_facts.survey }}"}
+"""
+
+RETURN = r"""
+ansible_stats: {description: "C(wiretrain_access), as with C(set_stats).", returned: success, type: dict}
+"""
