@@ -19,5 +19,6 @@ build_ignore:
   - pyproject.toml
   - requirements*.txt
   - results
+  - scripts
   - site.yml
   - tests

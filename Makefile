@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+PIP := $(BIN)/pip install --quiet
+# By its local version: a plain torch is a CUDA build of several gigabytes.
+CPU_TORCH := $(shell grep '^torch==' requirements.txt)$(if $(filter Linux,$(shell uname)),+cpu)
+# The tests make network namespaces and run sshd.
+PYTEST := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)") $(BIN)/pytest
+TEST_PACKAGES := git iproute2 iptables openssh-client openssh-server wireguard-go wireguard-tools qemu-system-x86
+
+.PHONY: setup demo test lint chaos test-gpu docs test-tools
+
+setup: .venv/controller  ## Create .venv, with Ansible and the wiretrain command.
+
+demo: setup  ## Train the GPT example on three lab hosts.
+	scripts/need-packages openssh-client
+	wiretrain lab up
+	wiretrain run -i .lab/inventory
+	@echo 'The lab is still up. `.venv/bin/wiretrain lab down` removes it.'
+
+test: lint test-tools  ## Run the linters and all tests that need no GPU.
+	$(PYTEST) $(TESTS)
+
+lint: .venv/development
+	ruff check .
+	ruff format --check .
+	mypy
+	ansible-lint </dev/null
+
+chaos: test-tools  ## Kill the controller in every task of every playbook that changes something.
+	$(PYTEST) -m chaos
+
+test-gpu:  ## Train with NCCL over WireGuard on one GPU, without Docker.
+	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU, and this machine has none."; exit 1; }
+	scripts/need-packages iproute2 wireguard-go wireguard-tools
+	test -e .venv-gpu || $(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet -r requirements.txt pytest
+	$(subst $(BIN)/pytest,.venv-gpu/bin/pytest,$(PYTEST)) tests/gpu
+
+docs: setup  ## Write docs/variables.md from the argument specs.
+	python scripts/variables_page.py >docs/variables.md
+
+test-tools: .venv/development
+	scripts/need-packages $(TEST_PACKAGES)
+
+.venv/controller: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "wiretrain needs Python 3.11 or later. Name one: make PYTHON=python3.11"; exit 1; }
+	$(PYTHON) -m ensurepip --version >/dev/null 2>&1 || scripts/need-packages $(notdir $(PYTHON))-venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/development: .venv/controller requirements.txt requirements-dev.txt
+	$(PIP) $(CPU_TORCH) || $(PIP) --index-url https://download.pytorch.org/whl/cpu $(CPU_TORCH)
+	$(PIP) -r requirements-dev.txt
+	touch $@
