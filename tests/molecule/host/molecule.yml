@@ -1,0 +1,4 @@
+---
+# The settings are in ../config.yml.
+scenario:
+  name: host

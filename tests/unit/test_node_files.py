@@ -1,0 +1,122 @@
+"""The supervisor's logs, working folders and names."""
+
+import hashlib
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils import logtail
+from wiretrain_node import journal, names, workspace
+from wiretrain_node.state import DataDir, WiretrainError, read_document, write_document
+from wiretrain_node.streams import Streams
+from wiretrain_node.sync import sync
+
+
+@pytest.fixture
+def send(tmp_path):
+    """Sync a folder to the given files; None stands for a folder."""
+    folder, blobs, manifests = tmp_path / "src", tmp_path / "blobs", [{}]
+    folder.mkdir()
+    blobs.mkdir()
+
+    def send(files):
+        manifest = {}
+        for name, text in files.items():
+            digest = text and hashlib.sha256(text.encode()).hexdigest()
+            if digest:
+                (blobs / digest).write_text(text)
+            manifest[name] = {"digest": digest, "link": None, "mode": 0o755}
+        sync(folder, blobs, old=manifests[-1], new=manifest)
+        manifests.append(manifest)
+        return {
+            str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()
+        }
+
+    send.folder = folder
+    return send
+
+
+def test_sync_removes_only_what_it_sent_and_the_job_left_alone(send):
+    send({"lib": None, "lib/a": "1", "gone": "2", "edited": "3", "kept": "4", "both": "5"})
+    for name in ("lib/cache", "edited", "kept", "both", "new"):
+        (send.folder / name).write_text("job")
+    assert send({"kept": "4", "both": "6", "new": "7"}) == {
+        **dict.fromkeys(("lib/cache", "edited", "kept", "both.job-1", "new.job-1"), "job"),
+        "both": "6",
+        "new": "7",
+    }
+
+
+def test_sync_turns_files_into_folders_and_back_and_restores_what_was_deleted(send):
+    send({"a": "1", "b": None, "b/c": "2", "d": "3"})
+    (send.folder / "d").unlink()
+    assert send({"a": None, "a/c": "1", "b": "2", "d": "3"}) == {"a/c": "1", "b": "2", "d": "3"}
+
+
+def test_each_job_name_keeps_its_own_working_folder(tmp_path):
+    data = DataDir(tmp_path)
+    account = SimpleNamespace(own=lambda folder: folder.mkdir(parents=True, exist_ok=True))
+    for job in ("one", "two"):
+        workspace.activate(data, job, account)
+        assert list(data.current_src.iterdir()) == []
+        (data.current_src / "note").write_text(job)
+        (data.current_output / "model").write_text(job)
+    workspace.activate(data, "one", account)
+    assert (data.current_src / "note").read_text() == "one"
+    for job in ("one", "two"):
+        assert (data.src(job) / "note").read_text() == (data.output(job) / "model").read_text() == job
+
+
+def test_a_reader_skips_dropped_segments_and_misses_nothing_else(tmp_path):
+    log = journal.Journal(tmp_path, limit=8000, secrets=["first\nsecond", "no"])
+    log.write("rank0", ["no first, no second", *map(str, range(1000))])
+    lines, cursor = [], [0, 0]
+    while (batch := logtail.read(tmp_path, cursor))[0]:
+        lines += [line.split(" ", 2)[2] for line in batch[0].splitlines()]
+        cursor = batch[1]
+    assert lines[0] == "no ********, no ********"
+    assert lines[-100:] == list(map(str, range(900, 1000)))
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 8500
+
+
+def test_the_oldest_launches_give_up_their_output(tmp_path):
+    data = DataDir(tmp_path)
+    for number in range(12):
+        segment = data.logs("job") / f"{number:04d}" / "output-000001.log"
+        segment.parent.mkdir(parents=True)
+        segment.write_text("x" * 100)
+        os.utime(segment, (number, number))
+    journal.prune(data, limit=100)
+    assert sorted(int(path.parent.name) for path in tmp_path.rglob("*.log")) == list(range(5, 12))
+
+
+def test_streams_split_progress_bars_and_keep_the_last_words(tmp_path):
+    streams, lines = Streams(), []
+    streams.open(tmp_path / "pipe", lines.extend, owner=(os.getuid(), os.getgid()))
+    (tmp_path / "pipe").write_bytes(b"10%\r20%\r\nbad \xff\nno newline")
+    streams.close()
+    assert lines == ["10%", "20%", "bad \ufffd", "no newline"]
+
+
+def test_names_lead_to_the_mesh_in_both_forms(tmp_path):
+    hosts = tmp_path / "hosts"
+    hosts.write_text("127.0.0.1\tlocalhost\n172.18.0.2\tmesh-a\n")
+    for address in ("10.100.10.9", "10.100.10.1"):
+        names.publish({"members": {"a": {"address": address, "hostname": "mesh-a"}}}, None, hosts)
+    assert [line.split()[:2] for line in hosts.read_text().splitlines()] == [
+        ["127.0.0.1", "localhost"],
+        ["10.100.10.1", "mesh-a"],
+        ["::ffff:10.100.10.1", "mesh-a"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [('{"format": 2}', "newer wiretrain"), ('{"form', "is damaged")]
+)
+def test_a_document_that_cannot_be_trusted_is_named(tmp_path, content, message):
+    write_document(tmp_path / "state.json", {"a": 1})
+    assert read_document(tmp_path / "state.json") == {"a": 1}
+    (tmp_path / "state.json").write_text(content)
+    with pytest.raises(WiretrainError, match=message):
+        read_document(tmp_path / "state.json")
