@@ -28,15 +28,25 @@ def fleet(lab, lab_state, tmp_path):
     return Fleet(lab, tmp_path)
 
 
-@pytest.fixture
-def mesh(lab, lab_state, tmp_path, request):
-    """Three provisioned hosts with no running job. The test must leave their mesh as it found it."""
-    fleet = Fleet(lab, tmp_path)
+def provisioned(lab, lab_state, folder, session):
+    fleet = Fleet(lab, folder)
     if not lab_state["provisioned"]:
         wipe(lab)
         fleet.play("provision")
-    failures = request.session.testsfailed
+    failures = session.testsfailed
     yield fleet
     jobs = [fleet.job(host.name) for host in lab.hosts]
     idle = all(job is None or job["ended_at"] for job in jobs)
-    lab_state["provisioned"] = idle and request.session.testsfailed == failures
+    lab_state["provisioned"] = idle and session.testsfailed == failures
+
+
+@pytest.fixture
+def mesh(lab, lab_state, tmp_path, request):
+    """Three provisioned hosts with no running job. The test must leave their mesh as it found it."""
+    yield from provisioned(lab, lab_state, tmp_path, request.session)
+
+
+@pytest.fixture(scope="class")
+def shared_mesh(lab, lab_state, tmp_path_factory, request):
+    """The same, for a class of tests that look at one job."""
+    yield from provisioned(lab, lab_state, tmp_path_factory.mktemp("mesh"), request.session)

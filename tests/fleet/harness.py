@@ -44,7 +44,9 @@ class Outcome:
     @property
     def changed_tasks(self):
         tasks = re.findall(r"^TASK \[(.*?)\] \*+\n(.*?)(?=^TASK|^PLAY)", self.stdout, re.M | re.S)
-        return {(task, host) for task, body in tasks for host in re.findall(r"^changed: \[(\S+?)\]", body, re.M)}
+        return {
+            (task, host) for task, body in tasks for host in re.findall(r"^changed: \[(\S+?)\]", body, re.M)
+        }
 
 
 class Fleet:
@@ -61,6 +63,7 @@ class Fleet:
             # A socket's path is short, and tmp_path is not.
             "ANSIBLE_SSH_CONTROL_PATH_DIR": f"/tmp/wiretrain-ssh-{os.getpid()}",
         }
+        self.ssh_user = re.search("ansible_user=(.*)", lab.inventory.read_text())[1]
         self._files = 0
 
     def use(self, *hosts, extra=""):
@@ -97,7 +100,14 @@ class Fleet:
     def run(self, command, *, ok=True, stdin="", timeout=600):
         """`ok` says whether the command must succeed or fail; None allows either."""
         done = subprocess.run(
-            command, cwd=self.folder, env=self.env, input=stdin, capture_output=True, text=True, timeout=timeout, check=False
+            command,
+            cwd=self.folder,
+            env=self.env,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+            check=False,
         )
         outcome = Outcome(done.returncode, done.stdout, done.stderr)
         assert ok is None or (done.returncode == 0) == ok, f"exit {done.returncode}:\n{outcome.text[-6000:]}"
@@ -127,7 +137,9 @@ class Fleet:
 
     def node(self, host, command, *, user="0", mesh="wiretrain", check=True):
         """Run a shell command in a host's container."""
-        return self.lab.host(host).run(f"docker exec -u {user} {mesh} sh -c {shlex.quote(command)}", check=check)
+        return self.lab.host(host).run(
+            f"docker exec -u {user} {mesh} sh -c {shlex.quote(command)}", check=check
+        )
 
     def inspect(self, host, mesh="wiretrain"):
         return json.loads(self.lab.host(host).run(f"docker container inspect {mesh}").stdout)[0]
@@ -143,7 +155,9 @@ class Fleet:
         return self.stored(host, "control/job.json")
 
     def await_job(self, state, host="node1", seconds=90):
-        return wait_for(lambda: (job := self.job(host)) and job["state"] == state and job, f"a {state} job", seconds)
+        return wait_for(
+            lambda: (job := self.job(host)) and job["state"] == state and job, f"a {state} job", seconds
+        )
 
     def result(self, host, path, job="default"):
         return self.folder / "results" / job / host / path
@@ -160,6 +174,4 @@ class Fleet:
 def wipe(lab):
     """Take every mesh off the hosts, much faster than a reinstall. Packages and image layers stay."""
     for host in lab.hosts:
-        host.run(
-            "docker ps -aq | xargs -r docker rm -f; docker network prune -f; rm -rf /var/lib/wiretrain"
-        )
+        host.run("docker ps -aq | xargs -r docker rm -f; docker network prune -f; rm -rf /var/lib/wiretrain")

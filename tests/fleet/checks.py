@@ -1,0 +1,62 @@
+"""Steps and assertions that several fleet tests share."""
+
+import json
+import re
+
+from .harness import JOBS, STATE, wait_for
+
+SHORT_GPT = ["--steps", "12", "--eval-interval", "12"]
+
+
+def assert_gpt_trained(fleet, hosts):
+    """The validation loss fell, node ranks follow the inventory, and all ranks have the same weights."""
+    lines = fleet.result(hosts[0], "output/metrics.jsonl").read_text().splitlines()
+    losses = [row["val_loss"] for row in map(json.loads, lines) if "val_loss" in row]
+    assert losses[-1] < losses[0] - 1
+    digests = set()
+    for rank, host in enumerate(hosts):
+        log = max(fleet.result(host, "logs").glob("*/output-*.log")).read_text()
+        digests.add(re.search(rf"rank{rank} rank {rank} weights sha256 (\w+)", log)[1])
+    assert len(digests) == 1
+    assert fleet.result(hosts[0], "output/model.pt").stat().st_size > 100_000
+
+
+def steady(name):
+    """The variables of a job that runs until it is released."""
+    return {"job_name": name, "job_src": str(JOBS), "job_script": "steady.py"}
+
+
+def steps(fleet, host="node1"):
+    return int(fleet.lab.host(host).run(f"cat {STATE}/data/output/steps", check=False).stdout or 0)
+
+
+def assert_job_advances(fleet, host="node1"):
+    before = steps(fleet, host)
+    wait_for(lambda: steps(fleet, host) > before + 2, "the job to take more steps")
+    assert fleet.job(host)["state"] == "running"
+
+
+def release(fleet, *hosts):
+    fleet.lab.host(hosts[0]).run(f"touch {STATE}/data/output/release")
+    for host in hosts:
+        fleet.await_job("succeeded", host)
+
+
+def peers(fleet, host):
+    """Public key -> address, as the live tunnel has them."""
+    lines = fleet.node(host, "wg show wg0 allowed-ips", check=False).stdout.splitlines()
+    return {key: address.removesuffix("/32") for key, address in map(str.split, lines)}
+
+
+def identities(fleet, host):
+    return {name: (member["address"], member["public_key"]) for name, member in fleet.members(host).items()}
+
+
+def reaches(fleet, host, address, *, port=599, user="0", source_port=700):
+    """Whether a TCP connection comes about; by default, one between supervisors."""
+    connect = (
+        "import socket, struct; s = socket.socket(); s.settimeout(2);"
+        "s.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack('ii', 1, 0));"
+        f"s.bind(('', {source_port})); s.connect(('{address}', {port}))"
+    )
+    return fleet.node(host, f'python3 -c "{connect}"', user=user, check=False).returncode == 0
