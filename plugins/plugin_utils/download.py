@@ -12,9 +12,16 @@ from pathspec import GitIgnoreSpec
 
 from ..module_utils.artifacts import Artifact, Piece, decode_name
 from ..module_utils.state import WiretrainError
+from . import source
 
 PACK_BYTES = 256 << 20  # What a fetch needs of the host's disk.
 PACK_PIECES = 2000
+
+
+def _is_named(spec: GitIgnoreSpec, *spellings: str) -> bool:
+    """The last pattern that matches any spelling decides."""
+    matches = [match for match in map(spec.check_file, spellings) if match.index is not None]
+    return bool(matches and max(matches, key=lambda match: match.index or 0).include)
 
 
 class Download:
@@ -24,15 +31,17 @@ class Download:
         self.left: defaultdict[str, list[str]] = defaultdict(list)
         self._folder = folder
         self._broken: set[str] = set()
-        spec = None if patterns is None else GitIgnoreSpec.from_lines(patterns)
+        spec = None if patterns is None else source.patterns(patterns)
         for artifact in artifacts:
             name = decode_name(artifact["name"])
             area, _, within = name.partition("/")
-            named = area == "output" if spec is None else spec.match_file(within) or spec.match_file(name)
+            named = area == "output" if spec is None else _is_named(spec, within, name)
             if not named and area != "logs":
                 self._leave(artifact, "job_fetch can name them")
             elif not artifact["regular"]:
                 self._leave(artifact, "links and special files are not followed")
+            elif self._is_blocked(artifact):
+                self._leave(artifact, "a fetched file is now a folder, or the reverse; move it away")
             elif not self._has(artifact):
                 self.wanted.append(artifact)
 
@@ -82,6 +91,10 @@ class Download:
         if name.is_absolute() or ".." in name.parts:
             raise WiretrainError(f"the host listed {artifact['name']}, which lies outside the job's folder.")
         return self._folder / name
+
+    def _is_blocked(self, artifact: Artifact) -> bool:
+        path = self._path(artifact)
+        return path.is_dir() or not next(parent for parent in path.parents if parent.exists()).is_dir()
 
     def _has(self, artifact: Artifact) -> bool:
         path = self._path(artifact)

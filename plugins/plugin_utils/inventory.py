@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 
 from ansible import constants
 from ansible.errors import AnsibleError
+from ansible.inventory.manager import IGNORED
 from ansible.template import Templar
 from ansible.utils.vars import transform_to_native_types
 
@@ -23,15 +25,15 @@ from .planner.problems import Problems
 from .planner.settings import Settings
 
 SSH_ARGUMENTS = ("ssh_args", "ssh_common_args", "ssh_extra_args")
+GROUP_VARIABLES = ("mesh_trainer_group", "mesh_coordinator_group")
 WINDOWS_WORDS = {"winrm", "psrp", "powershell", "cmd"}
+DEFAULT_SOURCE = "/etc/ansible/hosts"
+BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def group_names(task_vars: Mapping[str, Any]) -> list[list[str]]:
     """The trainers' and the coordinator's groups as the inventory spells them."""
-    wanted = (
-        variables.parse(name, task_vars.get(name)).lower()
-        for name in ("mesh_trainer_group", "mesh_coordinator_group")
-    )
+    wanted = (variables.parse(name, task_vars.get(name)).lower() for name in GROUP_VARIABLES)
     return [[group for group in task_vars["groups"] if group.lower() == name] for name in wanted]
 
 
@@ -42,6 +44,7 @@ class Inventory:
 
     def fleet(self, *, with_endpoints: bool) -> Fleet:
         """Endpoints may cost a call of ssh for each host, so they are left out where nothing needs them."""
+        self._check_sources()
         groups = self._task_vars["groups"]
         trainers, coordinators = (
             dict.fromkeys(host for group in names for host in groups[group])
@@ -52,7 +55,8 @@ class Inventory:
                 f"The inventory has {len(trainers) + len(coordinators)} hosts, and a mesh holds up to "
                 f"{MAX_HOSTS}."
             )
-        for name in trainers.keys() & coordinators.keys():
+        self._check_group_overrides()
+        for name in filter(trainers.__contains__, coordinators):
             self.problems.add(
                 name, "both a trainer and the coordinator, which does not train. Keep it in one group."
             )
@@ -73,19 +77,56 @@ class Inventory:
     def is_set(self, host: str, name: str) -> bool:
         return self._raw(host).get(name) is not None
 
+    def _check_sources(self) -> None:
+        """Ansible only warns of a source that it cannot parse, and keeps the part before the mistake."""
+        # No variable tells a task which sources were parsed.
+        parsed = set(self._task_vars["hostvars"]._inventory._inventory.processed_sources)
+        unread = Problems()
+        for path in _files(self._sources()):
+            if str(path) not in parsed:
+                unread.add((), _why_unread(path))
+        for host in self._task_vars["groups"]["all"]:
+            # Before a comment, the mark only makes a host that is in no group.
+            if host.startswith("\ufeff") and host != "\ufeff":
+                unread.add(
+                    host[1:], "its line starts with a byte-order mark. Save the inventory as plain UTF-8."
+                )
+        unread.raise_any()
+
+    def _check_group_overrides(self) -> None:
+        """Ansible picks a play's hosts before it looks at the inventory's variables."""
+        extra_vars = self._task_vars["hostvars"]._variable_manager.extra_vars
+        own = self._raw(self._task_vars["inventory_hostname"])
+        for name in GROUP_VARIABLES:
+            if name not in extra_vars and own.get(name) not in (None, variables.parse(name, None)):
+                raise WiretrainError(f"{name} has no effect in the inventory. Give it with -e.")
+
+    def _sources(self) -> list[str]:
+        sources = self._task_vars.get("ansible_inventory_sources", [])
+        files = (source for source in sources if source and "," not in source)
+        return [source for source in files if source != DEFAULT_SOURCE or os.path.exists(source)]
+
     def _raw(self, host: str) -> dict[str, Any]:
         hostvars = self._task_vars["hostvars"]
         return {**hostvars.raw_get(host), "hostvars": hostvars}
 
     def _resolve(self, host: str, raw: dict[str, Any], names: list[str]) -> dict[str, Any]:
         """Template and decrypt."""
+        if not names:
+            return {}
         templar = self._templar.copy_with_new_env(available_variables=raw)
         resolved = {}
         for name in names:
             try:
                 resolved[name] = transform_to_native_types(templar.template(raw[name]), redact=False)
             except AnsibleError as error:
-                self.problems.add(host, f"{name} cannot be read: {error}")
+                # Jinja's errors quote the text, which may be a password that happens to hold `{{`.
+                cause = (
+                    "it names an undefined variable, lacks its vault password, or holds `{{` without !unsafe."
+                    if variables.is_secret(name)
+                    else error
+                )
+                self.problems.add(host, f"{name} cannot be read: {cause}")
         return resolved
 
     def _settings(self, host: str, raw: dict[str, Any]) -> Settings:
@@ -120,7 +161,11 @@ class Inventory:
         for host, own in raw.items():
             names = ["mesh_endpoint", "ansible_host", "ansible_ssh_host", *configured]
             given = self._resolve(host, own, [name for name in names if name in own])
-            if given.get("mesh_endpoint") is None or not str(given["mesh_endpoint"]).strip():
+            # Also in place of a bad value, which would otherwise be reported again as `none`.
+            if (
+                not settings[host].mesh_endpoint
+                and str(given.get("mesh_endpoint") or "").strip().lower() != "none"
+            ):
                 target = str(given.get("ansible_ssh_host") or given.get("ansible_host") or host).strip()
                 questions[host] = (
                     target,
@@ -140,25 +185,36 @@ class Inventory:
                     f"the address that SSH connects to is no endpoint: {error}. "
                     "Set ansible_host or mesh_endpoint.",
                 )
-            else:
-                resolved[host] = replace(settings[host], mesh_endpoint=endpoint)
+                endpoint = values.Endpoint(host)
+            resolved[host] = replace(settings[host], mesh_endpoint=endpoint)
         return resolved
 
     def _advice(self) -> str:
-        sources = [
-            Path(source)
-            for source in self._task_vars.get("ansible_inventory_sources", [])
-            if "," not in source
-        ]
-        for source in sources:
-            if not source.exists():
-                return f"The inventory {source} does not exist."
-            for path in sorted(source.iterdir()) if source.is_dir() else [source]:
-                if path.is_file() and path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):
-                    return f"Ansible cannot read the byte-order mark of {path}. Save it as plain UTF-8."
         group = variables.parse("mesh_trainer_group", self._task_vars.get("mesh_trainer_group"))
-        where = ", ".join(map(str, sources)) or "your inventory"
+        where = ", ".join(self._sources()) or "an inventory, named with -i"
         return (
             f"The group [{group}] has no hosts. List your GPU hosts under it in {where}, or let "
             "`wiretrain init HOST...` write it. To try wiretrain without hosts of your own, run `make demo`."
         )
+
+
+def _files(sources: Iterable[str]) -> Iterator[Path]:
+    """Those that Ansible tries to parse."""
+    for path in (Path(os.path.abspath(source)) for source in sources):
+        if path.is_dir():
+            yield from _files(
+                str(p) for p in sorted(path.iterdir()) if not IGNORED.search(os.fsencode(p.name))
+            )
+        else:
+            yield path
+
+
+def _why_unread(path: Path) -> str:
+    if not path.exists():
+        return f"The inventory {path} does not exist."
+    if path.is_file() and path.read_bytes().startswith(BYTE_ORDER_MARKS):
+        return f"Ansible cannot read {path}, which starts with a byte-order mark. Save it as plain UTF-8."
+    return (
+        f"Ansible cannot parse the inventory {path}, so hosts or settings would be missing. "
+        f"`ansible-inventory -i {path} --list` says why."
+    )

@@ -5,11 +5,13 @@ from __future__ import annotations
 import getpass
 import hashlib
 import os
+import re
 import socket
 import stat
 import subprocess
 import tarfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +27,7 @@ MAX_BYTES = 1 << 30
 # .lab holds the lab's SSH key.
 NEVER_SENT = (".git", ".lab", "__pycache__")
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+END = "\0"  # In no file's name.
 
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
@@ -54,9 +57,7 @@ def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Sour
         )
     found: dict[Path, os.stat_result] = {}
     size = 0
-    for path, info in _walk(
-        root, root, _inherited_rules(root), GitIgnoreSpec.from_lines(include), leave_out, False
-    ):
+    for path, info in _walk(root, root, _inherited_rules(root), patterns(include), leave_out, False):
         found[path] = info
         size += info.st_size if stat.S_ISREG(info.st_mode) else 0
         if size > MAX_BYTES:  # Before any file is read.
@@ -67,10 +68,19 @@ def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Sour
                 "with node_volumes, and list it in .gitignore."
             )
     # An included file's folders may themselves be ignored.
-    found |= {folder: folder.stat() for path in found for folder in path.parents if root in folder.parents}
+    for parent in {path.parent for path in found} - found.keys():
+        found |= {folder: folder.stat() for folder in (parent, *parent.parents) if root in folder.parents}
     return Source(
         root, {str(path.relative_to(root)): _entry(path, info) for path, info in found.items()}, size
     )
+
+
+def patterns(lines: Iterable[str]) -> GitIgnoreSpec:
+    spec = GitIgnoreSpec.from_lines([])
+    for line in lines:
+        with suppress(ValueError, re.error):  # As in git, a malformed line matches nothing.
+            spec += GitIgnoreSpec.from_lines([line])
+    return spec
 
 
 def blobs(root: Path, code: str) -> dict[str, Path]:
@@ -108,7 +118,20 @@ def _rules_of(folder: Path) -> Rules:
     path = folder / ".gitignore"
     if not path.is_file():
         return []
-    return [(folder, GitIgnoreSpec.from_lines(path.read_text("utf-8-sig", errors="replace").splitlines()))]
+    lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+    return [(folder, patterns(map(_exact, lines)))]
+
+
+def _exact(line: str) -> str:
+    """git tries a rule on one entry at a time. pathspec also applies it to all below a folder that it
+    matches, which goes wrong with `!`. So both the rule and the path get a last part that marks the end.
+    """
+    line = re.sub(r"(?<!\\) +$", "", line)
+    rule = line.removeprefix("!").removesuffix("/")
+    if not rule or line.startswith("#") or rule.endswith("\\"):
+        return ""
+    rule = re.sub(r"/\*\*$", "/**/*", rule if "/" in rule else f"**/{rule}")
+    return f"{'!' if line.startswith('!') else ''}{rule}/{END}{'folder' if line.endswith('/') else '*'}"
 
 
 def _inherited_rules(root: Path) -> Rules:
@@ -117,15 +140,23 @@ def _inherited_rules(root: Path) -> Rules:
     for folder in () if (root / ".git").exists() else root.parents:
         rules = _rules_of(folder) + rules
         if (folder / ".git").exists():
-            return [] if _is_ignored(root, "/", rules) else rules
+            return [] if _is_ignored(root, rules, is_folder=True) else rules
     return []
 
 
-def _is_ignored(path: Path, suffix: str, rules: Rules) -> bool:
+def _is_ignored(path: Path, rules: Rules, *, is_folder: bool) -> bool:
+    kind = "folder" if is_folder else "file"
     verdicts = (
-        spec.check_file(f"{path.relative_to(base)}{suffix}").include for base, spec in reversed(rules)
+        spec.check_file(f"{path.relative_to(base)}/{END}{kind}").include for base, spec in reversed(rules)
     )
     return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _comes_and_goes(folder: Path, leave_out: Collection[Path]) -> bool:
+    """Whether it may exist only for results, or as a tool's cache. Neither must make the job a new one."""
+    return any(folder in path.parents for path in leave_out) or _is_ignored(
+        folder / ".gitignore", _rules_of(folder), is_folder=False
+    )
 
 
 def _walk(
@@ -140,9 +171,10 @@ def _walk(
             continue
         if is_folder and any(os.path.exists(path / mark) for mark in ENVIRONMENT_MARKS):
             continue
-        hidden = ignored or _is_ignored(path, suffix, rules)
+        hidden = ignored or _is_ignored(path, rules, is_folder=is_folder)
         wanted = not hidden or include.match_file(f"{path.relative_to(root)}{suffix}")
-        if wanted and (is_folder or stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)):
+        is_file = stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)
+        if wanted and (is_file or (is_folder and not _comes_and_goes(path, leave_out))):
             yield path, info
         if is_folder and (wanted or include.patterns):
             yield from _walk(root, path, rules, include, leave_out, hidden)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -54,12 +55,22 @@ def parse(name: str, value: object) -> Any:
         value = value.strip() or None
     if value is None:
         return _default(name)
-    if option["type"] == "str" and isinstance(value, bool | list | dict):
+    # A float has lost its spelling: 1.10 would become 1.1.
+    if option["type"] == "str" and isinstance(value, bool | float | list | dict):
         raise ValueError(f"must be text, not {type(value).__name__}. Put it in quotes")
+    if (
+        option["type"] in ("list", "raw")
+        and isinstance(value, str)
+        and re.fullmatch(r"\[.*\]", value.strip())
+    ):
+        raise ValueError(
+            "is text that only looks like a list. Leave out the brackets, or give it as YAML, or with -e as "
+            f"""JSON: -e '{{"{name}": [...]}}'"""
+        )
     kind = {key: option[key] for key in ("type", "elements") if key in option}
     result = ArgumentSpecValidator({name: kind}).validate({name: value})
     if result.error_messages or (option["type"] == "int" and isinstance(value, bool)):
-        shown = "" if option.get("no_log") else f"is {value!r}, but "
+        shown = "" if is_secret(name) else f"is {value!r}, but "
         raise ValueError(f"{shown}must be {EXPECTED[option['type']]}")
     typed = result.validated_parameters[name]
     if option["type"] == "list":
@@ -74,7 +85,7 @@ def settings_from(given: Mapping[str, object], complain: Callable[[str], None]) 
     parsed = {name: _default(name) for name in options()}
     for name, value in given.items():
         if name in NOT_YET:
-            if value is not None and str(value).strip().lower() not in NOT_YET[name]:
+            if value is not None and str(value).strip().lower() not in ("", "[]", *NOT_YET[name]):
                 complain(f"{name} is not supported by this release. Unset it.")
             continue
         try:
@@ -86,6 +97,10 @@ def settings_from(given: Mapping[str, object], complain: Callable[[str], None]) 
 
 def is_ours(name: str) -> bool:
     return name in options() or name in NOT_YET
+
+
+def is_secret(name: str) -> bool:
+    return bool(options().get(name, {}).get("no_log"))
 
 
 @cache

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from ipaddress import IPv4Address
 
 from ...module_utils.formats import Member, Table, is_active, listed
 from ...module_utils.state import digest_of
 from ...module_utils.survey import Survey
 from .fleet import MAX_HOSTS, Fleet, Host
-from .problems import Problems
+from .problems import Problems, shared
 
 WIREGUARD_OVERHEAD = 80  # Over IPv6, the larger case.
 LARGEST_AUTO_MTU = 1420
@@ -23,24 +23,26 @@ def plan_table(
     settings = fleet.settings
     stored = _stored_tables(fleet, surveys, problems)
     revoked = {key: host for table in stored for key, host in table["revoked"].items()}
-    known = _known_members(fleet, stored, revoked)
+    known = _known_members(_claims(fleet, surveys, stored, revoked), revoked)
     _follow_renames(fleet, surveys, known, problems)
-    for name in settings.mesh_remove:
-        if member := known.pop(name, None):
-            revoked.update({key: name for key in (member["public_key"], member["next_public_key"]) if key})
+    revoked |= _removed_keys(fleet, surveys, stored, known)
+    known = {
+        name: member
+        for name, member in known.items()
+        if name not in settings.mesh_remove and _keys([member]).isdisjoint(revoked)
+    }
 
-    addresses = _addresses(fleet, known, changing, problems)
     members = {name: member for name, member in known.items() if name not in fleet.hosts}
-    for name, address in addresses.items():
-        members[name] = _member(
-            fleet.hosts[name], address, known.get(name), surveys.get(name), name in changing
-        )
-        if members[name]["public_key"] in revoked:
+    for name, address in _addresses(fleet, known, changing, problems).items():
+        member = _member(fleet.hosts[name], address, known.get(name), surveys.get(name), name in changing)
+        if not _keys([member]).isdisjoint(revoked):
             problems.add(
                 name,
                 "its key was revoked with mesh_remove. Take it out of the inventory, or run teardown.yml "
                 "with --limit on it so that it can join with a new key.",
             )
+        members[name] = member
+    _part_hostnames(settings.mesh_name, members, known)
     if len(members) > MAX_HOSTS:
         problems.add(
             (), f"the mesh would have {len(members)} members, of at most {MAX_HOSTS}. Use mesh_remove."
@@ -71,7 +73,7 @@ def warnings(fleet: Fleet, table: Table) -> list[str]:
         )
     for name in fleet.settings.mesh_remove:
         if name not in table["revoked"].values():
-            found.add(name, "named in mesh_remove, but it has never had a key in this mesh.")
+            found.add(name, "named in mesh_remove, but no member has that name. Check its spelling.")
     return found.lines()
 
 
@@ -82,6 +84,10 @@ def hostname(mesh_name: str, host: str) -> str:
     return label if label == plain else f"{label}-{digest_of(plain)[:6]}"
 
 
+def _keys(members: Iterable[Member]) -> set[str]:
+    return {key for member in members for key in (member["public_key"], member["next_public_key"]) if key}
+
+
 def _stored_tables(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> list[Table]:
     """Each distinct table, the newest first."""
     holders = {name: membership["table"] for name, s in surveys.items() if (membership := s["membership"])}
@@ -89,37 +95,59 @@ def _stored_tables(fleet: Fleet, surveys: Mapping[str, Survey], problems: Proble
     for table in sorted(holders.values(), key=lambda table: -table["revision"]):
         if table not in tables:
             tables.append(table)
-    if len({table["mesh_id"] for table in tables}) > 1:
-        # Parts of this inventory that were founded apart may merge. Someone else's mesh may not.
-        ours = {*fleet.hosts, *fleet.settings.mesh_remove}
-        for name, table in holders.items():
-            if strangers := sorted(table["members"].keys() - ours):
-                problems.add(
-                    name,
-                    f"in a mesh with {listed(strangers)} that has the same mesh_name as the other hosts' but "
-                    "is "
-                    "not theirs. Choose another mesh_name and mesh_port, or run teardown.yml with --limit.",
-                )
+    if len({table["mesh_id"] for table in tables}) == 1:
+        return tables
+    # Parts of this inventory that were founded apart may merge. Someone else's mesh may not.
+    ours = {*fleet.hosts, *fleet.settings.mesh_remove}
+    our_keys = {survey["public_key"] for survey in surveys.values()}
+    for table in tables:
+        others = (
+            m for other in tables if other["mesh_id"] != table["mesh_id"] for m in other["members"].values()
+        )
+        strangers = sorted(
+            name
+            for name, member in table["members"].items()
+            if name not in ours and member["public_key"] and _keys([member]).isdisjoint(our_keys)
+        )
+        if strangers and _keys(table["members"].values()).isdisjoint(_keys(others)):
+            problems.add(
+                [name for name, held in holders.items() if held == table],
+                f"in a mesh with {listed(strangers)}, apart from the other hosts' mesh of the same name. If "
+                "these are two meshes, list only one's hosts, or choose another mesh_name and mesh_port. If "
+                "those members are gone, name them in mesh_remove.",
+            )
     return tables
 
 
-def _known_members(fleet: Fleet, stored: list[Table], revoked: Mapping[str, str]) -> dict[str, Member]:
-    """The newest table's members, and those that only another knows, as after runs with --limit."""
-    known: dict[str, Member] = {}
+def _claims(
+    fleet: Fleet, surveys: Mapping[str, Survey], stored: list[Table], revoked: Mapping[str, str]
+) -> Iterator[tuple[str, Member]]:
+    """The stored entries, the most trusted first.
+
+    Runs that could not see each other leave tables that contradict each other, so the highest revision
+    need not be right. A host's own entry is what its node really uses.
+    """
+    memberships = {name: membership for name, s in surveys.items() if (membership := s["membership"])}
+    for name, own in sorted(memberships.items(), key=lambda item: -item[1]["table"]["revision"]):
+        if own["host"] == name or own["host"] not in fleet.hosts:
+            yield own["host"], own["table"]["members"][own["host"]]
     for table in stored:
-        keys = {member["public_key"] for member in known.values()}
-        taken = {member["address"]: name for name, member in known.items()}
-        for name, member in table["members"].items():
-            key = member["public_key"]
-            if key in revoked or (key is None and name not in fleet.hosts):
-                continue
-            if table is stored[0] or (
-                key not in keys
-                and name not in revoked.values()
-                and taken.get(member["address"], name) == name
-                and (name not in known or known[name]["public_key"] is None)
-            ):
+        removed_since = {name for key, name in revoked.items() if key not in table["revoked"]}
+        yield from ((n, m) for n, m in table["members"].items() if m["public_key"] and n not in removed_since)
+    for table in stored:
+        yield from ((n, m) for n, m in table["members"].items() if not m["public_key"] and n in fleet.hosts)
+
+
+def _known_members(claims: Iterable[tuple[str, Member]], revoked: Mapping[str, str]) -> dict[str, Member]:
+    """Grant each claim that takes nothing from an earlier one."""
+    known: dict[str, Member] = {}
+    taken = set(revoked)
+    for name, member in claims:
+        if name not in known:
+            wanted = {member["address"], *_keys([member])}
+            if wanted.isdisjoint(taken):
                 known[name] = member
+                taken |= wanted
     return known
 
 
@@ -127,17 +155,31 @@ def _follow_renames(
     fleet: Fleet, surveys: Mapping[str, Survey], known: dict[str, Member], problems: Problems
 ) -> None:
     """A key identifies a machine, whatever the inventory calls it."""
-    owners = {member["public_key"]: name for name, member in known.items() if member["public_key"]}
+    owners = {key: name for name, member in known.items() for key in _keys([member])}
+    advice = "Check ansible_host; if it is a clone, run teardown.yml with --limit on it."
+    for key, names in shared({name: survey["public_key"] for name, survey in surveys.items()}).items():
+        if owners.get(key) not in fleet.hosts:
+            problems.add(names[1:], f"this machine has the key of {names[0]}. {advice}")
     for name, survey in surveys.items():
         former = owners.get(survey["public_key"] or "", name)
         if former in fleet.hosts and former != name:
-            problems.add(
-                name,
-                f"this machine has the key of {former}. "
-                "Check ansible_host; if it is a clone, run teardown.yml with --limit on it.",
-            )
+            problems.add(name, f"this machine has the key of {former}. {advice}")
         elif former != name and former in known:
             known[name] = known.pop(former)
+
+
+def _removed_keys(
+    fleet: Fleet, surveys: Mapping[str, Survey], stored: list[Table], known: Mapping[str, Member]
+) -> dict[str, str]:
+    """Each key that any table has under a name in mesh_remove, unless its machine has been renamed since."""
+    in_use = _keys(member for name, member in known.items() if name in fleet.hosts)
+    in_use |= {key for s in surveys.values() for key in (s["public_key"], s["next_public_key"]) if key}
+    return {
+        key: name
+        for table in stored
+        for name in table["members"].keys() & fleet.settings.mesh_remove
+        for key in _keys([table["members"][name]]) - in_use
+    }
 
 
 def _addresses(
@@ -155,7 +197,8 @@ def _addresses(
         elif name not in changing and not fits:
             problems.add(
                 name,
-                f"has {address}, outside mesh_subnet {subnet}. A new range needs every member in the run.",
+                f"has {address}, outside mesh_subnet {subnet}. A new range needs every member in the run, "
+                "or in mesh_remove.",
             )
         elif fits and (name not in changing or name not in pins):
             holders[address] = name
@@ -165,7 +208,9 @@ def _addresses(
             problems.add(name, f"mesh_address {pin} belongs to {holders[pin]}. Choose another.")
 
     addresses = {name: address for address, name in holders.items()}
-    free = (address for address in map(str, subnet.hosts()) if address not in holders)
+    # A pin is spoken for, even if its host cannot move to it in this run.
+    taken = {*holders, *pins.values()}
+    free = (address for address in map(str, subnet.hosts()) if address not in taken)
     for name in fleet.hosts:
         if name not in addresses and (spare := next(free, None)):
             addresses[name] = spare
@@ -192,6 +237,16 @@ def _member(host: Host, address: str, old: Member | None, survey: Survey | None,
     if survey and survey["public_key"]:
         member["public_key"], member["next_public_key"] = survey["public_key"], survey["next_public_key"]
     return member
+
+
+def _part_hostnames(mesh_name: str, members: dict[str, Member], known: Collection[str]) -> None:
+    """A renamed member keeps its container's hostname, which a new host under its old name would get too."""
+    taken = set()
+    for name in [name for name in known if name in members] + [name for name in members if name not in known]:
+        if members[name]["hostname"] in taken:
+            members[name] = members[name].copy()
+            members[name]["hostname"] = hostname(mesh_name, f"{name}.{members[name]['address']}")
+        taken.add(members[name]["hostname"])
 
 
 def _protect_jobs(fleet: Fleet, surveys: Mapping[str, Survey], table: Table, problems: Problems) -> None:

@@ -1,0 +1,154 @@
+"""Builders of what the planner takes: a healthy value by default, with keywords for what a test is about."""
+
+import hashlib
+from base64 import b64encode
+from copy import deepcopy
+from functools import cache
+
+import pytest
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.formats import JobRecord, NodeRecord
+from ansible_collections.wiretrain.fleet.plugins.module_utils.survey import Survey
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils import variables
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.fleet import Fleet, Host
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.members import plan_table
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.problems import Problems
+
+GIB = 1 << 30
+
+
+@cache
+def key(seed):
+    return b64encode(hashlib.sha256(str(seed).encode()).digest()).decode()
+
+
+def settings(**given):
+    return variables.settings_from(given, pytest.fail)
+
+
+def fleet(trainers="abc", *, coordinator=None, host_vars=None, **all_vars):
+    """Variables are written as in an inventory. The hosts train on the CPU unless node_gpus is given."""
+
+    def host(name):
+        given = {"node_gpus": 0, "mesh_endpoint": f"{name}.example", **all_vars}
+        return Host(name, name != coordinator, settings(**given | (host_vars or {}).get(name, {})))
+
+    return Fleet({name: host(name) for name in [*trainers, *filter(None, [coordinator])]})
+
+
+def gpus(count):
+    return [
+        {"index": index, "uuid": f"GPU-{index:04x}", "name": "H100", "driver": "580.65", "minor": 7 - index}
+        for index in range(count)
+    ]
+
+
+def folder(**changes):
+    return {"exists": True, "writable": True, "free_bytes": 100 * GIB} | changes
+
+
+def survey(name, **changes):
+    """A prepared host that is in no mesh yet."""
+    engine = {"installed": True, "error": None, "containers": [], "port_holder": None, "misses_hook": False}
+    blank = Survey(
+        identity=f"machine-{name}",
+        distribution="debian",
+        can_run_containers=True,
+        memory_bytes=64 * GIB,
+        login_user="1000:1000",
+        routes={},
+        uplink_mtu=1500,
+        port_is_bound=False,
+        firewall=None,
+        gpus=[],
+        no_gpu_reason=None,
+        has_wg=True,
+        has_gpu_hook=True,
+        lacks_gpu_unit=False,
+        engine=engine,
+        image_digest="sha256:base",
+        data_dir=folder(),
+        volumes={},
+        public_key=None,
+        next_public_key=None,
+        membership=None,
+        config_is_intact=False,
+        node=None,
+        unwritable_mounts=[],
+        supervisor=None,
+        job=None,
+        last_of_name=None,
+    )
+    return blank | changes
+
+
+def node(host):
+    count = (host.settings.node_gpus or 2) if host.uses_gpus else 0
+    return NodeRecord(
+        container=host.settings.mesh_name,
+        image=host.settings.node_image,
+        image_digest="sha256:base",
+        recipe="recipe",
+        architecture="amd64",
+        user="1000:1000",
+        data_dir="/var/lib/wiretrain/wiretrain/data",
+        gpus=count,
+        visible_gpus=count,
+        writable_mounts=[],
+        memlock=True,
+        torch="2.13.0",
+        nccl="2.28.9" if count else None,
+    )
+
+
+def table(of_fleet, surveys, *, changing=None):
+    """Plan the member table, or raise the run's problems."""
+    problems = Problems()
+    planned = plan_table(
+        of_fleet, surveys, changing=list(surveys) if changing is None else changing, problems=problems
+    )
+    problems.raise_any()
+    return planned
+
+
+def provisioned(of_fleet):
+    """The surveys of a fleet whose nodes are all up."""
+    surveys = {name: survey(name, public_key=key(name)) for name in of_fleet.hosts}
+    planned = table(of_fleet, surveys)
+    for name, host in of_fleet.hosts.items():
+        surveys[name].update(
+            membership={"host": name, "table": deepcopy(planned)},
+            config_is_intact=True,
+            node=node(host),
+            gpus=gpus(node(host)["gpus"]),
+            volumes={mount.split(":")[0]: folder() for mount in host.settings.node_volumes},
+            supervisor={"tunnel": {"implementation": "kernel", "error": None, "peers": {}}, "links": {}},
+        )
+    return surveys
+
+
+def job(hosts="abc", **changes):
+    record = JobRecord(
+        name="default",
+        launch="0001-abcdef",
+        number=1,
+        identity="identity",
+        hosts=list(hosts),
+        leader=hosts[0],
+        state="running",
+        attempt=1,
+        detail="",
+        failure=None,
+        started_by="ada@laptop",
+        commit=None,
+        started_at=0.0,
+        ended_at=None,
+    )
+    return record | changes
+
+
+def with_job(surveys, **changes):
+    """Record a launch on every host."""
+    for each in surveys.values():
+        each["job"] = each["last_of_name"] = job(list(surveys), **changes)
+    return surveys

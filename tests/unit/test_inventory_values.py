@@ -1,0 +1,101 @@
+from dataclasses import fields
+
+import pytest
+
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils import variables
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.settings import Settings
+
+from . import factories
+
+
+def complaints(**given):
+    found = []
+    variables.settings_from(given, found.append)
+    return found
+
+
+def test_each_documented_variable_is_a_setting_and_null_means_its_default():
+    assert variables.options().keys() == {field.name for field in fields(Settings)}
+    assert factories.settings(**dict.fromkeys(variables.options())) == factories.settings()
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "meant"),
+    [
+        ("mesh_port", " 4000 ", 4000),
+        ("mesh_port", "", 51820),
+        ("mesh_mtu", 1280, 1280),
+        ("mesh_mtu", "AUTO", None),
+        ("mesh_endpoint", "[2001:DB8:0::1]:4000", ("2001:db8::1", 4000)),
+        ("mesh_endpoint", "2001:db8::1", ("2001:db8::1", None)),
+        ("mesh_remove", "a, b,", ["a", "b"]),
+        ("node_gpus", "All", None),
+        ("node_gpus", 0, 0),
+        ("node_gpu_devices", 0, ["0"]),
+        ("node_image_source", "Controller", "controller"),
+        ("node_packages", "git libgl1, rsync", ["git", "libgl1", "rsync"]),
+        ("node_recreate", "False", False),
+        ("node_shm_size", "1.5 GiB", 3 << 29),
+        ("node_user", 1000, "1000:1000"),
+        ("node_volumes", "/mnt/a b:/data/:ro", ["/mnt/a b:/data:ro"]),
+        ("job_wait", "no", False),
+        ("job_args", "--a 'b c' $HOME #d", ["--a", "b c", "$HOME", "#d"]),
+        ("job_args", ["--steps", 10, " ", ""], ["--steps", "10", " ", ""]),
+        ("job_args", "'[1, 2]'", ["[1, 2]"]),
+        ("job_env", {"A": 1, "B": " x\n"}, {"A": "1", "B": " x\n"}),
+        ("job_torchrun_args", "--monitor_interval 1", ["--monitor_interval", "1"]),
+    ],
+)
+def test_spellings(name, written, meant):
+    assert getattr(factories.settings(**{name: written}), name) == meant
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "advice"),
+    [
+        ("mesh_port", True, "a whole number"),
+        ("mesh_port", "51,820", "a whole number"),
+        ("mesh_subnet", "10.100.10.1/24", "an IPv4 range"),
+        ("mesh_subnet", "127.0.0.0/24", "an ordinary range"),
+        ("mesh_address", "10.100.10.1/24", "without a prefix length"),
+        ("mesh_endpoint", "10.0.0.256", "`host:port`"),
+        ("mesh_name", "../etc", "letters, digits"),
+        ("mesh_remove", "[a, b]", "only looks like a list"),
+        ("node_gpus", -1, "or `all`"),
+        ("node_packages", "git; reboot", "package names"),
+        ("node_shm_size", 16, "such as 512m"),
+        ("node_user", "0:0", "Choose another uid"),
+        ("node_volumes", "/data:/job/output", "which is wiretrain's"),
+        ("job_name", 1.10, "Put it in quotes"),
+        ("job_wait", "maybe", "true or false"),
+        ("job_args", '["--steps", "10"]', "only looks like a list"),
+        ("job_args", "--title 'open", "no closing quotation"),
+        ("job_args", ["--resume", True], "item 2 as bool"),
+        ("job_env", {"MASTER_ADDR": "a"}, "which wiretrain sets"),
+        ("job_env", {"A": "\0"}, "NUL byte"),
+        ("job_torchrun_args", "--nproc=2", "which wiretrain sets"),
+        ("job_min_nodes", 2, "not supported"),
+    ],
+)
+def test_mistakes(name, written, advice):
+    [complaint] = complaints(**{name: written})
+
+    assert complaint.startswith(name)
+    assert advice in complaint
+
+
+def test_future_variables_may_ask_for_nothing():
+    assert not complaints(job_max_restarts=0, mesh_relay="Auto", job_resume_args=[], job_checkpoint_dir="")
+
+
+@pytest.mark.parametrize("value", ["hunter2", ["hunter2"], {"hunter2 x": "a"}, {"A": {"b": "hunter2"}}])
+def test_complaints_show_no_secret(value):
+    [complaint] = complaints(job_secrets=value)
+
+    assert "hunter2" not in complaint
+
+
+def test_settings_print_without_secrets():
+    assert "hunter2" not in repr(
+        factories.settings(job_secrets={"A": "hunter2"}, node_registry_password="hunter2")
+    )

@@ -1,0 +1,40 @@
+import pytest
+
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import nodes
+
+from .factories import GIB, fleet, gpus, survey, table
+
+
+def spec(variables=None, *, of="a", **facts):
+    hosts = fleet("a", coordinator="hub", **variables or {})
+    return nodes.node_spec(hosts.hosts[of], survey(of, **facts), table(hosts, {}), requirements=None)
+
+
+@pytest.mark.parametrize(
+    ("variables", "flag", "minors"),
+    [
+        ({"node_gpus": "all"}, "all", [7, 6, 5]),
+        ({"node_gpus": 2}, "2", [7, 6]),
+        ({"node_gpus": 0}, None, []),
+        ({"node_gpus": None, "node_gpu_devices": ["gpu-0002", 0]}, '"device=GPU-0000,GPU-0002"', [7, 5]),
+    ],
+)
+def test_gpus(variables, flag, minors):
+    node = spec(variables, gpus=gpus(3))
+
+    assert (node["gpus"], node["gpu_minors"]) == (flag, minors)
+
+
+def test_coordinator_gets_no_gpu():
+    assert spec({"node_gpus": "all"}, of="hub", gpus=gpus(3))["gpus"] is None
+
+
+def test_shared_memory_is_half_and_steady_across_boots():
+    assert {spec(memory_bytes=64 * GIB + wobble)["shm_bytes"] for wobble in (-9000, 9000)} == {32 * GIB}
+    assert spec({"node_shm_size": "1g"})["shm_bytes"] == GIB
+
+
+def test_workers_are_the_ssh_user_and_never_root():
+    assert spec(login_user="1001:100")["user"] == "1001:100"
+    assert spec(login_user=None)["user"] == "61000:61000"
+    assert spec({"node_user": "7:8"})["user"] == "7:8"

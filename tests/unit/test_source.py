@@ -1,0 +1,161 @@
+import os
+import subprocess
+import tarfile
+from random import Random
+
+import pytest
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.state import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils import source
+
+
+def make(root, *names, **contents):
+    for name, content in (dict.fromkeys(names, "") | contents).items():
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode())
+
+
+def scan(root, *, include=(), leave_out=()):
+    return source.scan(root, include=list(include), leave_out=leave_out)
+
+
+def sent(root, **options):
+    return {name for name, entry in scan(root, **options).files.items() if entry["digest"]}
+
+
+def git(root, *arguments):
+    alone = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+    identity = ["-c", "user.name=Ada", "-c", "user.email=ada@example.com"]
+    return subprocess.check_output(["git", "-C", root, *identity, *arguments], env=alone, text=True)
+
+
+def test_ignores_what_git_ignores(tmp_path):
+    rules = ["*.log", "data", "data/", "/data", "data/*", "data/**", "**/keep", "/a.py", "sub/data/", "keep"]
+    rules += [f"!{rule}" for rule in rules] + [
+        "*",
+        "!*/",
+        "!*.py",
+        "!data/**/",
+        "# data",
+        "**",
+        "/",
+        "*.py  ",
+        "!",
+        "[z-a]",
+        "a\\",
+    ]
+    folders = ["", "data/", "data/deep/", "sub/", "sub/data/"]
+    make(tmp_path, *(folder + name for folder in folders for name in ("a.py", "b.log", "keep")))
+    git(tmp_path, "init", "-q")
+    random = Random(0)
+
+    for _ in range(100):
+        files = {name: "\n".join(random.sample(rules, 4)) for name in (".gitignore", "sub/.gitignore")}
+        make(tmp_path, **files)
+        expected = git(tmp_path, "ls-files", "--others", "--exclude-per-directory=.gitignore").split()
+
+        assert sent(tmp_path) == set(expected), files
+
+
+def test_gitignore_from_windows(tmp_path):
+    make(tmp_path, "a.py", "secret.env", "data/big", **{".gitignore": "\ufeff*.env\r\ndata/ \r\n"})
+
+    assert sent(tmp_path) == {".gitignore", "a.py"}
+
+
+def test_subfolder_inherits_the_rules_of_its_repository_only(tmp_path):
+    make(tmp_path, "repo/.git/HEAD", "repo/job/a.py", "repo/job/b.log", "repo/job/c.bin", "repo/build/b.log")
+    make(tmp_path, **{".gitignore": "*.py", "repo/.gitignore": "*.log\n/job/c.bin\nbuild/"})
+
+    assert sent(tmp_path / "repo/job") == {"a.py"}
+    assert sent(tmp_path / "repo/build") == {"b.log"}
+
+
+def test_job_include_reaches_into_ignored_folders(tmp_path):
+    make(tmp_path, "data/x/train.bin", "data/x/raw.txt", "vocab/en/words", **{".gitignore": "*"})
+
+    files = scan(tmp_path, include=["*.bin", "vocab/"]).files
+
+    assert files.keys() == {"data", "data/x", "data/x/train.bin", "vocab", "vocab/en", "vocab/en/words"}
+
+
+def test_repository_environments_and_results_stay_behind_even_if_included(tmp_path):
+    make(tmp_path, "a.py", ".git/HEAD", "lib/.git", "env/pyvenv.cfg", "conda/conda-meta/x", "results/r")
+    make(tmp_path, "__pycache__/a.pyc", ".lab/key", "lib/results/kept")
+
+    assert sent(tmp_path, include=["*"], leave_out={tmp_path / "results"}) == {"a.py", "lib/results/kept"}
+
+
+def test_fetching_results_or_running_a_linter_does_not_make_new_code(tmp_path):
+    make(tmp_path, "a.py")
+    results = {tmp_path / "out/results"}
+    before = scan(tmp_path, leave_out=results).save()
+    make(tmp_path, "out/results/model.pt", ".ruff_cache/x/y", **{".ruff_cache/.gitignore": "*"})
+    os.utime(tmp_path / "a.py", (1, 1))
+
+    assert scan(tmp_path, leave_out=results).save() == before
+    make(tmp_path, **{"a.py": "changed"})
+    assert scan(tmp_path, leave_out=results).save() != before
+
+
+def test_modes_links_and_empty_folders_are_kept_and_pipes_are_not(tmp_path):
+    make(tmp_path, "run.sh")
+    (tmp_path / "run.sh").chmod(0o4750)
+    (tmp_path / "empty").mkdir(0o700)
+    (tmp_path / "loop").symlink_to(".")
+    (tmp_path / "data").symlink_to("/only/in/the/node")
+    os.mkfifo(tmp_path / "pipe")
+
+    assert {name: (entry["mode"], entry["link"]) for name, entry in scan(tmp_path).files.items()} == {
+        "run.sh": (0o750, None),
+        "empty": (0o700, None),
+        "loop": (0o777, "."),
+        "data": (0o777, "/only/in/the/node"),
+    }
+
+
+def test_more_than_a_gibibyte_is_refused_before_a_file_is_read(tmp_path, monkeypatch):
+    make(tmp_path, "data/corpus.bin", **{"a.py": "x"})
+    os.truncate(tmp_path / "data/corpus.bin", 1 << 30)
+    with monkeypatch.context() as patch:
+        patch.setattr(source, "file_digest", lambda path: pytest.fail(f"read {path}"))
+        with pytest.raises(WiretrainError, match=r"more than 1 GiB, data/corpus.bin .* node_volumes"):
+            scan(tmp_path)
+
+    make(tmp_path, **{".gitignore": "data"})
+    assert scan(tmp_path).size == 5
+
+
+def test_script_given_as_job_src_is_refused(tmp_path):
+    make(tmp_path, "a.py")
+
+    with pytest.raises(WiretrainError, match="is not a folder"):
+        scan(tmp_path / "a.py")
+
+
+def test_archive_holds_each_content_once_whatever_its_name(tmp_path):
+    root = tmp_path / "code"
+    make(root, **{"a": "same", "b": "same", os.fsdecode(b"caf\xe9"): "other"})
+    code = scan(root).save()
+
+    source.write_archive(tmp_path / "code.tgz", source.blobs(root, code))
+
+    with tarfile.open(tmp_path / "code.tgz") as archive:
+        contents = [archive.extractfile(member).read() for member in archive if member.name != code]
+        assert code in archive.getnames()
+    assert sorted(contents) == [b"other", b"same"]
+
+
+def test_commit_is_marked_once_the_code_has_changed(tmp_path):
+    make(tmp_path, "a.py")
+    git(tmp_path, "init", "-q")
+    assert source.commit(tmp_path) is None
+    git(tmp_path, "add", ".")
+    git(tmp_path, "commit", "-qm", "First")
+    git(tmp_path, "tag", "-am", "Release", "v1")
+    head = git(tmp_path, "rev-parse", "HEAD").strip()
+
+    assert source.commit(tmp_path) == head
+    make(tmp_path, **{"a.py": "changed"})
+    assert source.commit(tmp_path) == f"{head}-dirty"
