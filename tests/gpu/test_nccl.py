@@ -1,0 +1,40 @@
+"""NCCL over WireGuard on one GPU. The planner's NCCL_HOSTID makes its two ranks count as two machines."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.system.plans import Plan
+from tests.system.rig import rig_for
+from tests.system.training import assert_gradients_crossed_the_tunnel, check_gpt, check_minimal, train
+
+HARD_CODED = Path(__file__).with_name("hard_coded_nccl.py")
+HARD_CODED_STEPS = 10
+
+
+@pytest.fixture
+def rig(tmp_path):
+    if not torch.cuda.is_available():
+        # A skip would let `make test-gpu` pass without having tested anything.
+        pytest.fail(
+            f"No GPU: torch {torch.__version__} finds no CUDA device. "
+            "These tests need an NVIDIA GPU, its driver and a CUDA build of torch.",
+            pytrace=False,
+        )
+    with rig_for(Plan.of_linked_nodes(node_gpus=1, job_env={"NCCL_DEBUG": "INFO"}), tmp_path) as rig:
+        yield rig
+
+
+def test_the_minimal_example_trains_through_the_tunnel(rig):
+    check_minimal(rig, device="cuda:0", backend="nccl")
+
+
+def test_the_gpt_trains_through_the_tunnel(rig):
+    check_gpt(rig, device="cuda:0", backend="nccl")
+
+
+def test_a_script_that_hard_codes_nccl_and_its_device_trains_through_the_tunnel(rig):
+    train(rig, HARD_CODED, HARD_CODED_STEPS, rig.output_dir("a"), device="cuda:0", backend="nccl")
+
+    assert_gradients_crossed_the_tunnel(rig, steps=HARD_CODED_STEPS)

@@ -1,0 +1,21 @@
+#!/bin/sh
+# with-state.sh STATE COMMAND...: runs a command that finds the folder STATE at /wiretrain.
+#
+# A mount point in / would appear on the machine itself, so the command gets a root of its own, made of
+# the machine's folders. Run this only in a Node, whose /run and mounts are private.
+set -eu
+state=$1
+root=/run/root
+shift
+
+mkdir "$root" "$root/run" "$root/wiretrain"
+mount --bind "$state" "$root/wiretrain"
+for entry in /*; do
+    if [ -L "$entry" ]; then
+        cp -P "$entry" "$root"
+    elif [ -d "$entry" ] && [ ! -e "$root$entry" ]; then
+        mkdir "$root$entry"
+        mount --rbind "$entry" "$root$entry"
+    fi
+done
+exec chroot "$root" "$@"

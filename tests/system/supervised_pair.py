@@ -1,0 +1,88 @@
+"""Runs two real supervisors, rotates their keys, and prints what it saw as JSON.
+
+The argument is a folder that holds each host's state folder under `state`, and under `staged` the files
+that a key rotation would write. This runs in the QEMU guest too, where there is no pytest and no Ansible.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils import supervisor_client
+from ansible_collections.wiretrain.fleet.plugins.module_utils.formats import INTERFACE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.state import (
+    NODE_STATE,
+    StateDir,
+    read_document,
+    write_atomically,
+)
+
+from .namespaces import linked_nodes
+
+WITH_STATE = Path(__file__).parent / "programs" / "with-state.sh"
+SECONDS = 60
+
+
+class Supervised:
+    def __init__(self, node, state):
+        self._node, self._state = node, state
+        self.process = node.start(
+            "sh", WITH_STATE, state.root, sys.executable, "-I", "-S", NODE_STATE.supervisor, "supervise"
+        )
+
+    def wait_for(self, what, condition):
+        status = supervisor_client.wait_for(self._state, condition, seconds=SECONDS)
+        assert status, f"{self._node.hostname} has not {what} after {SECONDS} s"
+
+    def stage(self, staged):
+        for name in ("next_key", "members", "config"):
+            write_atomically(getattr(self._state, name), getattr(staged, name).read_bytes())
+
+    def wait_for_switch(self):
+        self.wait_for("switched keys", lambda _: not self._state.next_key.exists())
+
+    def observe(self):
+        """Probe the peer, then ask the kernel what it has."""
+        membership = read_document(self._state.members)
+        members = membership["table"]["members"]
+        peers = {name: member["address"] for name, member in members.items() if name != membership["host"]}
+        status = supervisor_client.ask(
+            self._state, "probe", timeout=2 * SECONDS, addresses=peers, seconds=SECONDS
+        )
+        (link,) = json.loads(self._node.run("ip", "-json", "-details", "link", "show", INTERFACE))
+        routes = map(str.split, self._node.run("wg", "show", INTERFACE, "allowed-ips").splitlines())
+        return {
+            "status": status,
+            "kind": link["linkinfo"]["info_kind"],
+            "mtu": link["mtu"],
+            "public_key": self._node.run("wg", "show", INTERFACE, "public-key").strip(),
+            "peer_keys": {address: key for key, address in routes},
+        }
+
+
+def watch(pair, folder):
+    for supervised in pair.values():
+        supervised.wait_for("answered", bool)
+    started = {name: supervised.observe() for name, supervised in pair.items()}
+    for name, supervised in pair.items():
+        supervised.stage(StateDir(folder / "staged" / name))
+    for supervised in pair.values():
+        supervised.wait_for_switch()
+    return {"started": started, "rotated": {name: supervised.observe() for name, supervised in pair.items()}}
+
+
+def main():
+    folder = Path(sys.argv[1]).resolve()
+    states = {path.name: StateDir(path) for path in sorted((folder / "state").iterdir())}
+    members = read_document(states["a"].members)["table"]["members"]
+    with linked_nodes([members[name]["hostname"] for name in states]) as nodes:
+        pair = {name: Supervised(node, states[name]) for name, node in zip(states, nodes, strict=True)}
+        try:
+            print(json.dumps(watch(pair, folder)))
+        finally:
+            for name, supervised in pair.items():
+                print(f"--- {name}\n{supervised.process.output}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
