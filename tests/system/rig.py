@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils import wgconf
 from ansible_collections.wiretrain.fleet.plugins.module_utils.formats import INTERFACE
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.collection import ROOT
 
 from .namespaces import UPLINK_SUBNET, linked_nodes
 
@@ -27,6 +28,7 @@ class Rig:
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(NOT_INHERITED)}
         env = {**inherited, **self.plan.environment(name)}
         env["WIRETRAIN_OUTPUT_DIR"] = str(self.output_dir(name))  # These nodes have no /job.
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "train"), env.get("PYTHONPATH")]))
         if not self.plan.fleet.hosts[name].uses_gpus:
             env["CUDA_VISIBLE_DEVICES"] = ""  # Its container would be given none.
         arguments = arguments or self.plan.torchrun_arguments(name)

@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 import tomllib
+import zipfile
 from importlib import import_module
 from pathlib import Path
 
@@ -55,6 +56,17 @@ def test_the_collection_builds_and_documents_every_module_and_role(tmp_path):
         env=environment,
         stdin=subprocess.DEVNULL,
     )
+
+
+def test_the_wheel_holds_wiretrain_torch_to_import_and_to_send_to_nodes(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], cwd=tmp_path, check=True)
+
+    sources = list((ROOT / "train/wiretrain_torch").glob("*.py"))
+    assert sources
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        for parent in ("", "ansible_collections/wiretrain/fleet/train/"):
+            for source in sources:
+                assert wheel.read(f"{parent}wiretrain_torch/{source.name}") == source.read_bytes()
 
 
 @pytest.mark.parametrize("name", ["facts", "job", "job_info", "mesh", "node"])

@@ -3,6 +3,9 @@
 Run it alone with `python gpt.py`, or with `torchrun --nproc_per_node=2 gpt.py`. Rank 0 writes
 metrics.jsonl and model.pt to $WIRETRAIN_OUTPUT_DIR (default ./output). The defaults suit a few
 shared CPU cores; on GPUs, try `--width 384 --layers 6 --context 256 --lr 1e-3 --steps 2000`.
+
+Every node saves checkpoints there too. Started again with the same settings, on any number of
+ranks, the script goes on from the newest.
 """
 
 from __future__ import annotations
@@ -25,10 +28,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
+sys.path.append(str(Path(__file__).resolve().parent.parent))  # For a checkout that is not installed.
+from wiretrain_torch import Checkpoints, SaveOnSigterm
+
 VOCABULARY = 256
 STDLIB_BYTES = 4 * 2**20
 VALIDATION_PART = 10  # The last tenth of the data is never trained on.
 VALIDATION_WINDOWS = 96
+
+Record = dict[str, float]  # A line of metrics.jsonl.
+Step = tuple[float, int, float]  # Its loss, tokens and seconds.
 
 
 def parse_args() -> argparse.Namespace:
@@ -51,6 +60,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="decides the first weights and every batch")
     parser.add_argument("--log-interval", type=positive, default=5, help="steps between progress lines")
     parser.add_argument("--eval-interval", type=positive, default=25, help="steps between validations")
+    parser.add_argument("--checkpoint-interval", type=positive, default=25, help="steps between checkpoints")
     args = parser.parse_args()
     if args.width % args.heads:
         parser.error(f"--width {args.width} is not a multiple of --heads {args.heads}")
@@ -79,6 +89,20 @@ def load_data(path: Path | None, *, context: int) -> tuple[Tensor, Tensor]:
             f"at least {VALIDATION_PART * (context + 1)}. Use more data or a shorter context."
         )
     return data[:-held_out], data[-held_out:]
+
+
+def run_name(args: argparse.Namespace, *data: Tensor) -> str:
+    """Digest what decides the weights, so that a run never takes up the checkpoints of another."""
+    names = ("steps", "batch_size", "context", "width", "layers", "heads", "lr", "seed")
+    digest = hashlib.sha256(Path(__file__).read_bytes())
+    digest.update(json.dumps([getattr(args, name) for name in names]).encode())
+    for part in data:
+        for start in range(0, len(part), 2**20):
+            chunk = part[start : start + 2**20]
+            buffer = bytearray(len(chunk))  # A tensor gives up its bytes only through numpy, or slowly.
+            torch.frombuffer(buffer, dtype=torch.uint8).copy_(chunk)
+            digest.update(buffer)
+    return digest.hexdigest()[:12]
 
 
 def windows(data: Tensor, starts: Sequence[int], *, context: int) -> Tensor:
@@ -147,15 +171,33 @@ def learning_rate(step: int, *, steps: int, peak: float) -> float:
     return peak * min(10 * step / steps, 1.0, 3 * (steps - step + 1) / steps)
 
 
-def report(metrics: Path, record: dict[str, float], *, steps: int) -> None:
-    with metrics.open("a") as file:
-        file.write(json.dumps(record) + "\n")
+def summarize(recent: Sequence[Step], *, earlier_seconds: float, device: torch.device) -> Record:
+    losses, tokens, seconds = zip(*recent)
+    total = torch.tensor(losses, device=device).mean()
+    dist.all_reduce(total)
+    return {
+        "seconds": round(earlier_seconds + sum(seconds), 3),
+        "loss": total.item() / dist.get_world_size(),
+        "tokens_per_second": round(sum(tokens) / sum(seconds), 1),
+    }
+
+
+def write_metrics(metrics: Path, records: Sequence[Record], *, mode: str) -> None:
+    try:
+        metrics.parent.mkdir(parents=True, exist_ok=True)
+        with metrics.open(mode) as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+    except OSError as error:  # A full disk is no reason to stop training.
+        say(f"cannot write {metrics}: {error.strerror}")
+
+
+def report(record: Record, *, steps: int) -> None:
     formats = {"loss": "loss {:.4f}", "tokens_per_second": "{:.0f} tokens/s", "val_loss": "val_loss {:.4f}"}
     figures = [text.format(record[key]) for key, text in formats.items() if key in record]
     say("  ".join([f"step {record['step']}/{steps}", *figures]))
 
 
-def save(checkpoint: object, path: Path) -> None:
+def save_model(checkpoint: object, path: Path) -> None:
     """Write beside the file and rename, so that a crash never leaves half a model."""
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
@@ -212,58 +254,96 @@ def main() -> None:
 
     spread = [i * (len(val_data) - args.context) // VALIDATION_WINDOWS for i in range(VALIDATION_WINDOWS)]
     val_batch = windows(val_data, spread, context=args.context).to(device)
-    val_loss = validate(model, val_batch, batch_size=args.batch_size)
+
+    # DDP regroups the gradients after its first pass, which changes how their sums are rounded.
+    # With that pass out of the way, the first step after a resume is like any other.
+    torch.autograd.backward(next_byte_loss(ddp, val_batch[:1]))
+    optimizer.zero_grad()
 
     output = Path(os.environ.get("WIRETRAIN_OUTPUT_DIR", "output"))
     metrics = output / "metrics.jsonl"
+    checkpoints = Checkpoints(output / "checkpoints" / run_name(args, train_data, val_data))
+    step = 0  # Steps done, which is also the place in the data.
+    history: list[Record] = []  # On every rank, as any node may be the next rank 0.
+    recent: list[Step] = []  # The steps since the last record.
+    if resumed := checkpoints.load():
+        step, state = resumed
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        history, recent = state["history"], state["recent"]
+    saved_step = step
+
     if rank == 0:
-        output.mkdir(parents=True, exist_ok=True)
-        metrics.write_text("")
         parameters = sum(parameter.numel() for parameter in model.parameters())
         say(f"training {parameters:,} parameters on {len(train_data):,} bytes")
-        report(metrics, {"step": 0, "seconds": 0.0, "val_loss": val_loss}, steps=args.steps)
+        if resumed:
+            say(f"resumed from step {step}")
+        elif any(folder != checkpoints.folder for folder in checkpoints.folder.parent.glob("*")):
+            say(f"starting afresh: {checkpoints.folder.parent} keeps runs with other settings, data or code")
+        if step == args.steps:
+            say(f"this run has already finished; to repeat it, remove {checkpoints.folder} on every node")
+        write_metrics(metrics, history, mode="w")
 
-    losses = []
-    started = interval_started = time.perf_counter()
-    for step in range(1, args.steps + 1):
-        batch = draw_batch(
-            train_data, size=args.batch_size, context=args.context, seed=args.seed, step=step, rank=rank
-        )
-        loss = next_byte_loss(ddp, batch.to(device))
-        torch.autograd.backward(loss)
-        nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
-        optimizer.param_groups[0]["lr"] = learning_rate(step, steps=args.steps, peak=args.lr)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
+    def save_checkpoint() -> None:
+        nonlocal saved_step
+        if step == saved_step:
+            return
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        if checkpoints.save(step, {**state, "history": history, "recent": recent}):
+            saved_step = step
+            if rank == 0:
+                say(f"saved checkpoint {step}")
 
-        evaluate = step % args.eval_interval == 0 or step == args.steps
-        if not evaluate and step % args.log_interval:
-            continue
+    with SaveOnSigterm(save_checkpoint) as sigterm:
+        while True:
+            # Report first: SIGTERM may have come between a step and its record.
+            evaluate = step % args.eval_interval == 0 or step == args.steps
+            recorded = history and history[-1]["step"] == step
+            if (evaluate or step % args.log_interval == 0) and not recorded:
+                record: Record = {"step": step, "seconds": 0.0}
+                if recent:
+                    record |= summarize(recent, earlier_seconds=history[-1]["seconds"], device=device)
+                    if not math.isfinite(record["loss"]):
+                        sys.exit(f"The loss is {record['loss']} at step {step}. Lower --lr.")
+                if evaluate:
+                    record["val_loss"] = validate(model, val_batch, batch_size=args.batch_size)
+                with sigterm.held():
+                    history.append(record)
+                    recent.clear()
+                if rank == 0:
+                    write_metrics(metrics, [record], mode="a")
+                    report(record, steps=args.steps)
 
-        total = torch.stack(losses).mean()
-        dist.all_reduce(total)
-        mean_loss = total.item() / world_size  # Waits for the GPU, so read the clock after it.
-        if not math.isfinite(mean_loss):
-            sys.exit(f"The loss is {mean_loss} at step {step}. Lower --lr.")
-        now = time.perf_counter()
-        tokens = len(losses) * args.batch_size * args.context * world_size
-        record = {
-            "step": step,
-            "seconds": round(now - started, 3),
-            "loss": mean_loss,
-            "tokens_per_second": round(tokens / (now - interval_started), 1),
-        }
-        if evaluate:
-            record["val_loss"] = validate(model, val_batch, batch_size=args.batch_size)
-        if rank == 0:
-            report(metrics, record, steps=args.steps)
-        losses.clear()
-        interval_started = time.perf_counter()
+            if step % args.checkpoint_interval == 0 or step == args.steps:
+                with sigterm.held():
+                    save_checkpoint()
+            if step == args.steps:
+                break
+
+            started = time.perf_counter()
+            batch = draw_batch(
+                train_data,
+                size=args.batch_size,
+                context=args.context,
+                seed=args.seed,
+                step=step + 1,
+                rank=rank,
+            )
+            loss = next_byte_loss(ddp, batch.to(device))
+            torch.autograd.backward(loss)
+            nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
+            with sigterm.held():
+                step += 1
+                optimizer.param_groups[0]["lr"] = learning_rate(step, steps=args.steps, peak=args.lr)
+                optimizer.step()
+                tokens = args.batch_size * args.context * world_size
+                recent.append((loss.item(), tokens, time.perf_counter() - started))
+            optimizer.zero_grad()
 
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     if rank == 0:
-        save({"config": config, "step": args.steps, "model": weights}, output / "model.pt")
+        write_metrics(metrics, history, mode="w")  # In case the disk was full for a while.
+        save_model({"config": config, "step": args.steps, "model": weights}, output / "model.pt")
         say(f"saved {output / 'model.pt'}")
     say(f"rank {rank} weights sha256 {fingerprint(weights)}")
     dist.destroy_process_group()

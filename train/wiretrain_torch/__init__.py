@@ -1,0 +1,6 @@
+"""Optional parts for training scripts. They need only torch, and also work without wiretrain."""
+
+from .checkpoint import Checkpoint, Checkpoints
+from .sigterm import SaveOnSigterm
+
+__all__ = ["Checkpoint", "Checkpoints", "SaveOnSigterm"]
