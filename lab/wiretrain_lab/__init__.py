@@ -5,6 +5,22 @@ from .engine import Engine
 from .errors import LabError
 from .host import Host
 from .lab import Lab
+from .link import Link
+from .router import Router
 from .services import Services
+from .site import Site
+from .wiring import Wiring
 
-__all__ = ["Engine", "Host", "Lab", "LabError", "Services", "debian_repository", "debian_rootfs"]
+__all__ = [
+    "Engine",
+    "Host",
+    "Lab",
+    "LabError",
+    "Link",
+    "Router",
+    "Services",
+    "Site",
+    "Wiring",
+    "debian_repository",
+    "debian_rootfs",
+]

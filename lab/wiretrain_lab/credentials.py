@@ -27,6 +27,16 @@ class Credentials:
     def known_hosts(self) -> Path:
         return self.folder / "known_hosts"
 
+    @property
+    def ssh_arguments(self) -> list[str]:
+        # ssh splits an unquoted path at its spaces.
+        options = [
+            f'UserKnownHostsFile="{self.known_hosts}"',
+            "StrictHostKeyChecking=yes",
+            "IdentitiesOnly=yes",
+        ]
+        return [word for option in options for word in ("-o", option)]
+
     def ensure_key(self) -> None:
         if not self.private_key.exists():
             keygen = require_program("ssh-keygen", "openssh-client")

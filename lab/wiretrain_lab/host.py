@@ -1,23 +1,26 @@
 """A lab host: a machine with sshd and a Docker engine."""
 
 import json
-import socket
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from .credentials import Credentials
+from . import ipv6
+from .errors import LabError
 from .images import SEED
-from .machine import NESTING, Machine, bundled_files
-from .names import REGISTRY, SSH_USER
+from .link import Link
+from .machine import NESTING, bundled_files
+from .names import REGISTRY
+from .network import BRIDGE_LINK, LAN_LINK
+from .shaping import slowed
+from .ssh_machine import SshMachine
 
 
-@dataclass(frozen=True)
-class Host(Machine):
-    credentials: Credentials
-
-    def ensure(self) -> None:
-        super().ensure()
-        key = self.run("cat /etc/ssh/ssh_host_ed25519_key.pub").stdout
-        self.credentials.trust([self.address, self.fqdn], key)
+class Host(SshMachine):
+    @property
+    def uplink(self) -> str:
+        """The name of the device that the host's traffic takes now."""
+        in_a_site = self.run(f"ip link show {LAN_LINK}", check=False).returncode == 0
+        return LAN_LINK if in_a_site else BRIDGE_LINK
 
     def reinstall(self) -> None:
         """Give the host a fresh disk, and so new keys and a new machine id, at the same name and address."""
@@ -26,8 +29,58 @@ class Host(Machine):
 
     def restart_engine(self) -> None:
         """Restart only the host's Docker engine."""
-        self.run("lab-engine stop && lab-engine start")
-        self._wait_until_ready()
+        self.run("service docker restart")
+
+    @contextmanager
+    def shaped(self, link: Link) -> Iterator[None]:
+        """Make the host's uplink this link."""
+        device = self.uplink
+        mtu = self.run(f"cat /sys/class/net/{device}/mtu").stdout.strip()
+        resize = f"ip link set {device} mtu"
+        with slowed(self, device, link), self.changed(f"{resize} {link.mtu}", f"{resize} {mtu}"):
+            yield
+
+    @contextmanager
+    def with_ipv6(self, engine: bool = True) -> Iterator[str]:
+        """Give the host an IPv6 address on the lab's bridge. With `engine`, its Docker manages ip6tables."""
+        self._require_bridge("have an IPv6 address")
+        with (
+            ipv6.addressed(self, BRIDGE_LINK) as address,
+            ipv6.engine_rules(self) if engine else nullcontext(),
+        ):
+            yield address
+
+    @contextmanager
+    def readdressed(self) -> Iterator[str]:
+        """Swap the host's address for a free one. `address` and the DNS server keep the old one."""
+        self._require_bridge("change its address")
+        (address,) = self.place.free_addresses(1)
+        self._trust_as(address)
+        with self.changed(self._claim(address), self._claim(self._current_address())):
+            yield address
+
+    def unplugged(self) -> AbstractContextManager[None]:
+        """Take the host off the lab's bridge."""
+        return self.changed(
+            f"ip -4 address flush dev {BRIDGE_LINK}; ip link set {BRIDGE_LINK} down",
+            f"ip link set {BRIDGE_LINK} up; {self._claim(self._current_address())}",
+        )
+
+    def _require_bridge(self, purpose: str) -> None:
+        if self.uplink != BRIDGE_LINK:
+            raise LabError(f"{self.name} cannot {purpose} while it is in a site.")
+
+    def _current_address(self) -> str:
+        (link,) = json.loads(self.run(f"ip -4 -json address show {BRIDGE_LINK}").stdout)
+        return str(link["addr_info"][0]["local"])
+
+    def _claim(self, address: str) -> str:
+        # The datagram sets off an ARP request, which corrects whoever remembers the address's last holder.
+        return f"""
+            ip -4 address flush dev {BRIDGE_LINK}
+            ip address add {address}/{self.place.network.subnet.prefixlen} broadcast + dev {BRIDGE_LINK}
+            echo >/dev/udp/{self.place.resolver}/9
+        """
 
     def _options(self) -> list[str]:
         # The engine's data needs a volume, because overlayfs cannot write to overlayfs.
@@ -35,21 +88,12 @@ class Host(Machine):
 
     def _files(self) -> dict[str, bytes]:
         engine_settings = {
-            "dns": [self.site.resolver],  # Or else containers may be given public resolvers.
+            "dns": [self.place.resolver],  # Or else containers may be given public resolvers.
             "insecure-registries": [REGISTRY],
             "storage-driver": "overlay2",
         }
-        return bundled_files("host") | {
-            "etc/docker/daemon.json": json.dumps(engine_settings, indent=2).encode(),
-            f"home/{SSH_USER}/.ssh/authorized_keys": self.credentials.public_key.read_bytes(),
-        }
+        settings = {ipv6.ENGINE_SETTINGS.lstrip("/"): json.dumps(engine_settings, indent=2).encode()}
+        return super()._files() | bundled_files("host") | settings
 
     def _is_ready(self) -> bool:
-        return self._sshd_answers() and self.run("docker version", check=False).returncode == 0
-
-    def _sshd_answers(self) -> bool:
-        try:
-            with socket.create_connection((self.address, 22), timeout=2) as connection:
-                return connection.recv(4) == b"SSH-"
-        except OSError:
-            return False
+        return super()._is_ready() and self.run("docker version", check=False).returncode == 0

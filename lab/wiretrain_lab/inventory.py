@@ -8,12 +8,6 @@ from .names import SSH_USER
 
 
 def render_inventory(addresses: Mapping[str, str], credentials: Credentials, node_image: str) -> str:
-    # Ansible splits these arguments as a shell would, and then ssh splits an unquoted path at its spaces.
-    ssh_options = [
-        f'UserKnownHostsFile="{credentials.known_hosts}"',
-        "StrictHostKeyChecking=yes",
-        "IdentitiesOnly=yes",
-    ]
     lines = [
         "# Written by `wiretrain lab up`, which overwrites any changes.",
         "[gpus]",
@@ -22,7 +16,7 @@ def render_inventory(addresses: Mapping[str, str], credentials: Credentials, nod
         "[all:vars]",
         f"ansible_user={SSH_USER}",
         f"ansible_ssh_private_key_file={credentials.private_key}",
-        f"ansible_ssh_common_args={' '.join(f'-o {shlex.quote(option)}' for option in ssh_options)}",
+        f"ansible_ssh_common_args={shlex.join(credentials.ssh_arguments)}",
         "ansible_python_interpreter=/usr/bin/python3",
         "node_gpus=0",
         f"node_image={node_image}",

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 import sys
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
@@ -13,11 +14,13 @@ from .engine import LABEL, Engine
 from .errors import LabError
 from .host import Host
 from .inventory import render_inventory
-from .machine import Site
+from .machine import Place
 from .network import create_network, find_network
 from .recipes import NODE
 from .services import Services
+from .site import Site
 from .waiting import in_parallel
+from .wiring import Wiring, wire
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +50,8 @@ class Lab:
 
     @property
     def services(self) -> Services:
-        site = self._site()
-        return Services(site, "services", site.resolver)
+        place = self._place()
+        return Services(place, "services", place.resolver)
 
     @property
     def hosts(self) -> list[Host]:
@@ -80,6 +83,10 @@ class Lab:
             addresses = {host.name: host.address for host in fleet}
             self.inventory.write_text(render_inventory(addresses, self.credentials, self.node_image))
 
+    def wired(self, **sites: Site) -> AbstractContextManager[Wiring]:
+        """Put hosts behind routers, one for each site, until the block ends."""
+        return wire(self._place(), self.credentials, self.hosts, sites)
+
     def down(self) -> None:
         """Delete the hosts and `.lab/`. The images stay, so that the next start is quick."""
         with cache.locked(self.name):
@@ -102,19 +109,19 @@ class Lab:
         private_engine.purge()
         cache.clear()
 
-    def _site(self) -> Site:
+    def _place(self) -> Place:
         network = find_network(self.engine, self.name)
         if not network:
             raise LabError(f"No lab is up in {self.folder}. Run `wiretrain lab up` there.")
-        return Site(self.engine, network, self._label)
+        return Place(self.engine, network, self._label)
 
     def _size(self) -> int:
         names = "\n".join(self.engine.containers(self._label, "{{.Names}}"))
         return max(map(int, re.findall(rf"^{self.name}-node(\d+)$", names, re.MULTILINE)), default=0)
 
     def _hosts(self, count: int) -> list[Host]:
-        site = self._site()
+        place = self._place()
         return [
-            Host(site, f"node{number}", site.network.address(HOST_OFFSET + number), self.credentials)
+            Host(place, f"node{number}", place.network.address(HOST_OFFSET + number), self.credentials)
             for number in range(1, count + 1)
         ]

@@ -1,9 +1,11 @@
-"""What hosts and the services container have in common: a container that behaves like a machine."""
+"""What hosts, routers and the services container have in common: a container that behaves like a machine."""
 
 import io
 import subprocess
 import tarfile
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from .cache import digest
 from .engine import Engine
 from .errors import LabError
 from .names import DOMAIN
-from .network import Network
+from .network import DEFAULT_MTU, Network
 from .recipes import MACHINE
 from .waiting import became_true
 
@@ -20,6 +22,7 @@ FILES = Path(__file__).parent / "files"
 RECIPE_LABEL = "wiretrain.lab.recipe"
 BOOT_TIMEOUT = 90
 SHUTDOWN_TIMEOUT = 30
+SPARE_ADDRESSES = range(10, 100)
 
 # What an engine needs to run inside a container. --privileged would hide a node's missing capability, and
 # fails on machines that lack one of their own.
@@ -32,7 +35,7 @@ NESTING = (
 
 
 @dataclass(frozen=True)
-class Site:
+class Place:
     """Where a lab's machines stand."""
 
     engine: Engine
@@ -44,17 +47,29 @@ class Site:
         """The address of the services container."""
         return self.network.address(2)
 
+    def free_addresses(self, count: int) -> list[str]:
+        """Addresses that no machine has. It asks the machines, as the engine knows only their first ones."""
+        taken = {
+            address
+            for container in self.engine.containers(self.label, "{{.ID}}")
+            for address in self.engine.docker("exec", container, "hostname", "-I", check=False).stdout.split()
+        }
+        free = [address for address in map(self.network.address, SPARE_ADDRESSES) if address not in taken]
+        if len(free) < count:
+            raise LabError(f"The lab has {len(free)} free addresses, and needs {count}.")
+        return free[:count]
+
 
 @dataclass(frozen=True)
 class Machine(ABC):
-    site: Site
+    place: Place
     name: str
     address: str
 
     @property
     def container(self) -> str:
         """The container's name in the outer engine."""
-        return f"{self.site.network.name}-{self.name}"
+        return f"{self.place.network.name}-{self.name}"
 
     @property
     def fqdn(self) -> str:
@@ -64,7 +79,7 @@ class Machine(ABC):
         self, command: str, check: bool = True, input: str | bytes | None = None, timeout: float | None = 120
     ) -> subprocess.CompletedProcess[str]:
         """Run a bash command as root. With `check`, a failure is a LabError that quotes the output."""
-        return self.site.engine.docker(*self._exec(command), check=check, input=input, timeout=timeout)
+        return self.place.engine.docker(*self._exec(command), check=check, input=input, timeout=timeout)
 
     def popen(self, command: str, **options: Any) -> subprocess.Popen[Any]:
         """Start a bash command as root, with subprocess.Popen's options.
@@ -72,28 +87,39 @@ class Machine(ABC):
         Signals reach only the docker client, so give the command an end of its own, such as `timeout`.
         """
         options = {"stdin": subprocess.DEVNULL, "text": True, **options}
-        return subprocess.Popen([*self.site.engine.command, *self._exec(command)], **options)
+        return subprocess.Popen([*self.place.engine.command, *self._exec(command)], **options)
 
     def put(self, path: str, data: str | bytes, mode: int = 0o644) -> None:
         """Write a file that root owns, and any folders that lead to it."""
         install = ["install", "-D", f"--mode={mode:o}", "/dev/stdin", path]
-        self.site.engine.docker("exec", "--interactive", self.container, *install, input=data)
+        self.place.engine.docker("exec", "--interactive", self.container, *install, input=data)
+
+    @contextmanager
+    def changed(self, change: str, undo: str) -> Iterator[None]:
+        """Change the machine's network with one bash script, and undo that with another on exit."""
+        self.run(f"set -e; {change.strip()}")
+        boot = self._started_at()
+        try:
+            yield
+        finally:
+            if self._started_at() == boot:  # Network settings do not outlast a shutdown.
+                self.run(f"set -e; {undo.strip()}")
 
     def start(self) -> None:
         """Switch the machine on, unless it is, and wait until it serves."""
-        self.site.engine.docker("start", self.container)
+        self.place.engine.docker("start", self.container)
         self._wait_until_ready()
 
     def stop(self) -> None:
         """Shut the machine down in good order."""
-        self.site.engine.docker("stop", self.container)
+        self.place.engine.docker("stop", self.container)
 
     def kill(self) -> None:
         """Cut the machine's power."""
-        self.site.engine.docker("kill", self.container)
+        self.place.engine.docker("kill", self.container)
 
     def reboot(self) -> None:
-        self.site.engine.docker("restart", self.container)
+        self.place.engine.docker("restart", self.container)
         self._wait_until_ready()
 
     def ensure(self) -> None:
@@ -101,7 +127,7 @@ class Machine(ABC):
         options = [*self._common_options(), *self._options()]
         files = bundled_files("common") | self._files()
         recipe = digest(MACHINE.tag, options, files)
-        engine = self.site.engine
+        engine = self.place.engine
         if (
             engine.inspect("container", self.container, f'{{{{index .Config.Labels "{RECIPE_LABEL}"}}}}')
             != recipe
@@ -127,26 +153,31 @@ class Machine(ABC):
 
     def _common_options(self) -> list[str]:
         return [
-            *(f"--label={self.site.label}", f"--hostname={self.name}"),
-            *(f"--network={self.site.network.name}", f"--ip={self.address}", "--cap-add=NET_ADMIN"),
-            *(f"--dns={self.site.resolver}", f"--env=LAB_RESOLVER={self.site.resolver}"),
+            *(f"--label={self.place.label}", f"--hostname={self.name}"),
+            *(f"--network={self.place.network.name}", f"--ip={self.address}", "--cap-add=NET_ADMIN"),
+            *(f"--dns={self.place.resolver}", f"--env=LAB_RESOLVER={self.place.resolver}"),
+            f"--env=LAB_DEFAULT_MTU={DEFAULT_MTU}",
             *("--init", "--tmpfs=/run:exec,mode=755", f"--stop-timeout={SHUTDOWN_TIMEOUT}"),
         ]
 
     def _exec(self, command: str) -> list[str]:
         return ["exec", "--interactive", self.container, "bash", "-c", command]
 
+    def _started_at(self) -> str | None:
+        template = "{{if .State.Running}}{{.State.StartedAt}}{{end}}"
+        return self.place.engine.inspect("container", self.container, template)
+
     def _remove(self) -> None:
-        self.site.engine.docker("rm", "--force", "--volumes", self.container, check=False)
+        self.place.engine.docker("rm", "--force", "--volumes", self.container, check=False)
 
     def _wait_until_ready(self) -> None:
         def has_exited() -> bool:
-            return self.site.engine.inspect("container", self.container, "{{.State.Running}}") != "true"
+            return self.place.engine.inspect("container", self.container, "{{.State.Running}}") != "true"
 
         settled = became_true(lambda: self._is_ready() or has_exited(), within=BOOT_TIMEOUT)
         if not settled or has_exited():
             problem = "stopped while it booted" if settled else f"did not answer within {BOOT_TIMEOUT} s"
-            console = self.site.engine.docker("logs", "--tail=20", self.container, check=False)
+            console = self.place.engine.docker("logs", "--tail=20", self.container, check=False)
             raise LabError(f"{self.name} ({self.address}) {problem}:\n{console.stdout}{console.stderr}")
 
 

@@ -16,6 +16,12 @@ from .tools import require_program
 # 192.168.0.0/16). The second, reserved for benchmarks, serves machines that route all of 10.0.0.0/8.
 POOLS = (IPv4Network("10.213.0.0/16"), IPv4Network("198.18.0.0/15"))
 
+# The bridge and its ports carry the largest packets, so that each machine's own end decides.
+MAX_MTU = 9000
+DEFAULT_MTU = 1500
+BRIDGE_LINK = "eth0"
+LAN_LINK = "lan0"
+
 
 @dataclass(frozen=True)
 class Network:
@@ -36,7 +42,8 @@ def create_network(engine: Engine, name: str, label: str) -> Network:
     # Creating a network adds its route, so the next lab in line sees that its subnet is taken.
     with locked("networks"):
         subnet = free_subnet(_routes())
-        engine.docker("network", "create", "--internal", f"--subnet={subnet}", f"--label={label}", name)
+        options = ["--internal", f"--subnet={subnet}", f"--opt=com.docker.network.driver.mtu={MAX_MTU}"]
+        engine.docker("network", "create", *options, f"--label={label}", name)
     return Network(name, subnet)
 
 

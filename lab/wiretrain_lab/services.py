@@ -23,7 +23,7 @@ class Services(Machine):
         """Serve a copy of a file or folder, in place of any earlier one of that name, and return its URL."""
         target = WEB_ROOT / "files" / name
         self.run(f"rm -rf {shlex.quote(str(target))} && mkdir -p {shlex.quote(str(target.parent))}")
-        self.site.engine.docker("cp", "--follow-link", local_path.absolute(), f"{self.container}:{target}")
+        self.place.engine.docker("cp", "--follow-link", local_path.absolute(), f"{self.container}:{target}")
         return f"http://{self.fqdn}/files/{quote(name)}"
 
     def set_names(self, addresses: Mapping[str, str]) -> None:

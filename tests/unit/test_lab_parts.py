@@ -11,7 +11,7 @@ from ansible.inventory.manager import InventoryManager
 from ansible.parsing.dataloader import DataLoader
 from click.testing import CliRunner
 
-from wiretrain_lab import LabError, cache, cli, commands, network
+from wiretrain_lab import LabError, Link, Site, cache, cli, commands, network
 from wiretrain_lab.credentials import Credentials
 from wiretrain_lab.inventory import render_inventory
 
@@ -107,3 +107,21 @@ def test_the_command_refuses_other_systems(monkeypatch):
     result = CliRunner().invoke(cli.lab, ["up"])
     assert result.exit_code == 1
     assert "The lab needs Linux" in result.output
+
+
+@pytest.mark.parametrize(
+    ("describe", "complaint"),
+    [
+        (lambda: Link(mtu=9001), "from 576 to 9000"),
+        (lambda: Link(mbit=0), "rate above zero"),
+        (lambda: Link(delay_ms=-1), "delay of zero or more"),
+        (lambda: Site("node1", nat="cone"), "preserving or random"),
+        (lambda: Site("node1", ssh="direct"), "jump or forwarded"),
+        (lambda: Site("node1", subnet="192.168.1.1/24"), "needs an IPv4 subnet"),
+        (lambda: Site("node1", subnet="192.168.1.0/29"), "too small"),
+        (lambda: Site("node1", forward={51999: ("node2", 51820)}), "not one of its hosts"),
+    ],
+)
+def test_an_impossible_network_is_refused(describe, complaint):
+    with pytest.raises(LabError, match=complaint):
+        describe()
