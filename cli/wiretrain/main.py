@@ -152,6 +152,25 @@ def status(target: Target, as_json: bool, prometheus: bool, output: Path) -> Non
 
 @main.command()
 @targeted
+@as_json
+@click.option(
+    "--parameters", metavar="COUNT", help="The model size to estimate a gradient exchange for: 1.3B."
+)
+@click.option("--load", is_flag=True, help="Test bandwidth and the all-reduce although a job is running.")
+def doctor(target: Target, as_json: bool, parameters: str | None, load: bool) -> None:
+    """Test every pair, every node and a real all-reduce, and say what to mend."""
+    target = target.plus("-e", json.dumps({"doctor_parameters": parameters})) if parameters else target
+    target = target.plus("-e", "doctor_load=true") if load else target
+    if not as_json:
+        perform("doctor", target)
+        return
+    document = run_playbook("doctor", target, Quiet(), enough="wiretrain_doctor")["wiretrain_doctor"]
+    click.echo(json.dumps(document, indent=2))
+    sys.exit(0 if document["ok"] else 1)
+
+
+@main.command()
+@targeted
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
 @click.option("--host", "hosts", multiple=True, help="Only this host. Repeatable.")
 @click.option("--rank", "ranks", multiple=True, type=click.IntRange(0), help="Only this rank. Repeatable.")

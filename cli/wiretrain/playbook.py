@@ -34,8 +34,8 @@ class Observer(Protocol):
         """A note, a warning or a piece of log from one of the collection's actions."""
 
 
-def run_playbook(name: str, target: Target, observer: Observer) -> dict[str, Any]:
-    """Return what the playbook has published. Exits with Ansible's status if it fails."""
+def run_playbook(name: str, target: Target, observer: Observer, *, enough: str = "") -> dict[str, Any]:
+    """Return what the playbook has published. Exits if it fails, unless it has published `enough`."""
     run = _Run(observer, verbose=target.verbosity > 0)
     with (
         tempfile.TemporaryDirectory(prefix="wiretrain-") as folder,
@@ -69,7 +69,7 @@ def run_playbook(name: str, target: Target, observer: Observer) -> dict[str, Any
             )
         if run.interrupted:
             raise KeyboardInterrupt
-    if runner.rc:
+    if runner.rc and enough not in run.published:
         sys.exit(runner.rc)
     return run.published
 

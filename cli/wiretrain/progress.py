@@ -94,7 +94,7 @@ class Progress(Quiet):
     def on_message(self, message: Event) -> None:
         super().on_message(message)
         if message["kind"] == "note":
-            self._console.print(Text(message["text"], "bold"))
+            self._console.print(Text(message["text"], "" if "\n" in message["text"] else "bold"))
         elif message["kind"] == "log":
             lines = parse(message["host"], message["text"])
             if self._console.is_terminal:

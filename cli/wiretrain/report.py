@@ -28,7 +28,7 @@ def plan_table(plan: Document) -> Table:
 
 
 def status_table(status: Document) -> Table:
-    table = _table("Host", "Rank", "Address", "Node", "GPUs", "Handshakes", "In / out")
+    table = _table("Host", "Rank", "Address", "Node", "GPUs", "Handshakes", "Paths", "In / out")
     for node in status["nodes"]:
         peers = node["peers"].values()
         ages = [peer["handshake_age_s"] for peer in peers if peer["handshake_age_s"] is not None]
@@ -41,6 +41,7 @@ def status_table(status: Document) -> Table:
             else Text("down" if node["reachable"] else "unreachable", "red"),
             Text(", ".join(f"{count} x {name}" for name, count in Counter(node["gpus"]).items()) or "-"),
             Text(f"{fresh}/{len(peers)}" if peers else "-", "red" if fresh < len(peers) else ""),
+            ", ".join(f"{n} {path}" for path, n in Counter(peer["path"] for peer in peers).items()) or "-",
             " / ".join(map(filesize.decimal, traffic)) if peers else "-",
         )
     return table

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..plugin_utils.action import Action, Result
 from ..plugin_utils.run import Run
-from ..plugin_utils.steps import job, mesh, survey
+from ..plugin_utils.steps import doctor, job, mesh, survey
 
 
 class ActionModule(Action):
@@ -28,6 +28,9 @@ class ActionModule(Action):
             "locate": job.locate,
             "summary": job.summarize,
             "status": job.status,
+            "examination": doctor.examination,
+            "load": doctor.load,
+            "diagnosis": doctor.diagnosis,
         }
         with_endpoints = step == "table" or goal in survey.CHECKED_GOALS
         result = steps[step](Run(self.task_vars, self._templar, with_endpoints=with_endpoints))

@@ -9,11 +9,14 @@ from typing import Any
 
 from .commands import CommandError, run, succeeds
 from .engine import MESH_LABEL
-from .state import NODE_STATE, WiretrainError
+from .state import NODE_STATE, WiretrainError, digest_of
 
 MTU_OPTION = "com.docker.network.driver.mtu"
 SYSCTLS = {
-    "net.ipv4.ip_forward": "0",
+    # For relays. The firewall decides whether this node is one.
+    "net.ipv4.ip_forward": "1",
+    "net.ipv4.conf.all.send_redirects": "0",
+    "net.ipv4.conf.default.send_redirects": "0",
     # Docker opens all ports to all users. The supervisors' protocol relies on the usual rule.
     "net.ipv4.ip_unprivileged_port_start": "1024",
 }
@@ -115,8 +118,12 @@ def create_gpu_devices() -> None:
     succeeds("nvidia-container-cli", "--load-kmods", "info")
 
 
-def create_network(name: str, mtu: int) -> None:
-    run("docker", "network", "create", f"--opt={MTU_OPTION}={mtu}", f"--label={MESH_LABEL}={name}", name)
+def create_network(name: str, *, mtu: int, ipv6: bool) -> None:
+    options = [f"--opt={MTU_OPTION}={mtu}", f"--label={MESH_LABEL}={name}"]
+    if ipv6:  # Before version 27, Docker has no range of its own to take one from.
+        digest = digest_of(name)
+        options += ["--ipv6", f"--subnet=fd77:{digest[:4]}:{digest[4:8]}::/64"]
+    run("docker", "network", "create", *options, name)
 
 
 def remove(name: str) -> None:

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any, TypedDict
 
-from .commands import CommandError, run
+from .commands import CommandError, run, succeeds
 from .state import digest_of
 
 MESH_LABEL = "wiretrain.mesh"
@@ -57,6 +57,13 @@ def inspect(kind: str, name: str) -> Any:
         if re.search(r"no such (container|image|network|object)|not found", str(error), re.I):
             return None
         raise
+
+
+def translates_ipv6() -> bool:
+    """Without that, a container's IPv6 address leads nowhere."""
+    return succeeds("ip6tables", "--table=nat", "--list-rules", "DOCKER") or succeeds(
+        "nft", "list", "table", "ip6", "docker-bridges"
+    )
 
 
 def image_digest(image: Any) -> str:

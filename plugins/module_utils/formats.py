@@ -9,6 +9,7 @@ FORMAT = 1  # Of stored documents.
 PROTOCOL = 1  # Of messages to a supervisor.
 
 INTERFACE = "wg0"
+WIREGUARD_OVERHEAD = 80  # Over IPv6, the larger case.
 FINAL_STATES = ("succeeded", "failed", "stopped")
 LISTED_NAMES = 10
 
@@ -18,6 +19,9 @@ class Member(TypedDict):
     public_key: str | None  # None reserves the address for a host that no run has reached yet.
     next_public_key: str | None  # Staged by a key rotation.
     endpoint: str | None
+    endpoint_is_given: bool  # By mesh_endpoint. Otherwise it is where SSH leads.
+    local_addresses: list[str]  # The host's own, with prefix lengths.
+    relay: bool | None  # None: auto.
     port: int
     uplink_mtu: int | None
     hostname: str  # The container's.
@@ -30,6 +34,7 @@ class Table(TypedDict):
     revision: int
     subnet: str
     mtu: int
+    mtu_is_auto: bool  # Then `mtu` holds only until a path has been measured.
     members: dict[str, Member]
     revoked: dict[str, str]  # Public key -> the host that had it.
 
@@ -39,6 +44,20 @@ class Membership(TypedDict):
 
     host: str
     table: Table
+
+
+class PeerStatus(TypedDict):
+    """How one node gets to another."""
+
+    path: str  # direct, lan, punched, relayed or none
+    relay: str | None
+    endpoint: str | None
+    mtu: int
+    path_mtu: int | None  # As measured.
+    heard_age_s: int | None  # Since anything came straight from the peer.
+    handshake_age_s: int | None
+    received_bytes: int
+    sent_bytes: int
 
 
 class NodeRecord(TypedDict):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import csv
+import fcntl
 import os
 import platform
 import pwd
 import re
 import shutil
+import socket
 import sys
 from contextlib import suppress
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address
 from pathlib import Path
 from typing import TypedDict
 
@@ -20,6 +22,9 @@ from .state import digest_of
 CAP_NET_ADMIN, CAP_SYS_ADMIN = 12, 21
 CONTAINER_INTERFACES = ("docker", "br-", "veth", "virbr", "cni")
 NARROWEST_DEFAULT_ROUTE = 7  # VPNs claim all traffic with routes such as 0.0.0.0/1.
+SIOCGIFADDR, SIOCGIFNETMASK = 0x8915, 0x891B
+TEMPORARY_OR_DEPRECATED = 0x21
+MOST_LOCAL_ADDRESSES = 4
 
 
 class Gpu(TypedDict):
@@ -88,6 +93,31 @@ def uplink_mtu() -> int:
     names = [name for name, network in table if network.prefixlen <= NARROWEST_DEFAULT_ROUTE]
     names = names or [name for name, _ in table if not name.startswith(CONTAINER_INTERFACES)]
     return min((int(Path("/sys/class/net", name, "mtu").read_text()) for name in names), default=1500)
+
+
+def local_addresses() -> list[str]:
+    """Where a neighbour might reach this host, with prefix lengths. IPv4 comes first."""
+    names = {name for _, name in socket.if_nameindex() if not name.startswith(("lo", *CONTAINER_INTERFACES))}
+    ipv4 = []
+    with socket.socket(type=socket.SOCK_DGRAM) as control:
+        for name in sorted(names):
+            with suppress(OSError):  # It has no address.
+                address, mask = (
+                    IPv4Address(fcntl.ioctl(control, request, name.encode().ljust(40, b"\0"))[20:24])
+                    for request in (SIOCGIFADDR, SIOCGIFNETMASK)
+                )
+                ipv4 += [] if address.is_link_local else [str(IPv4Interface(f"{address}/{mask}"))]
+    table = Path("/proc/net/if_inet6")
+    ipv6 = sorted(
+        f"{IPv6Address(int(number, 16))}/{int(prefix, 16)}"
+        for number, _, prefix, scope, flags, name in map(str.split, _lines(table))
+        if name in names and scope == "00" and not int(flags, 16) & TEMPORARY_OR_DEPRECATED
+    )
+    return ipv4[:MOST_LOCAL_ADDRESSES] + ipv6[:MOST_LOCAL_ADDRESSES]
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text().splitlines() if path.exists() else []
 
 
 def _route_table() -> list[tuple[str, IPv4Network]]:

@@ -35,6 +35,7 @@ class NodeSpec(TypedDict):
     subnet: str
     port: int
     network_mtu: int
+    ipv6: bool
     gpus: str | None  # The value of --gpus.
     gpu_minors: list[int]
     shm_bytes: int
@@ -63,15 +64,16 @@ class Node:
         wanted = self._wanted(spec, f"{image.repository(self._name)}:{recipe[:16]}", data)
         found, network = self._own("container"), self._own("network")
 
-        new_network = self._differs(
-            "network_mtu",
-            network and int(network["Options"].get(container.MTU_OPTION, 0)),
-            spec["network_mtu"],
-        )
+        mtu = network and int(network["Options"].get(container.MTU_OPTION, 0))
+        had_ipv6 = bool(network and network["EnableIPv6"])
+        # Never taken away: a host's address may lapse for a moment, and that must not cost a container.
+        ipv6 = had_ipv6 or (spec["ipv6"] and engine.translates_ipv6())
+        settings = (("network_mtu", mtu, spec["network_mtu"]), ("network_ipv6", had_ipv6, ipv6))
+        new_network = [key for key, before, after in settings if self._differs(key, before, after)]
         observed = asdict(Container.observed(found)) if found else {}
         drift = [key for key, value in asdict(wanted).items() if self._differs(key, observed.get(key), value)]
         if found and (drift or new_network):
-            self._protect_job(drift or ["network_mtu"], allowed=spec["recreate"])
+            self._protect_job(drift or new_network, allowed=spec["recreate"])
         stored = self._state.supervisor.read_bytes() if self._state.supervisor.exists() else None
         new_code = self._differs("supervisor", stored and _digest(stored), _digest(supervisor))
         idle = self._differs("container", found["State"]["Status"] if found else "absent", "running")
@@ -87,10 +89,10 @@ class Node:
             if engine.inspect("image", wanted.image) is None:
                 layer.build(wanted.image)
             if found:
-                self._protect_job(drift or ["network_mtu"], allowed=spec["recreate"])
+                self._protect_job(drift or new_network, allowed=spec["recreate"])
                 container.remove(self._name)
             if new_network:
-                self._replace_network(spec, exists=network is not None)
+                self._replace_network(spec, ipv6=ipv6, exists=network is not None)
             container.start(self._name, wanted)
             image.remove_layers(self._name, keep=wanted.image)
             found = self._own("container")
@@ -184,10 +186,10 @@ class Node:
             folder.mkdir(exist_ok=True)
             folder.chmod(mode)
 
-    def _replace_network(self, spec: NodeSpec, *, exists: bool) -> None:
+    def _replace_network(self, spec: NodeSpec, *, ipv6: bool, exists: bool) -> None:
         if exists:
             run("docker", "network", "rm", self._name)
-        container.create_network(self._name, spec["network_mtu"])
+        container.create_network(self._name, mtu=spec["network_mtu"], ipv6=ipv6)
         for pool in self._own("network")["IPAM"]["Config"]:
             if ip_network(pool["Subnet"]).overlaps(ip_network(spec["subnet"])):
                 run("docker", "network", "rm", self._name)

@@ -24,6 +24,7 @@ class Survey(TypedDict):
     login_user: str | None
     routes: dict[str, str]
     uplink_mtu: int
+    local_addresses: list[str]
     port_is_bound: bool
     firewall: Firewall | None
     gpus: list[Gpu]
@@ -81,6 +82,7 @@ def take(
         login_user=machine.login_user(),
         routes=machine.routes(),
         uplink_mtu=machine.uplink_mtu(),
+        local_addresses=machine.local_addresses(),
         port_is_bound=machine.udp_port_is_bound(port),
         firewall=machine.firewall(port),
         gpus=gpus,

@@ -16,7 +16,8 @@ options:
     description: Where the run stands.
     type: str
     required: true
-    choices: [inventory, hosts, teardown, table, keys, probes, verify, launch, locate, summary, status]
+    choices: [inventory, hosts, teardown, table, keys, probes, verify, launch, locate, summary, status,
+              examination, load, diagnosis]
   goal:
     description: What the run is for, which decides what the steps V(inventory) and V(hosts) check.
     type: str
@@ -31,7 +32,13 @@ EXAMPLES = r"""
 
 RETURN = r"""
 ansible_stats:
-  description: C(wiretrain_plan), C(wiretrain_status) or C(wiretrain_job), published as with C(set_stats).
+  description: >-
+    C(wiretrain_plan), C(wiretrain_status), C(wiretrain_job) or C(wiretrain_doctor), published as with
+    C(set_stats).
   returned: at the end of a playbook
   type: dict
+failure:
+  description: Why the play must fail. A task that failed by itself could publish nothing.
+  returned: after a failed job or a diagnosis with errors
+  type: str
 """

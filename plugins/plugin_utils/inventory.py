@@ -25,6 +25,7 @@ from .planner.problems import Problems
 from .planner.settings import Settings
 
 SSH_ARGUMENTS = ("ssh_args", "ssh_common_args", "ssh_extra_args")
+SSH_PORTS = ("ansible_ssh_port", "ansible_port")
 GROUP_VARIABLES = ("mesh_trainer_group", "mesh_coordinator_group")
 WINDOWS_WORDS = {"winrm", "psrp", "powershell", "cmd"}
 DEFAULT_SOURCE = "/etc/ansible/hosts"
@@ -157,9 +158,9 @@ class Inventory:
             )
             for name in SSH_ARGUMENTS
         }
-        questions = {}
+        questions, routes = {}, {}
         for host, own in raw.items():
-            names = ["mesh_endpoint", "ansible_host", "ansible_ssh_host", *configured]
+            names = ["mesh_endpoint", "ansible_host", "ansible_ssh_host", *SSH_PORTS, *configured]
             given = self._resolve(host, own, [name for name in names if name in own])
             # Also in place of a bad value, which would otherwise be reported again as `none`.
             if (
@@ -171,6 +172,8 @@ class Inventory:
                     target,
                     [given.get(name, default) or "" for name, default in configured.items()],
                 )
+                port = next((given[name] for name in SSH_PORTS if given.get(name)), 22)
+                routes[host] = repr((target.lower(), str(port), questions[host][1]))
         with ThreadPoolExecutor() as pool:
             answers = {
                 host: pool.submit(openssh.destination, *question) for host, question in questions.items()
@@ -186,7 +189,9 @@ class Inventory:
                     "Set ansible_host or mesh_endpoint.",
                 )
                 endpoint = values.Endpoint(host)
-            resolved[host] = replace(settings[host], mesh_endpoint=endpoint)
+            resolved[host] = replace(
+                settings[host], mesh_endpoint=endpoint and endpoint._replace(ssh_route=routes[host])
+            )
         return resolved
 
     def _advice(self) -> str:

@@ -14,7 +14,7 @@ from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
 from .collection import ROOT
 from .planner.settings import PARSERS, Settings
 
-ROLES = ("host", "mesh", "node", "job")
+ROLES = ("host", "mesh", "node", "job", "doctor")
 VERBATIM = ("job_args", "job_setup", "node_registry_password")
 EXPECTED = {
     "bool": "true or false",
@@ -25,7 +25,6 @@ EXPECTED = {
 }
 # Reserved for features to come, with the values that ask for nothing of them.
 NOT_YET: dict[str, tuple[object, ...]] = {
-    "mesh_relay": ("auto", "false"),
     "job_rendezvous": ("c10d",),
     "job_rdzv_conf": ("{}",),
     "job_min_nodes": (),

@@ -67,6 +67,7 @@ class Plan:
                 "public_key": self.keys[name].public,
                 "next_public_key": next_keys[name].public if name in next_keys else None,
                 "uplink_mtu": UPLINK_MTU,
+                "local_addresses": [],
                 "membership": self.table and {"host": name, "table": self.table},
                 "node": {"gpus": int(host.uses_gpus), "recipe": "stand-in"},
                 "job": None,

@@ -58,6 +58,7 @@ def survey(name, **changes):
         login_user="1000:1000",
         routes={},
         uplink_mtu=1500,
+        local_addresses=[],
         port_is_bound=False,
         firewall=None,
         gpus=[],

@@ -1,20 +1,23 @@
-"""The wg0 device: creating it, and keeping its address and MTU."""
+"""The wg0 device: creating it, and keeping its address, MTU and routes."""
 
 from __future__ import annotations
 
 import json
 import shutil
 import subprocess
+from collections.abc import Mapping
 from typing import Any
 
-from . import system
+from . import pulse, system
 from .commands import CommandError
 from .formats import INTERFACE
 from .state import WiretrainError
 from .wgconf import Config
 
+PULSE_SEGMENT_BYTES = 536  # Nothing measures the paths for TCP between pulse addresses.
 
-def ensure(config: Config) -> str:
+
+def ensure(config: Config, *, mtu: int) -> str:
     """Return which WireGuard carries the device: `kernel` or `wireguard-go`."""
     link = _inspect()
     if link is None:
@@ -25,9 +28,30 @@ def ensure(config: Config) -> str:
         system.run("ip", "address", "del", address, "dev", INTERFACE)
     if addresses != {config.address}:
         system.run("ip", "address", "replace", config.address, "dev", INTERFACE)
-    if link["mtu"] != config.mtu or "UP" not in link["flags"]:
-        system.run("ip", "link", "set", INTERFACE, "mtu", str(config.mtu), "up")
+    if link["mtu"] != mtu or "UP" not in link["flags"]:
+        system.run("ip", "link", "set", INTERFACE, "mtu", str(mtu), "up")
     return "kernel" if link["linkinfo"]["info_kind"] == "wireguard" else "wireguard-go"
+
+
+def ensure_routes(config: Config, narrow: Mapping[str, int]) -> None:
+    """`narrow` holds the MTU of each peer whose path cannot carry the device's."""
+    listing = json.loads(system.run("ip", "-json", "route", "show", "dev", INTERFACE))
+    routes = {route["dst"]: route for route in listing if route.get("protocol") != "kernel"}
+    own, lines = pulse.address_of(config.address.partition("/")[0]), []
+    if routes.pop(str(pulse.PULSE_SUBNET), {}).get("prefsrc") != own:
+        # Not on wg0, where Gloo and NCCL might take it for the node's address.
+        lines.append(f"address replace {own}/32 dev lo")
+        lines.append(
+            f"route replace {pulse.PULSE_SUBNET} dev {INTERFACE} src {own} advmss {PULSE_SEGMENT_BYTES}"
+        )
+    lines += [f"route del {address} dev {INTERFACE}" for address in routes.keys() - narrow.keys()]
+    lines += [
+        f"route replace {address} dev {INTERFACE} mtu {mtu}"
+        for address, mtu in narrow.items()
+        if routes.get(address, {}).get("metrics") != [{"mtu": mtu}]
+    ]
+    if lines:
+        system.run("ip", "-batch", "-", stdin="\n".join(lines) + "\n")
 
 
 def _inspect() -> Any:

@@ -7,21 +7,23 @@ from pathlib import Path
 
 from . import protocol, system
 from .formats import INTERFACE
+from .pulse import PULSE_SUBNET
 from .state import WiretrainError
 from .wgconf import Config
 
 
-def rules(config: Config, *, version: int) -> str:
-    subnet = ip_interface(config.address).network
+def rules(config: Config, *, version: int, relays: bool) -> str:
+    subnets = f"{ip_interface(config.address).network},{PULSE_SUBNET}"
     mesh = [
         f"-A INPUT -p tcp --dport {protocol.PORT} --sport {protocol.FIRST_UNPRIVILEGED_PORT}:65535 -j DROP",
         f"-A INPUT -i {INTERFACE} -j ACCEPT",
         "-A INPUT -i lo -j ACCEPT",
-        f"-A INPUT -s {subnet} -j DROP",
+        f"-A INPUT -s {subnets} -j DROP",
+        *([f"-A FORWARD -i {INTERFACE} -o {INTERFACE} -j ACCEPT"] if relays else []),
         f"-A OUTPUT -o {INTERFACE} -j ACCEPT",
         "-A OUTPUT -o lo -j ACCEPT",
-        f"-A OUTPUT -d {subnet} -j DROP",
-        f"-A OUTPUT -s {subnet} -j DROP",
+        f"-A OUTPUT -d {subnets} -j DROP",
+        f"-A OUTPUT -s {subnets} -j DROP",
     ]
     # IPv6 finds its gateway with ICMP where IPv4 has ARP.
     neighbours = [f"-A INPUT -p ipv6-icmp --icmpv6-type {kind} -j ACCEPT" for kind in (135, 136)]
@@ -39,11 +41,11 @@ def rules(config: Config, *, version: int) -> str:
     )
 
 
-def apply(config: Config) -> None:
-    _restore("iptables", rules(config, version=4))
+def apply(config: Config, *, relays: bool) -> None:
+    _restore("iptables", rules(config, version=4, relays=relays))
     addresses = Path("/proc/net/if_inet6")
     if addresses.exists() and any(line.split()[-1] != "lo" for line in addresses.read_text().splitlines()):
-        _restore("ip6tables", rules(config, version=6))
+        _restore("ip6tables", rules(config, version=6, relays=relays))
 
 
 def _restore(tool: str, text: str) -> None:

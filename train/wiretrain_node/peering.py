@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .wgconf import KEEPALIVE_SECONDS, Peer
-
-# A link in use shakes hands every 120 s, and the keepalive keeps every link in use.
-STALE_SECONDS = 120 + KEEPALIVE_SECONDS + 15
+from .wgconf import KEEPALIVE_SECONDS
 
 
 @dataclass(frozen=True)
 class LivePeer:
     endpoint: str | None
-    allowed_ips: str
+    allowed_ips: frozenset[str]
     keepalive: int
     handshake: int  # Unix time; 0 before the first.
     received: int
     sent: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    public_key: str
+    next_key: str | None  # Staged by a rotation.
+    allowed_ips: frozenset[str]
+    endpoint: str | None  # Only for a new entry. A working one keeps the endpoint that it has roamed to.
+    afresh: bool
 
 
 def parse_dump(lines: list[str]) -> dict[str, LivePeer]:
@@ -28,7 +34,7 @@ def parse_dump(lines: list[str]) -> dict[str, LivePeer]:
         key, _, endpoint, allowed, handshake, received, sent, keepalive = line.split("\t")
         peers[key] = LivePeer(
             endpoint=None if endpoint == "(none)" else endpoint,
-            allowed_ips="" if allowed == "(none)" else allowed,
+            allowed_ips=frozenset(allowed.split(",")) - {"(none)"},
             keepalive=0 if keepalive == "off" else int(keepalive),
             handshake=int(handshake),
             received=int(received),
@@ -37,46 +43,32 @@ def parse_dump(lines: list[str]) -> dict[str, LivePeer]:
     return peers
 
 
-def wanted(
-    configured: tuple[Peer, ...], staged: Mapping[str, str], live: Mapping[str, LivePeer]
-) -> list[Peer]:
-    """Add the keys that a rotation has staged (current key -> next key).
+def wanted(chosen: list[Entry], live: Mapping[str, LivePeer]) -> list[Entry]:
+    """Add the keys that a rotation has staged.
 
     A staged entry has no address until it shakes hands. That proves that the peer has switched,
     so the entry then takes the old one's place.
     """
-    peers = []
-    for peer in configured:
-        next_key = staged.get(peer.public_key)
-        if next_key is None:
-            peers.append(peer)
-        elif next_key in live and live[next_key].handshake:
-            peers.append(Peer(next_key, peer.allowed_ips, peer.endpoint))
+    entries = []
+    for entry in chosen:
+        if entry.next_key is None:
+            entries.append(entry)
+        elif entry.next_key in live and live[entry.next_key].handshake:
+            entries.append(replace(entry, public_key=entry.next_key))
         else:
-            # A peer behind NAT is found only where its current key was last heard from.
-            heard_at = live[peer.public_key].endpoint if peer.public_key in live else None
-            peers += [peer, Peer(next_key, "", heard_at or peer.endpoint)]
-    return peers
+            entries += [entry, replace(entry, public_key=entry.next_key, allowed_ips=frozenset())]
+    return entries
 
 
-def changes(peers: list[Peer], live: Mapping[str, LivePeer]) -> list[str]:
-    """Arguments for `wg set` that bring about `peers`, endpoints apart."""
-    arguments = []
-    for peer in peers:
-        now = live.get(peer.public_key)
-        if now is None or (now.allowed_ips, now.keepalive) != (peer.allowed_ips, KEEPALIVE_SECONDS):
-            arguments += ["peer", peer.public_key, "allowed-ips", peer.allowed_ips]
+def changes(entries: list[Entry], live: Mapping[str, LivePeer]) -> list[str]:
+    """Arguments for `wg set` that bring the entries about."""
+    # WireGuard would hold back the next handshake for 5 s, or 15 s in a session. A new entry sends it at once.
+    kept = {entry.public_key for entry in entries if not entry.afresh} & live.keys()
+    arguments = [word for key in live.keys() - kept for word in ("peer", key, "remove")]
+    for entry in entries:
+        now = live[entry.public_key] if entry.public_key in kept else None
+        if now is None or (now.allowed_ips, now.keepalive) != (entry.allowed_ips, KEEPALIVE_SECONDS):
+            arguments += ["peer", entry.public_key, "allowed-ips", ",".join(sorted(entry.allowed_ips))]
+            arguments += ["endpoint", entry.endpoint] if entry.endpoint and now is None else []
             arguments += ["persistent-keepalive", str(KEEPALIVE_SECONDS)]
-    for key in live.keys() - {peer.public_key for peer in peers}:
-        arguments += ["peer", key, "remove"]
     return arguments
-
-
-def to_dial(peers: list[Peer], live: Mapping[str, LivePeer], now: float) -> list[Peer]:
-    """The peers to point at their configured endpoint. A working link keeps the one it has roamed to."""
-    return [
-        peer
-        for peer in peers
-        if peer.endpoint
-        and (peer.public_key not in live or now - live[peer.public_key].handshake > STALE_SECONDS)
-    ]

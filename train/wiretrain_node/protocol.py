@@ -12,8 +12,8 @@ import socket
 import socketserver
 import struct
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,12 @@ SERVE_SECONDS = 30
 
 Message = dict[str, Any]
 Operations = Mapping[str, Callable[[Message], Message]]
+# These get the connection, in place of returning a reply.
+Transfers = Mapping[str, Callable[[Message, socket.socket], None]]
 
 
 def ask(address: str, request: Message, *, timeout: float = 3) -> Message:
-    with _connect(address, timeout) as connection, connection.makefile("rb") as replies:
-        connection.sendall(json.dumps({"version": PROTOCOL, **request}).encode() + b"\n")
+    with call(address, request, timeout=timeout) as connection, connection.makefile("rb") as replies:
         line = replies.readline(MAX_MESSAGE_BYTES)
     if not line.endswith(b"\n"):
         raise ConnectionError("the reply was cut short")
@@ -39,6 +40,13 @@ def ask(address: str, request: Message, *, timeout: float = 3) -> Message:
     if "refused" in reply:
         raise WiretrainError(reply["refused"])
     return reply
+
+
+@contextmanager
+def call(address: str, request: Message, *, timeout: float = 3) -> Iterator[socket.socket]:
+    with _connect(address, timeout) as connection:
+        connection.sendall(json.dumps({"version": PROTOCOL, **request}).encode() + b"\n")
+        yield connection
 
 
 def _connect(address: str, timeout: float) -> socket.socket:
@@ -71,28 +79,32 @@ class _HostServer(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
 
 
-def serve_mesh(operations: Operations) -> None:
-    _start(_MeshServer(("", PORT), _handler(operations)))
+def serve_mesh(operations: Operations, transfers: Transfers) -> None:
+    _start(_MeshServer(("", PORT), _handler(operations, transfers)))
 
 
 def serve_host(path: Path, operations: Operations) -> None:
     path.unlink(missing_ok=True)
-    _start(_HostServer(str(path), _handler(operations)))
+    _start(_HostServer(str(path), _handler(operations, {})))
 
 
 def _start(server: socketserver.BaseServer) -> None:
     threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 3600}, daemon=True).start()
 
 
-def _handler(operations: Operations) -> type[socketserver.StreamRequestHandler]:
+def _handler(operations: Operations, transfers: Transfers) -> type[socketserver.StreamRequestHandler]:
     class Handler(socketserver.StreamRequestHandler):
         timeout = SERVE_SECONDS
 
         def handle(self) -> None:
             with suppress(OSError, ValueError):  # The caller went away.
                 request = json.loads(self.rfile.readline(MAX_MESSAGE_BYTES))
-                if request.get("version") == PROTOCOL and request.get("op") in operations:
-                    reply = operations[request["op"]](request)
+                op = request.get("op") if request.get("version") == PROTOCOL else ""
+                if op in transfers:
+                    transfers[op](request, self.connection)
+                    return
+                if op in operations:
+                    reply = operations[op](request)
                 else:
                     reply = {"refused": "its supervisor is from another release. Run provision.yml."}
                 self.wfile.write(json.dumps(reply).encode() + b"\n")

@@ -43,7 +43,7 @@ class Runner:
         first = self._node["first_rank"]
         self._ranks = {f"rank{rank}": rank for rank in range(first, first + self._node["procs"])}
         self._account = Account.create(order["user"])
-        self._environment = {**self._account.environment(), **order["env"], **secrets}
+        self._environment = {**order["env"], **secrets}
         self._trails: defaultdict[str, Trail] = defaultdict(Trail)
         self._started: set[int] = set()
         self._kill_at: float | None = None
@@ -125,18 +125,7 @@ class Runner:
 
     def _spawn(self, command: list[str], folder: Path = Path("/")) -> subprocess.Popen[bytes]:
         with CHANNELS.output(self._step).open("ab") as output:
-            return subprocess.Popen(
-                command,
-                cwd=folder,
-                env=self._environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                user=self._account.uid,
-                group=self._account.gid,
-                extra_groups=self._account.groups(),
-                start_new_session=True,
-            )
+            return self._account.spawn(command, env=self._environment, output=output, folder=folder)
 
     def _step_ended(self, status: int) -> None:
         self._trails[self._step].end(status, time.monotonic())

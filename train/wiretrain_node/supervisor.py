@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from . import names, probe, protocol, worker
+from .collective import Collective
 from .formats import Order
 from .job import Job
 from .protocol import Message
@@ -34,10 +37,28 @@ class Supervisor:
         worker.adopt_orphans()
         self._tunnel.reconcile()
         self._take_order()
-        _keep(self._tunnel.keep)
-        _keep(self._tunnel.keep_rotating)
-        protocol.serve_mesh({"echo": probe.echo, "accepts": self._accepts, "report": self._report})
-        protocol.serve_host(NODE_STATE.socket, {"status": self._status, "probe": self._probe})
+        for loop in self._tunnel.loops:
+            _keep(loop)
+        protocol.serve_mesh(
+            {
+                "echo": probe.echo,
+                "accepts": self._accepts,
+                "sightings": self._sightings,
+                "report": self._report,
+            },
+            {"drain": probe.drain, "flood": probe.flood},
+        )
+        collective = Collective()
+        protocol.serve_host(
+            NODE_STATE.socket,
+            {
+                "status": self._status,
+                "probe": self._probe,
+                "bandwidth": lambda request: probe.bandwidth(request["address"], seconds=request["seconds"]),
+                "start_collective": collective.start,
+                "finish_collective": collective.finish,
+            },
+        )
         while True:
             self._wake.clear()
             self._publish_names()
@@ -66,6 +87,10 @@ class Supervisor:
     def _accepts(self, request: Message) -> Message:
         return {"accepts": self._tunnel.accepts(request["key"])}
 
+    def _sightings(self, request: Message) -> Message:
+        paths = self._tunnel.pathfinder.paths
+        return {"sightings": paths.sightings_of(request["of"], time.monotonic()) if paths else {}}
+
     def _report(self, request: Message) -> Message:
         return self._job.hear(request) if self._job else {"refused": "it has no launch"}
 
@@ -78,8 +103,14 @@ class Supervisor:
 
     def _probe(self, request: Message) -> Message:
         self._tunnel.reconcile()
-        links = probe.probe_links(request["addresses"], seconds=request["seconds"])
-        return {**self._status({"reconcile": True}), "links": links}
+        addresses, pathfinder = request["addresses"], self._tunnel.pathfinder
+        links = probe.probe_links(addresses, seconds=request["seconds"], bulk=request.get("bulk", True))
+        if paths := pathfinder.paths:
+            now = time.monotonic()
+            direct = [name for name in paths.links if paths.is_direct(name, now)]
+            pathfinder.measure(direct if request.get("measure") else paths.unmeasured(now))
+        shm_bytes = shutil.disk_usage("/dev/shm").free
+        return {**self._status({"reconcile": True}), "links": links, "shm_bytes": shm_bytes}
 
 
 def _keep(loop: Callable[[], None]) -> None:

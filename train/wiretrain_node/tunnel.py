@@ -1,43 +1,45 @@
-"""Keeps the firewall, wg0 and its peers as the host's files describe them."""
+"""Keeps the firewall, wg0, its peers and its routes as the host's files and the chosen paths have them."""
 
 from __future__ import annotations
 
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from . import device, firewall, peering, protocol, system, wgconf
-from .commands import CommandError
+from . import device, firewall, peering, protocol, pulse, system, wgconf
 from .formats import INTERFACE, Membership
+from .pathfinder import Pathfinder
+from .paths import Paths
 from .state import StateDir, WiretrainError, read_document
 
 log = logging.getLogger(__name__)
 
-CHECK_SECONDS = 2.0
+CHECK_SECONDS = 5.0
+SEARCH_CHECK_SECONDS = 1.0
 ROTATION_CHECK_SECONDS = 0.2  # Traffic from a peer that has switched keys is lost until the next check.
-REDIAL_SECONDS = 10.0
 
 
 class Tunnel:
     def __init__(self, state: StateDir) -> None:
         self.membership: Membership | None = None
+        self._news = threading.Event()
+        self.pathfinder = Pathfinder(self._news)
         self._state = state
         self._lock = threading.Lock()
         self._loaded: list[int] = []
         self._config: wgconf.Config | None = None
         self._implementation: str | None = None
         self._error: str | None = None
-        self._peers: list[wgconf.Peer] = []
+        self._pause = CHECK_SECONDS
         self._live: dict[str, peering.LivePeer] = {}
-        self._dialled: dict[wgconf.Peer, float] = {}
+        self._logged: dict[str, str] = {}
 
-    def keep(self) -> None:
-        while True:
-            self.reconcile()
-            rotating = any(not peer.allowed_ips for peer in self._peers)
-            time.sleep(ROTATION_CHECK_SECONDS if rotating else CHECK_SECONDS)
+    @property
+    def loops(self) -> list[Callable[[], None]]:
+        return [self._keep, self._keep_rotating, *self.pathfinder.loops]
 
     def reconcile(self) -> None:
         with self._lock:
@@ -50,7 +52,26 @@ class Tunnel:
             else:
                 self._error = None
 
-    def keep_rotating(self) -> None:
+    def accepts(self, public_key: str) -> bool:
+        return public_key in self._live
+
+    def status(self) -> dict[str, Any]:
+        paths, now, clock = self.pathfinder.paths, time.monotonic(), time.time()
+        return {
+            "implementation": self._implementation,
+            "error": self._error,
+            "ipv6": bool(paths and paths.ipv6),
+            "peers": {name: paths.status(name, now, clock=clock) for name in paths.peers} if paths else {},
+        }
+
+    def _keep(self) -> None:
+        while True:
+            self._news.clear()
+            self.reconcile()
+            time.sleep(0.1)  # News comes in bursts.
+            self._news.wait(self._pause)
+
+    def _keep_rotating(self) -> None:
         """Switch to a staged private key as soon as every peer is ready to hear from it."""
         while True:
             time.sleep(1)
@@ -60,38 +81,24 @@ class Tunnel:
                     log.info("tunnel: switched to the next key")
                     self.reconcile()
 
-    def accepts(self, public_key: str) -> bool:
-        return public_key in self._live
-
-    def status(self) -> dict[str, Any]:
-        members = self.membership["table"]["members"] if self.membership else {}
-        by_address = {peer.allowed_ips: peer for peer in self._live.values()}
-        peers = {
-            host: {
-                "endpoint": peer.endpoint,
-                "handshake_age_s": max(0, int(time.time()) - peer.handshake) if peer.handshake else None,
-                "received_bytes": peer.received,
-                "sent_bytes": peer.sent,
-            }
-            for host, member in members.items()
-            if (peer := by_address.get(f"{member['address']}/32"))
-        }
-        return {"implementation": self._implementation, "error": self._error, "peers": peers}
-
-    def _load(self) -> tuple[wgconf.Config, Membership]:
+    def _load(self) -> tuple[wgconf.Config, Paths]:
         stamps = [path.stat().st_mtime_ns for path in (self._state.config, self._state.members)]
-        if stamps != self._loaded or self._config is None or self.membership is None:
+        paths = self.pathfinder.paths
+        if stamps != self._loaded or self._config is None or paths is None:
             try:
                 config = wgconf.parse(self._state.config.read_text())
             except (KeyError, ValueError) as error:
                 raise WiretrainError(f"wg0.conf is damaged ({error!r}). Run provision.yml.") from error
-            firewall.apply(config)  # First, so that there never is a tunnel without it.
             membership: Membership = read_document(self._state.members)
+            relays = membership["table"]["members"][membership["host"]]["relay"] is not False
+            firewall.apply(config, relays=relays)  # First, so that there never is a tunnel without it.
+            paths = self.pathfinder.adopt(membership)
             self._config, self.membership, self._loaded = config, membership, stamps
-        return self._config, self.membership
+            self._news.set()
+        return self._config, paths
 
-    def _converge(self, config: wgconf.Config, membership: Membership) -> None:
-        self._implementation = device.ensure(config)
+    def _converge(self, config: wgconf.Config, paths: Paths) -> None:
+        self._implementation = device.ensure(config, mtu=paths.device_mtu)
         interface, *lines = system.run("wg", "show", INTERFACE, "dump").splitlines()
         private_key, _, port, _ = interface.split("\t")
         if private_key != self._state.key.read_text().strip():
@@ -99,37 +106,53 @@ class Tunnel:
         if int(port) != config.port:
             system.run("wg", "set", INTERFACE, "listen-port", str(config.port))
 
-        self._live = live = peering.parse_dump(lines)
-        staged = {
-            member["public_key"]: member["next_public_key"]
-            for member in membership["table"]["members"].values()
-            if member["public_key"] and member["next_public_key"]
-        }
-        self._peers = peering.wanted(config.peers, staged, live)
-        # Before the keepalive is set: that starts a handshake, and a failed one is retried only after 5 s.
-        self._dial(peering.to_dial(self._peers, live, time.time()))
-        if arguments := peering.changes(self._peers, live):
+        self._live, now = peering.parse_dump(lines), time.monotonic()
+        routes = {member["address"]: paths.mtu(name, now) for name, member in paths.peers.items()}
+        device.ensure_routes(
+            config, {address: mtu for address, mtu in routes.items() if mtu < paths.device_mtu}
+        )
+        entries = peering.wanted(self._choose(config, paths, now), self._live)
+        if arguments := peering.changes(entries, self._live):
             system.run("wg", "set", INTERFACE, *arguments)
+        self._pause = SEARCH_CHECK_SECONDS if paths.lost(now) else CHECK_SECONDS
+        if any(not entry.allowed_ips for entry in entries):
+            self._pause = ROTATION_CHECK_SECONDS
 
-    def _dial(self, peers: list[wgconf.Peer]) -> None:
-        now = time.monotonic()
-        self._dialled = {peer: at for peer, at in self._dialled.items() if now - at < REDIAL_SECONDS}
-        for peer in peers:
-            if peer in self._dialled and peer.public_key in self._live:
-                continue
-            self._dialled[peer] = now
-            try:  # One at a time, so that a name that does not resolve costs only its own link.
-                system.run("wg", "set", INTERFACE, "peer", peer.public_key, "endpoint", str(peer.endpoint))
-            except CommandError as error:
-                log.warning("tunnel: %s", error)
+    def _choose(self, config: wgconf.Config, paths: Paths, now: float) -> list[peering.Entry]:
+        """An entry for each peer in wg0.conf. A relayed peer's mesh address moves to its relay's."""
+        keys = {peer.allowed_ips: peer.public_key for peer in config.peers}
+        holders = {address: live for live in self._live.values() for address in live.allowed_ips}
+        owned = {name: {f"{pulse.address_of(m['address'])}/32"} for name, m in paths.peers.items()}
+        for name, (address,) in owned.items():
+            paths.observe(name, holders.get(address), now)
+        for name, member in paths.peers.items():
+            relay = paths.relay(name, now)
+            owned[relay or name].add(f"{member['address']}/32")
+            self._log(
+                name, "direct" if paths.is_direct(name, now) else f"through {relay}" if relay else "none"
+            )
+        return [
+            peering.Entry(
+                public_key=key,
+                next_key=member["next_public_key"] if key == member["public_key"] else None,
+                allowed_ips=frozenset(owned[name]),
+                afresh=paths.dial(name, now),
+                endpoint=paths.links[name].target,
+            )
+            for name, member in paths.peers.items()
+            if (key := keys.get(f"{member['address']}/32"))
+        ]
+
+    def _log(self, name: str, path: str) -> None:
+        if self._logged.get(name, "none") != path:
+            log.info("tunnel: path to %s: %s", name, path)
+        self._logged[name] = path
 
     def _peers_accept_next_key(self) -> bool:
-        if self.membership is None:
+        if (paths := self.pathfinder.paths) is None:
             return False
-        host, members = self.membership["host"], self.membership["table"]["members"]
         key = system.run("wg", "pubkey", stdin=self._state.next_key.read_text()).strip()
-        return members[host]["next_public_key"] == key and all(
+        return paths.own["next_public_key"] == key and all(
             protocol.ask(member["address"], {"op": "accepts", "key": key})["accepts"]
-            for name, member in members.items()
-            if name != host and member["public_key"]
+            for member in paths.peers.values()
         )

@@ -6,11 +6,13 @@ import ctypes
 import grp
 import os
 import pwd
+import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from .state import NODE_DATA, NODE_STATE, read_document
 
@@ -48,6 +50,22 @@ class Account:
             "LOGNAME": name,
             "PWD": str(NODE_DATA.current_src),
         }
+
+    def spawn(
+        self, command: list[str], *, env: Mapping[str, str], output: IO[bytes] | int, folder: Path = Path("/")
+    ) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            command,
+            cwd=folder,
+            env={**self.environment(), **env},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            user=self.uid,
+            group=self.gid,
+            extra_groups=self.groups(),
+            start_new_session=True,
+        )
 
     def own(self, folder: Path) -> None:
         """Create the folder, or hand it over after node_user has changed."""

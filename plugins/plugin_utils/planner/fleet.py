@@ -22,7 +22,7 @@ class Host:
     @property
     def endpoint(self) -> Endpoint | None:
         endpoint = self.settings.mesh_endpoint
-        return endpoint and Endpoint(endpoint.host, endpoint.port or self.settings.mesh_port)
+        return endpoint and endpoint._replace(port=endpoint.port or self.settings.mesh_port)
 
     @property
     def uses_gpus(self) -> bool:
@@ -107,6 +107,7 @@ def _check_addresses(fleet: Fleet, problems: Problems) -> None:
 
 def _check_endpoints(fleet: Fleet, problems: Problems) -> None:
     endpoints = {name: host.endpoint for name, host in fleet.hosts.items()}
+    # Hosts that SSH reaches by different ways may share an address: behind one router, or at two sites.
     for endpoint, hosts in shared(endpoints).items():
         problems.add(
             hosts,
@@ -120,8 +121,3 @@ def _check_endpoints(fleet: Fleet, problems: Problems) -> None:
                 f"peers cannot dial {dialled.host}. "
                 "Set mesh_endpoint to an address that they reach, or to none.",
             )
-    if len(hidden := [name for name, endpoint in endpoints.items() if endpoint is None]) > 1:
-        problems.add(
-            hidden,
-            "mesh_endpoint is none on each, so neither can dial the other. Forward a port to all but one.",
-        )

@@ -70,6 +70,15 @@ def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int)
             away, "the job needs it, and it is not available. Bring it back, or take it out of the inventory."
         )
     tables = {name: survey["membership"]["table"] for name, survey in surveys.items() if survey["membership"]}
+    check_nodes(fleet, surveys, problems, code_bytes=code_bytes)
+    problems.raise_any()
+    if link := next(links.pending(list(fleet.hosts), tables), None):
+        problems.add((), f"the link {link} is not set up. Run provision.yml without --limit.")
+    links.check_software(fleet, surveys, problems)
+    problems.raise_any()
+
+
+def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems, *, code_bytes: int) -> None:
     for name, survey in surveys.items():
         node, host = survey["node"], fleet.hosts[name]
         if node is None or survey["supervisor"] is None:
@@ -90,11 +99,6 @@ def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int)
             )
         if not survey["data_dir"]["writable"]:
             problems.add(name, "its data folder cannot be written. Repair its disk, or set node_data_dir.")
-    problems.raise_any()
-    if link := next(links.pending(list(fleet.hosts), tables), None):
-        problems.add((), f"the link {link} is not set up. Run provision.yml without --limit.")
-    links.check_software(fleet, surveys, problems)
-    problems.raise_any()
 
 
 def warnings(fleet: Fleet, surveys: Mapping[str, Survey]) -> list[str]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
-from typing import Any
 
 from ...module_utils.formats import Member, Table, listed
 from ...module_utils.survey import Survey
 from .fleet import Fleet
+from .nodes import wants_ipv6
+from .pairs import Ends, check_keys
 from .problems import Problems, grouped
 
 ALL_PAIRS_UP_TO = 16
@@ -62,6 +63,7 @@ def probes(
 def check(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> None:
     """Judge the surveys that were taken with a probe."""
     offsets: dict[tuple[str, str], float] = {}
+    check_keys(surveys, problems)
     for name, survey in surveys.items():
         status, membership = survey["supervisor"], survey["membership"]
         if status is None or membership is None:
@@ -69,9 +71,10 @@ def check(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> No
         elif status["tunnel"]["error"]:
             problems.add(name, f"the tunnel is down: {status['tunnel']['error']}")
         else:
-            for peer, result in status["links"].items():
+            for peer, result in status.get("links", {}).items():
                 if result["failed"]:
-                    problems.add(name, _diagnose(fleet, name, peer, membership["table"], status))
+                    waited = fleet.hosts[name].settings.mesh_link_timeout
+                    problems.add(name, Ends(surveys).explain(name, peer, result, waited=waited))
                 else:
                     offsets[name, peer] = result["clock_ahead_s"]
     _check_clocks(offsets, problems)
@@ -107,22 +110,16 @@ def check_software(fleet: Fleet, surveys: Mapping[str, Survey], problems: Proble
         )
 
 
-def _diagnose(fleet: Fleet, name: str, peer: str, table: Table, status: Mapping[str, Any]) -> str:
-    result, members = status["links"][peer], table["members"]
-    if result["failed"] == "bulk":
-        return (
-            f"small packets reach {peer}, but a bulk transfer does not, so the path's MTU is too small for "
-            f"{table['mtu']}. Lower mesh_mtu; 1280 fits nearly everywhere."
-        )
-    if status["tunnel"]["peers"].get(peer, {}).get("handshake_age_s") is not None:
-        return f"{peer} no longer answers ({result['error']}). Check its node and its UDP port."
-    dialled = peer if members[peer]["endpoint"] else name
-    endpoint = str(members[dialled]["endpoint"])
-    where = f"with {peer} at {endpoint}" if dialled == peer else f"from {peer}, which dials {endpoint},"
-    return (
-        f"no WireGuard handshake {where} after {fleet.hosts[name].settings.mesh_link_timeout} s. "
-        f"Allow inbound UDP {endpoint.rpartition(':')[2]} on {dialled}, or set mesh_endpoint."
-    )
+def warn_of_ipv6(fleet: Fleet, surveys: Mapping[str, Survey], warnings: Problems) -> None:
+    for name, survey in surveys.items():
+        status, membership = survey["supervisor"], survey["membership"]
+        wanted = membership and wants_ipv6(fleet.hosts[name], survey, membership["table"])
+        if wanted and status and not status["tunnel"]["ipv6"]:
+            warnings.add(
+                name,
+                "its Docker engine gives containers no IPv6, so its node cannot dial IPv6 endpoints. Upgrade to "
+                "Docker 27, or set `experimental` and `ip6tables` in daemon.json, and provision again.",
+            )
 
 
 def _check_clocks(offsets: Mapping[tuple[str, str], float], problems: Problems) -> None:

@@ -6,13 +6,12 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from ipaddress import IPv4Address
 
-from ...module_utils.formats import Member, Table, is_active, listed
+from ...module_utils.formats import WIREGUARD_OVERHEAD, Member, Table, is_active, listed
 from ...module_utils.state import digest_of
 from ...module_utils.survey import Survey
 from .fleet import MAX_HOSTS, Fleet, Host
 from .problems import Problems, shared
 
-WIREGUARD_OVERHEAD = 80  # Over IPv6, the larger case.
 LARGEST_AUTO_MTU = 1420
 
 
@@ -55,6 +54,7 @@ def plan_table(
         revision=stored[0]["revision"] if stored else 0,
         subnet=str(settings.mesh_subnet),
         mtu=settings.mesh_mtu or min([LARGEST_AUTO_MTU, *(mtu - WIREGUARD_OVERHEAD for mtu in uplinks)]),
+        mtu_is_auto=settings.mesh_mtu is None,
         members=members,
         revoked=revoked,
     )
@@ -230,6 +230,9 @@ def _member(host: Host, address: str, old: Member | None, survey: Survey | None,
             public_key=old["public_key"] if old else None,
             next_public_key=None,
             endpoint=str(host.endpoint) if host.endpoint else None,
+            endpoint_is_given=bool(host.endpoint and host.endpoint.ssh_route is None),
+            local_addresses=survey["local_addresses"] if survey else [],
+            relay=host.settings.mesh_relay,
             port=host.settings.mesh_port,
             uplink_mtu=survey["uplink_mtu"] if survey else None,
             hostname=old["hostname"] if old else hostname(host.settings.mesh_name, host.name),

@@ -23,6 +23,15 @@ def chosen_gpus(host: Host, survey: Survey) -> list[Gpu]:
     return survey["gpus"][: host.settings.node_gpus]
 
 
+def wants_ipv6(host: Host, survey: Survey, table: Table) -> bool:
+    """Only where it is called for: Docker then turns on IPv6 forwarding, and some hosts lose their route."""
+    if not any(":" in address for address in survey["local_addresses"]):
+        return False
+    if host.settings.mesh_ipv6 is not None:
+        return host.settings.mesh_ipv6
+    return any(str(member["endpoint"]).startswith("[") for member in table["members"].values())
+
+
 def node_spec(host: Host, survey: Survey, table: Table, *, requirements: str | None) -> NodeSpec:
     settings, gpus = host.settings, chosen_gpus(host, survey)
     devices = [gpu["uuid"] for gpu in gpus] if settings.node_gpu_devices else None
@@ -34,6 +43,7 @@ def node_spec(host: Host, survey: Survey, table: Table, *, requirements: str | N
         subnet=table["subnet"],
         port=settings.mesh_port,
         network_mtu=survey["uplink_mtu"],
+        ipv6=wants_ipv6(host, survey, table),
         gpus=gpus_flag(settings.node_gpus or -1, devices) if gpus else None,
         gpu_minors=[gpu["minor"] for gpu in gpus],
         # In whole GiB: the kernel's count varies a little between boots, which must not look like drift.

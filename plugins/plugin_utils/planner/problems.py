@@ -21,11 +21,11 @@ class Problems:
     def add(self, hosts: str | Iterable[str], message: str) -> None:
         self._hosts[message].extend([hosts] if isinstance(hosts, str) else hosts)
 
+    def items(self) -> list[tuple[list[str], str]]:
+        return [(list(dict.fromkeys(hosts)), text) for text, hosts in self._hosts.items()]
+
     def lines(self) -> list[str]:
-        return [
-            f"{listed(dict.fromkeys(hosts))}: {text}" if hosts else text
-            for text, hosts in self._hosts.items()
-        ]
+        return [f"{listed(hosts)}: {text}" if hosts else text for hosts, text in self.items()]
 
     def raise_any(self) -> None:
         if self._hosts:

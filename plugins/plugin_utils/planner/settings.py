@@ -23,6 +23,8 @@ class Settings:
     mesh_port: int
     mesh_endpoint: Endpoint | None  # None: peers cannot dial this host.
     mesh_mtu: int | None  # None: auto.
+    mesh_relay: bool | None  # None: auto.
+    mesh_ipv6: bool | None  # None: auto.
     mesh_remove: list[str]
     mesh_link_timeout: int
     mesh_batch: str
@@ -67,6 +69,11 @@ class Settings:
     job_results_dir: str
     job_fetch: list[str] | None
 
+    doctor_parameters: int
+    doctor_load: bool
+    doctor_seconds: int
+    doctor_timeout: int
+
 
 _URL = values.matching(r"(https?|file)://\S+", "a URL")
 
@@ -79,6 +86,8 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "mesh_port": values.between(1, 65535),
     "mesh_endpoint": values.endpoint,
     "mesh_mtu": values.word_or("auto", values.between(576, 65455)),
+    "mesh_relay": values.switch,
+    "mesh_ipv6": values.switch,
     "mesh_link_timeout": values.between(1),
     "mesh_batch": values.matching(r"[1-9]\d*%?", "a count or a percentage"),
     "node_image": values.matching(r"\w[\w./:@-]*", "an image's name, such as registry.example/team/torch:2"),
@@ -101,6 +110,9 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "job_join_timeout": values.between(5),
     "job_peer_timeout": values.between(5),
     "job_log_limit": values.size,
+    "doctor_parameters": values.count,
+    "doctor_seconds": values.between(1, 20),
+    "doctor_timeout": values.between(5, 3600),
 }
 
 MESH_WIDE = ("mesh_name", "mesh_subnet", "mesh_mtu", "mesh_remove")

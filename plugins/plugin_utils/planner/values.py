@@ -18,6 +18,11 @@ RESERVED_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(NCCL|GLOO|TP)_SOCKET_IFNAME|PET_.*"
     r"|WIRETRAIN_(HOST|OUTPUT_DIR)"
 )
+SWITCH_WORDS = {
+    "auto": None,
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
 OWN_TORCHRUN_FLAGS = (
     *("nnodes", "nproc-per-node", "node-rank", "master-addr", "master-port", "local-addr", "standalone"),
     *(
@@ -36,6 +41,7 @@ OWN_TORCHRUN_FLAGS = (
 class Endpoint(NamedTuple):
     host: str
     port: int | None = None
+    ssh_route: str | None = None  # How SSH gets there, if the endpoint is only taken from SSH.
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -77,12 +83,28 @@ def word_or(word: str, number: Callable[[str], int]) -> Callable[[str], int | No
     return parse
 
 
+def switch(value: object) -> bool | None:
+    """None stands for `auto`."""
+    word = str(value).lower()
+    if word not in SWITCH_WORDS:
+        raise ValueError(f"is {value!r}, but must be true, false or `auto`")
+    return SWITCH_WORDS[word]
+
+
+def count(value: object) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) *([kmbt]?)", str(value).lower().replace("_", ""))
+    number = round(float(match[1]) * 1000 ** " kmbt".index(match[2] or " ")) if match else 0
+    if number < 1:
+        raise ValueError(f"is {value!r}, but must be a count such as 124M or 1.3B")
+    return number
+
+
 def subnet(text: str) -> IPv4Network:
     try:
         network = IPv4Network(text)
     except ValueError:
         raise ValueError(f"is {text!r}, but must be an IPv4 range such as 10.100.10.0/24") from None
-    if network.is_loopback or network.is_multicast or not 8 <= network.prefixlen <= 30:
+    if network.is_loopback or network.is_multicast or network.is_reserved or not 8 <= network.prefixlen <= 30:
         raise ValueError(f"is {text}, but must be an ordinary range from /8 to /30")
     return network
 
@@ -113,10 +135,10 @@ def endpoint(text: str) -> Endpoint | None:
 
 def size(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(?:i?b)?", text.lower())
-    count = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
-    if count < 1 << 20:
+    number = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if number < 1 << 20:
         raise ValueError(f"is {text!r}, but must be a size of at least 1m, such as 512m or 16g")
-    return count
+    return number
 
 
 def user(text: str) -> str:

@@ -81,10 +81,10 @@ def summarize(run: Run) -> Result:
     events.say("\n".join(lines))
     result = {"publish": {"wiretrain_job": job}}
     if followed and (job is None or job["state"] == "unknown"):
-        return result | {"failed": True, "msg": "No node can say how the job is doing. See status.yml."}
+        return result | {"failure": "No node can say how the job is doing. See status.yml."}
     if job and job["failure"]:
         message = f"The job '{job['name']}' failed. {job['detail']}\n{job['failure']['output']}"
-        return result | {"failed": True, "msg": message.rstrip()}
+        return result | {"failure": message.rstrip()}
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from itertools import islice
 
 from ...module_utils.formats import LISTED_NAMES, Table, listed
@@ -50,19 +51,20 @@ def probes(run: Run) -> Result:
 
 
 def verify(run: Run) -> Result:
-    problems = Problems()
+    problems, warnings = Problems(), Problems()
+    links.warn_of_ipv6(run.fleet, run.available, warnings)
+    events.warn(warnings.lines())
     links.check(run.fleet, run.available, problems)
     problems.raise_any()
     statuses = {name: status for name, survey in run.available.items() if (status := survey["supervisor"])}
-    tested = sum(len(status["links"]) for status in statuses.values())
+    paths = Counter(s["tunnel"]["peers"][peer]["path"] for s in statuses.values() for peer in s["links"])
+    tested = f"{paths.total()} link(s) carry bulk TCP"
+    tested += f" ({', '.join(f'{count} {path}' for path, count in paths.most_common())})" if paths else ""
     kinds = grouped({name: status["tunnel"]["implementation"] for name, status in statuses.items()})
     using = "; ".join(
         f"{kind.replace('kernel', 'kernel WireGuard')} on {listed(hosts)}" for kind, hosts in kinds.items()
     )
-    events.say(
-        f"Mesh {run.fleet.settings.mesh_name}: {len(statuses)} node(s) up, {tested} link(s) carry bulk TCP; "
-        f"{using}."
-    )
+    events.say(f"Mesh {run.fleet.settings.mesh_name}: {len(statuses)} node(s) up, {tested}; {using}.")
     limited = [
         name
         for name, s in run.available.items()

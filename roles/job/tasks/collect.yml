@@ -14,3 +14,10 @@
   wiretrain.fleet.plan:
     step: summary
   run_once: true
+  register: job_outcome
+
+- name: Fail if the job has
+  ansible.builtin.fail:
+    msg: "{{ job_outcome.failure }}"
+  when: job_outcome.failure is defined
+  run_once: true

@@ -25,11 +25,23 @@ argument_specs:
         type: str
         description: >-
           The C(host) or C(host:port) that peers dial, by default the address that SSH connects to.
-          V(none) is for a host that cannot be dialled; it dials the others.
+          V(none) is for a host that cannot be dialled. Either way, peers also try its LAN and punch through NAT.
       mesh_mtu:
         type: str
         default: auto
-        description: A number, or V(auto) for the smallest uplink's MTU less 80, at most 1420.
+        description: A number for all pairs, or V(auto) to measure each pair's path.
+      mesh_relay:
+        type: raw
+        default: auto
+        description: >-
+          Whether this host may forward for pairs with no direct path. It can read what it forwards.
+          V(true) is chosen before V(auto), and V(false) never.
+      mesh_ipv6:
+        type: raw
+        default: auto
+        description: >-
+          Whether the node gets IPv6 where its host has it. V(auto) does so if an endpoint is an IPv6 address;
+          set V(true) for names that have only such addresses.
       mesh_remove:
         type: list
         elements: str

@@ -1,0 +1,64 @@
+"""Have a node run one of the doctor's tests."""
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: probe
+short_description: Have a node test its links, their bandwidth or an all-reduce
+description:
+  - Passes a request from the planner to the node's supervisor, and returns its answer. Changes nothing.
+author: The wiretrain maintainers
+extends_documentation_fragment: wiretrain.fleet.common
+attributes:
+  check_mode: {description: Reads only., support: full}
+  diff_mode: {description: Reads only., support: none}
+options:
+  test:
+    description: V(links) also imports torch in the node, to read its versions and count its GPUs.
+    type: str
+    choices: [links, bandwidth, start_collective, finish_collective]
+    required: true
+  request: {description: "What to test, and for how many C(seconds).", type: dict, required: true}
+"""
+
+EXAMPLES = r"""
+- name: Measure a link
+  wiretrain.fleet.probe: {name: wiretrain, test: bandwidth, request: {address: 10.100.10.2, seconds: 2}}
+"""
+
+RETURN = r"""
+answer: {description: What the supervisor found., returned: success, type: dict}
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils import container, supervisor_client
+from ..module_utils.module import run_module
+from ..module_utils.state import StateDir, WiretrainError, read_document
+
+OPTIONS = {
+    "test": {
+        "type": "str",
+        "choices": ["links", "bandwidth", "start_collective", "finish_collective"],
+        "required": True,
+    },
+    "request": {"type": "dict", "required": True},
+}
+MARGIN_SECONDS = 120
+
+
+def run_test(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
+    test, request = module.params["test"], module.params["request"]
+    op = "probe" if test == "links" else test
+    answer = supervisor_client.ask(state, op, timeout=request["seconds"] + MARGIN_SECONDS, **request)
+    if answer is None:
+        raise WiretrainError("its supervisor does not answer. Run provision.yml.")
+    if test == "links" and (node := read_document(state.node)):
+        answer["software"] = container.versions(state.root.name, node["user"])
+    return {"answer": answer}
+
+
+if __name__ == "__main__":
+    run_module(OPTIONS, run_test)

@@ -1,0 +1,268 @@
+"""What the doctor measures, and what it makes of the results."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, TypedDict
+
+from ...module_utils.formats import WIREGUARD_OVERHEAD, listed
+from ...module_utils.survey import Survey
+from . import launch, links, pairs, ranks
+from .fleet import Fleet
+from .pairs import Ends
+from .problems import Problems
+
+COLLECTIVE_PORT = 29402
+SLOW_SHARE = 0.25  # Of the rate that the better links have.
+LEAST_SHM_BYTES = 256 << 20
+BYTES_A_PARAMETER = 4
+MTU_SLACK = 16
+
+Pair = tuple[str, str]
+Document = dict[str, Any]
+
+LinkReport = TypedDict(
+    "LinkReport",
+    {
+        "from": str,
+        "to": str,
+        "ok": bool,
+        "path": str,
+        "relay": "str | None",
+        "rtt_ms": "float | None",
+        "mbit_s": "float | None",
+        "mtu": "int | None",
+    },
+)
+
+
+@dataclass(frozen=True)
+class Doctor:
+    fleet: Fleet
+    surveys: Mapping[str, Survey]  # Of the hosts that answer, as examined.
+
+    @property
+    def probed(self) -> dict[Pair, Document]:
+        return {
+            (name, peer): result
+            for name, survey in self.surveys.items()
+            for peer, result in (survey["supervisor"] or {}).get("links", {}).items()
+        }
+
+    def rounds(self) -> list[dict[str, Document]]:
+        """For each round, what each host that has a part in it measures."""
+        ends, seconds = Ends(self.surveys), self.fleet.settings.doctor_seconds
+        needs = {pair: self._needs(pair) for pair, result in self.probed.items() if not result["failed"]}
+        return [
+            {
+                a: {"peer": b, "address": ends.member(b, seen_by=a)["address"], "seconds": seconds}
+                for a, b in group
+            }
+            for group in pairs.rounds(needs)
+        ]
+
+    def collective(self) -> dict[str, Document]:
+        """Nothing, where a link or a node is already known to be broken."""
+        nodes = {name: survey["node"] for name, survey in self.surveys.items() if survey["supervisor"]}
+        trainers = [(host, node) for host in self.fleet.trainers if (node := nodes.get(host.name))]
+        if not trainers or any(result["failed"] for result in self.probed.values()):
+            return {}
+        first = trainers[0][0].name
+        seats = [(host, local) for host, node in trainers for local in range(node["gpus"] or 1)]
+        world = {
+            "MASTER_ADDR": Ends(self.surveys).member(first, seen_by=first)["address"],
+            "MASTER_PORT": str(COLLECTIVE_PORT),
+            "WORLD_SIZE": str(len(seats)),
+        }
+        seconds = self.fleet.settings.doctor_timeout
+        requests: dict[str, Document] = {
+            host.name: {"user": node["user"], "seconds": seconds, "workers": []} for host, node in trainers
+        }
+        for rank, (host, local) in enumerate(seats):
+            env = {**ranks.environment(host), **world, "RANK": str(rank), "LOCAL_RANK": str(local)}
+            requests[host.name]["workers"].append(env)
+        return requests
+
+    def diagnose(
+        self, *, rates: Mapping[Pair, float | None], reduced: Mapping[str, list[Document]], errors: Problems
+    ) -> Document:
+        warnings, reports = Problems(), list(self._links(rates))
+        links.check(self.fleet, self.surveys, errors)
+        launch.check_nodes(self.fleet, self.surveys, errors, code_bytes=0)
+        links.warn_of_ipv6(self.fleet, self.surveys, warnings)
+        self._check_relayed(reports, warnings)
+        self._check_mtus(warnings)
+        _check_rates(rates, errors, warnings)
+        _check_collective(reduced, self.fleet.settings.doctor_timeout, errors)
+        nodes = [self._node(name, survey, warnings) for name, survey in self.surveys.items()]
+        problems = [
+            {"severity": severity, "hosts": hosts, "message": f"{listed(hosts)}: {text}" if hosts else text}
+            for severity, found in (("error", errors), ("warning", warnings))
+            for hosts, text in found.items()
+        ]
+        took = [worker.get("seconds") for workers in reduced.values() for worker in workers]
+        return {
+            "ok": not errors.lines(),
+            "links": reports,
+            "nodes": nodes,
+            "all_reduce": {
+                "ok": all(took),
+                "workers": len(took),
+                "seconds": (all(took) and max(took)) or None,
+            }
+            if took
+            else None,
+            "estimate": self._estimate(reports),
+            "problems": problems,
+        }
+
+    def _needs(self, pair: Pair) -> set[str]:
+        """Hosts behind one router share its uplink, and are seen from outside at one address."""
+        ends = Ends(self.surveys)
+        view = ends.view(*pair)
+        relay = view and view["relay"]
+        legs = [(relay, end) for end in pair] if relay else [pair]
+        seen = (ends.view(*way) for leg in legs for way in (leg, leg[::-1]))
+        uplinks = {
+            str(view["endpoint"]).rpartition(":")[0] for view in seen if view and view["path"] != "lan"
+        }
+        return {*pair, *filter(None, [relay]), *uplinks}
+
+    def _links(self, rates: Mapping[Pair, float | None]) -> Iterator[LinkReport]:
+        for pair, result in self.probed.items():
+            for a, b in (pair, pair[::-1]):
+                view = Ends(self.surveys).view(a, b)
+                yield {
+                    "from": a,
+                    "to": b,
+                    "ok": not result["failed"] and bool(rates.get((a, b), True)),
+                    "path": view["path"] if view else "none",
+                    "relay": view["relay"] if view else None,
+                    "rtt_ms": result.get("rtt_ms"),
+                    "mbit_s": rates.get((a, b)),
+                    "mtu": view["mtu"] if view and view["path"] != "none" else None,
+                }
+
+    def _check_relayed(self, reports: list[LinkReport], warnings: Problems) -> None:
+        ends = Ends(self.surveys)
+        relayed = {(link["from"], link["to"]): link["relay"] for link in reports if link["relay"]}
+        cuts = Counter(host for host, _ in relayed)
+        for a, b in (pair for pair in self.probed if pair in relayed):
+            # The remedy goes to the end that has more such pairs.
+            name, peer = (b, a) if cuts[a] > cuts[b] else (a, b)
+            warnings.add(
+                (a, b),
+                f"no direct path, so {relayed[a, b]} relays their traffic and can read it. "
+                f"{ends.remedy(name, peer)}",
+            )
+
+    def _check_mtus(self, warnings: Problems) -> None:
+        ends, narrow = Ends(self.surveys), {}
+        for pair in self.probed:
+            uplinks = [ends.member(host, seen_by=pair[0])["uplink_mtu"] or 0 for host in pair]
+            # Between networks, 1500 bytes is all that anyone expects.
+            expected = (
+                min(min(*uplinks, 1500) - WIREGUARD_OVERHEAD, self.fleet.settings.mesh_mtu or 1500)
+                - MTU_SLACK
+            )
+            for view in filter(None, (ends.view(*pair), ends.view(*pair[::-1]))):
+                if not view["relay"] and view["path_mtu"] and view["path_mtu"] < expected:
+                    narrow[pair] = view["path_mtu"]
+        for hosts, group in _by_common_host(list(narrow), list(self.probed)):
+            warnings.add(
+                hosts,
+                f"an MTU black hole or a narrow link lies on {_paths(hosts)}: only "
+                f"{min(narrow[pair] for pair in group)} bytes fit in the tunnel. mesh_mtu=auto keeps to that. "
+                "To use more, raise the MTU of the routers and VPNs on the way.",
+            )
+
+    def _node(self, name: str, survey: Survey, warnings: Problems) -> Document:
+        status, node = survey["supervisor"] or {}, survey["node"]
+        shm_bytes = status.get("shm_bytes")
+        if shm_bytes is not None and shm_bytes < LEAST_SHM_BYTES and self.fleet.hosts[name].trains:
+            warnings.add(name, f"only {shm_bytes >> 20} MiB of shared memory is free. Raise node_shm_size.")
+        ahead = [
+            result["clock_ahead_s"] * (1 if pair[1] == name else -1)
+            for pair, result in self.probed.items()
+            if name in pair and not result["failed"]
+        ]
+        return {
+            "host": name,
+            "wireguard": status["tunnel"]["implementation"] if status else None,
+            "torch": node and node["torch"],
+            "nccl": node and node["nccl"],
+            "gpus": node and node["visible_gpus"],
+            "shm_free_bytes": shm_bytes,
+            "disk_free_bytes": survey["data_dir"]["free_bytes"],
+            "clock_ahead_s": round(median(ahead), 3) if ahead else None,
+        }
+
+    def _estimate(self, reports: list[LinkReport]) -> Document | None:
+        """A ring all-reduce takes 2(n-1) steps, each of a nth of the gradients, at the slowest link's pace."""
+        names, by_pair = (
+            [host.name for host in self.fleet.trainers],
+            {(r["from"], r["to"]): r for r in reports},
+        )
+        ring = [by_pair.get(pair) for pair in zip(names, names[1:] + names[:1], strict=True)]
+        paces = [(link["mbit_s"], link["rtt_ms"] or 0, link) for link in ring if link and link["mbit_s"]]
+        if len(paces) < len(names):
+            return None
+        parameters = self.fleet.settings.doctor_parameters
+        megabits = parameters * BYTES_A_PARAMETER * 8 / 1e6 / len(names)
+        step, slowest = max(
+            ((megabits / rate + rtt / 2000, link) for rate, rtt, link in paces), key=lambda s: s[0]
+        )
+        return {
+            "parameters": parameters,
+            "seconds": round(2 * (len(names) - 1) * step, 3),
+            "slowest": [slowest["from"], slowest["to"]],
+        }
+
+
+def _check_rates(rates: Mapping[Pair, float | None], errors: Problems, warnings: Problems) -> None:
+    for (a, b), rate in rates.items():
+        if not rate:
+            errors.add(a, f"a transfer to {b} stalled. Run the doctor again, and look for packet loss.")
+    working = {pair: rate for pair, rate in rates.items() if rate}
+    # Not the median: among three hosts, one slow uplink is on most links.
+    usual = sorted(working.values())[len(working) * 3 // 4] if working else 0
+    slow = {pair: rate for pair, rate in working.items() if rate < SLOW_SHARE * usual}
+    for hosts, group in _by_common_host(list(slow), list(working)):
+        warnings.add(
+            hosts,
+            f"slow on {_paths(hosts)}, with {min(slow[pair] for pair in group):g} Mbit/s where others "
+            f"have {usual:g}. DDP keeps the slowest link's pace: look for a rate limit or other traffic.",
+        )
+
+
+def _check_collective(reduced: Mapping[str, list[Document]], deadline: int, errors: Problems) -> None:
+    """A worker that fails makes the others wait for it, so they are named only if none has failed."""
+    bad = [
+        (name, worker) for name, workers in reduced.items() for worker in workers if worker["state"] != "ok"
+    ]
+    for name, worker in [(name, worker) for name, worker in bad if worker["state"] == "failed"] or bad:
+        what = "failed" if worker["state"] == "failed" else f"did not finish in {deadline} s"
+        errors.add(name, f"the all-reduce {what}. Its last words:\n{worker['output']}")
+
+
+def _by_common_host(affected: list[Pair], tested: list[Pair]) -> Iterator[tuple[list[str], list[Pair]]]:
+    """Put a fault down to a host if it shows with each of its several peers, and else to the pair."""
+
+    def peers(host: str, among: list[Pair]) -> set[str]:
+        return {end for pair in among if host in pair for end in pair} - {host}
+
+    left = affected
+    for host in dict.fromkeys(end for pair in affected for end in pair):
+        if len(peers(host, left)) > 1 and peers(host, affected) == peers(host, tested):
+            yield [host], [pair for pair in left if host in pair]
+            left = [pair for pair in left if host not in pair]
+    for ends in dict.fromkeys(map(frozenset, left)):
+        group = [pair for pair in left if set(pair) == ends]
+        yield list(group[0]), group
+
+
+def _paths(hosts: list[str]) -> str:
+    return "the path between them" if len(hosts) > 1 else "all its paths"
