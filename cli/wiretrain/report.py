@@ -12,6 +12,8 @@ from rich import box, filesize
 from rich.table import Column, Table
 from rich.text import Text
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.formats import describe_restart
+
 Document = dict[str, Any]
 
 JOB_STATES = ("starting", "running", "restarting", "succeeded", "failed", "stopped", "unknown")
@@ -58,6 +60,7 @@ def job_line(job: Document | None) -> Text:
         f"Job '{job['name']}': ",
         state,
         f" ({job['detail']})\nLaunch {job['launch']} by {job['started_by']}{origin}",
+        *(f"\n{describe_restart(restart)}" for restart in job["restarts"]),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from typing import TypedDict
 
@@ -97,9 +98,17 @@ class Launch(TypedDict):
     command: list[str]  # Python's arguments.
     setup: str | None
     leader: str
-    nodes: dict[str, Participant]
-    world_size: int
+    nodes: dict[str, Participant]  # All that may take part, seated as if all did.
+    rendezvous: str
+    rdzv_endpoint: str | None  # The user's own etcd or file.
+    rdzv_conf: dict[str, str]
     store_port: int
+    torchrun_args: list[str]
+    min_nodes: int | None  # None: all.
+    max_restarts: int
+    recovery_timeout: int
+    checkpoint_dir: str | None
+    resume_args: list[str]
     timeout: int | None
     join_timeout: int
     peer_timeout: int
@@ -115,7 +124,7 @@ class Order(TypedDict):
     launch: Launch
     host: str
     user: str
-    torchrun: list[str]
+    issued: str  # Differs each time that the launch is handed out.
     env: dict[str, str]
 
 
@@ -126,6 +135,13 @@ class Failure(TypedDict):
     output: str
 
 
+class Restart(TypedDict):
+    attempt: int  # The one that it leads to.
+    at: float
+    cause: str
+    members: list[str]  # That attempt's trainers in rank order, once it has begun.
+
+
 class JobRecord(TypedDict):
     """How far a launch has come, as one node knows it."""
 
@@ -133,12 +149,17 @@ class JobRecord(TypedDict):
     launch: str
     number: int
     identity: str
+    issued: str
     hosts: list[str]
     leader: str
     state: str
     attempt: int
+    nodes: dict[str, Participant]  # Of that attempt.
     detail: str
+    warning: str | None
     failure: Failure | None
+    restarts: list[Restart]
+    restarts_left: int
     started_by: str
     commit: str | None
     started_at: float
@@ -155,6 +176,12 @@ class SourceFile(TypedDict):
 
 def is_active(job: JobRecord | None) -> bool:
     return job is not None and job["state"] not in (*FINAL_STATES, "unknown")
+
+
+def describe_restart(restart: Restart) -> str:
+    at = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(restart["at"]))
+    members = f" on {listed(restart['members'])}" if restart["members"] else ""
+    return f"Restart at {at}, for attempt {restart['attempt']}{members}. Cause: {restart['cause']}"
 
 
 def listed(names: Iterable[str]) -> str:

@@ -39,7 +39,7 @@ def store_blobs(data: DataDir, archive: str, digests: list[str]) -> None:
 def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode: bool) -> bool:
     launch = order["launch"]
     previous: Order | None = read_document(state.order)
-    if previous and previous["launch"]["id"] == launch["id"]:
+    if previous and previous["issued"] == order["issued"]:
         return False
     if check_mode:
         return True
@@ -48,7 +48,15 @@ def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode:
     )
     if status is None:
         raise WiretrainError("its node is not running. Run provision.yml.")
-    if is_active(job := status["job"]):
+    job = status["job"]
+    if previous and previous["launch"]["id"] == launch["id"]:
+        if is_active(job):  # Only its list of nodes changes, and that only grows.
+            previous["launch"]["nodes"].update(launch["nodes"])
+            write_document(state.order, {**previous, "issued": order["issued"]})
+            return True
+        if order["host"] == launch["leader"]:
+            raise WiretrainError(f"the job '{job['name']}' has meanwhile ended. Run again.")
+    elif is_active(job):
         raise WiretrainError(
             f"{job['started_by']} has meanwhile launched the job '{job['name']}'. Run again to attach to it."
         )
@@ -56,7 +64,7 @@ def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode:
     write_document(state.secrets, {"secrets": secrets})
     write_document(state.order, order)
     if not supervisor_client.wait_for(
-        state, lambda status: _has_taken(status, order), seconds=ACCEPT_SECONDS
+        state, lambda status: (status["job"] or {}).get("issued") == order["issued"], seconds=ACCEPT_SECONDS
     ):
         state.secrets.unlink(missing_ok=True)
         raise WiretrainError(
@@ -71,12 +79,13 @@ def stop(state: StateDir, reason: str, *, check_mode: bool) -> bool:
     status = supervisor_client.ask(state)
     if order is None or (status is not None and _has_ended(status, order)):
         return False
+    if not check_mode:
+        write_document(state.stop, {"launch": order["launch"]["id"], "reason": reason})
     if status is None:  # No process of the job can be left, but its secrets can.
         if not check_mode:
             state.secrets.unlink(missing_ok=True)
         return False
     if not check_mode:
-        write_document(state.stop, {"launch": order["launch"]["id"], "reason": reason})
         seconds = order["launch"]["stop_grace"] + STOP_MARGIN_SECONDS
         if not supervisor_client.wait_for(state, lambda status: _has_ended(status, order), seconds=seconds):
             raise WiretrainError(

@@ -81,6 +81,9 @@ class DataDir:
     def logs(self, job: str) -> Path:
         return self.jobs / job / "logs"
 
+    def snapshots(self, job: str) -> Path:
+        return self.jobs / job / "snapshots"
+
     def last(self, job: str) -> Path:
         return self.jobs / job / "last.json"
 

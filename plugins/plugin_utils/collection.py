@@ -9,12 +9,16 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "train" / "examples"
 SUPERVISOR = ROOT / "train" / "wiretrain_node"
+HELPERS = ROOT / "train" / "wiretrain_torch"
 
 
 def supervisor_archive() -> bytes:
     """One file, so that an update is atomic; the same bytes for the same code on any controller."""
     sources = {
         f"{SUPERVISOR.name}/{path.name}": path.read_bytes() for path in sorted(SUPERVISOR.glob("*.py"))
+    }
+    sources |= {
+        f"helpers/{HELPERS.name}/{path.name}": path.read_bytes() for path in sorted(HELPERS.glob("*.py"))
     }
     sources["__main__.py"] = b"from wiretrain_node.main import main\n\nmain()\n"
     buffer = io.BytesIO()

@@ -15,7 +15,7 @@ from .collection import ROOT
 from .planner.settings import PARSERS, Settings
 
 ROLES = ("host", "mesh", "node", "job", "doctor")
-VERBATIM = ("job_args", "job_setup", "node_registry_password")
+VERBATIM = ("job_args", "job_resume_args", "job_setup", "node_registry_password")
 EXPECTED = {
     "bool": "true or false",
     "int": "a whole number",
@@ -24,15 +24,7 @@ EXPECTED = {
     "str": "text",
 }
 # Reserved for features to come, with the values that ask for nothing of them.
-NOT_YET: dict[str, tuple[object, ...]] = {
-    "job_rendezvous": ("c10d",),
-    "job_rdzv_conf": ("{}",),
-    "job_min_nodes": (),
-    "job_max_restarts": ("0",),
-    "job_checkpoint_dir": (),
-    "job_resume_args": (),
-    "job_compression": ("none",),
-}
+NOT_YET = {"job_compression": ("none",)}
 
 
 @cache

@@ -60,3 +60,28 @@ def reaches(fleet, host, address, *, port=599, user="0", source_port=700):
         f"s.bind(('', {source_port})); s.connect(('{address}', {port}))"
     )
     return fleet.node(host, f'python3 -c "{connect}"', user=user, check=False).returncode == 0
+
+
+def link(fleet, host, peer):
+    status = fleet.ask(host)
+    return status["tunnel"]["peers"].get(peer, {}) if status else {}
+
+
+def assert_path(fleet, a, b, path, relay=None):
+    """Both ends come to agree on the path, and it carries bulk TCP."""
+
+    def views():
+        return [(view.get("path"), view.get("relay")) for view in (link(fleet, a, b), link(fleet, b, a))]
+
+    try:
+        wait_for(lambda: views() == [(path, relay)] * 2, f"a {path} path between {a} and {b}", 60)
+    except AssertionError as error:
+        raise AssertionError(f"{error}: {link(fleet, a, b)} and {link(fleet, b, a)}") from None
+    answer = fleet.ask(a, "probe", addresses={b: fleet.members(a)[b]["address"]}, seconds=20)
+    assert answer["links"][b]["failed"] is None, answer
+
+
+def dropping(host, match=""):
+    """Drop the mesh's packets that arrive at a host, before Docker's rules see them."""
+    rule = f"PREROUTING -i {host.uplink} -p udp ! --sport 53 {match} -j DROP"
+    return host.changed(f"iptables -t raw -I {rule}", f"iptables -t raw -D {rule}")

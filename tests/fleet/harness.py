@@ -27,6 +27,17 @@ def wait_for(condition, what, seconds=90):
     return result
 
 
+def holds_for(condition, what, seconds):
+    """For what must not happen while time passes."""
+    end = time.monotonic() + seconds
+
+    def lasted():
+        assert condition(), f"{what} did not hold for {seconds} s"
+        return time.monotonic() > end
+
+    wait_for(lasted, what, seconds + 60)
+
+
 @dataclass
 class Outcome:
     status: int
@@ -66,12 +77,13 @@ class Fleet:
         self.ssh_user = re.search("ansible_user=(.*)", lab.inventory.read_text())[1]
         self._files = 0
 
-    def use(self, *hosts, extra=""):
+    def use(self, *hosts, extra="", net=None):
         """Write an inventory of some hosts. Each is a lab host's name, which variables may follow."""
         lines = []
         for host in hosts:
             name, _, variables = host.partition(" ")
-            lines.append(f"{name} ansible_host={self.lab.host(name).address} {variables}")
+            ssh = net.ssh_variables(name) if net else f"ansible_host={self.lab.host(name).address}"
+            lines.append(f"{name} {ssh} {variables}")
         shared = self.lab.inventory.read_text().partition("[all:vars]")[2]
         self.inventory = self.folder / "inventory"
         self.inventory.write_text("\n".join(["[gpus]", *lines, extra, "[all:vars]" + shared]))
@@ -139,6 +151,25 @@ class Fleet:
         """Run a shell command in a host's container."""
         return self.lab.host(host).run(
             f"docker exec -u {user} {mesh} sh -c {shlex.quote(command)}", check=check
+        )
+
+    def ask(self, host, op="status", **request):
+        """What a node's supervisor answers, or None."""
+        client = (
+            "import socket, sys; s = socket.socket(socket.AF_UNIX);"
+            f"s.connect('{STATE}/control/supervisor.sock'); s.sendall(sys.stdin.buffer.read());"
+            "print(s.makefile().readline())"
+        )
+        line = json.dumps({"version": 1, "op": op, **request}) + "\n"
+        answer = self.lab.host(host).run(f'python3 -S -c "{client}"', input=line, check=False).stdout
+        return json.loads(answer.strip() or "null")
+
+    def log(self, host, job="default"):
+        """The latest launch's log, as it lies on the host."""
+        return (
+            self.lab.host(host)
+            .run(f'cat "$(ls -d {STATE}/data/jobs/{job}/logs/* | tail -1)"/output-*.log', check=False)
+            .stdout
         )
 
     def inspect(self, host, mesh="wiretrain"):

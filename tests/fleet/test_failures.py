@@ -2,7 +2,7 @@
 
 import json
 
-from .checks import assert_job_advances, steady
+from .checks import assert_job_advances, dropping, steady
 
 CRASH = """
     import torch, torch.distributed as dist
@@ -18,10 +18,16 @@ CRASH = """
 """
 
 
-def test_the_first_failing_rank_is_named_with_its_traceback(mesh):
+def test_a_bug_uses_up_the_restarts_and_its_rank_is_named_with_the_traceback(mesh):
     outcome = mesh.play(
-        "train", job_name="crash", job_src=mesh.code(crash=CRASH), job_script="crash.py", ok=False
+        "train",
+        job_name="crash",
+        job_src=mesh.code(crash=CRASH),
+        job_script="crash.py",
+        job_max_restarts=1,
+        ok=False,
     )
+    assert (mesh.job()["attempt"], mesh.job()["restarts_left"]) == (2, 0)
     error = outcome.stdout.partition("Sum up")[2]
     assert "node3: rank 2 exited with status 1" in error
     assert "in load_batch" in error
@@ -60,12 +66,8 @@ def test_a_blocked_port_and_a_narrow_path_are_named(fleet):
     host = fleet.lab.host("node2")
 
     def provision_with(match):
-        rule = f"PREROUTING -p udp -s {fleet.lab.host('node1').address} {match} -j DROP"
-        host.run(f"iptables -t raw -I {rule}")
-        try:
-            return fleet.play("provision", mesh_link_timeout=8, ok=False).stdout
-        finally:
-            host.run(f"iptables -t raw -D {rule}")
+        with dropping(host, match):
+            return fleet.play("provision", mesh_link_timeout=8, mesh_mtu=1420, ok=False).stdout
 
     blocked = provision_with("")
     assert f"node1: no WireGuard handshake with node2 at {host.address}:51820" in blocked

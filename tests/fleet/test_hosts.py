@@ -146,12 +146,16 @@ def test_unfit_hosts_are_all_named_before_anything_changes(lab, fleet, disposabl
     crowded.run("docker network create --subnet=10.100.0.0/16 other")
     hosts.install_driver(outdated, "535.104.05")
     outdated.run("ip route add 10.100.10.128/25 dev eth0")
-    outdated.run("start-stop-daemon --start --background --exec /usr/sbin/dnsmasq -- -C /dev/null -R -p 51820")
+    outdated.run(
+        "start-stop-daemon --start --background --exec /usr/sbin/dnsmasq -- -C /dev/null -R -p 51820"
+    )
     hosts.install_driver(rental)
     hosts.become_rental(rental)
     foreign = {
         "mac": hosts.add_macos(outdated),
-        "powershell": hosts.add_windows(outdated, "powershell", "The term '/bin/sh' is not recognized as the name"),
+        "powershell": hosts.add_windows(
+            outdated, "powershell", "The term '/bin/sh' is not recognized as the name"
+        ),
         "cmd": hosts.add_windows(outdated, "cmd", "The system cannot find the path specified."),
     }
     aliases = [

@@ -1,4 +1,4 @@
-"""The images that users bring, the ways that they reach a host, and what is layered on and mounted in them."""
+"""The images that users bring, how they reach a host, and what is layered on and mounted in them."""
 
 import base64
 import json
@@ -51,7 +51,9 @@ def publish_wheel(lab, folder):
     wheel = folder / "greeting-1-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         archive.writestr("greeting.py", "TEXT = 'hello'")
-        archive.writestr("greeting-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n")
+        archive.writestr(
+            "greeting-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n"
+        )
         archive.writestr("greeting-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         archive.writestr("greeting-1.dist-info/RECORD", "")
     return lab.services.publish(wheel, f"wheels/{wheel.name}").removesuffix(wheel.name)
@@ -73,23 +75,35 @@ def test_a_conda_image_trains_with_the_users_packages_and_folders(lab, fleet):
         "cd /srv/custom && mkdir disk locked scratch"
         " && mount -t tmpfs -o size=1g tmpfs disk && mount -t tmpfs -o size=1m tmpfs scratch"
     )
-    requirements = f"--no-index\n--trusted-host {lab.services.fqdn}\n-f {publish_wheel(lab, fleet.folder)}\ngreeting\n"
+    requirements = (
+        f"--no-index\n--trusted-host {lab.services.fqdn}\n-f {publish_wheel(lab, fleet.folder)}\ngreeting\n"
+    )
     (fleet.folder / "requirements.txt").write_text(requirements, encoding="utf-8-sig", newline="\r\n")
     fleet.use("node1")
     variables = {
         "node_image": "custom:conda",
         "node_packages": ["jq"],
         "node_requirements": "requirements.txt",
-        "node_volumes": ["/srv/custom/data:/data:ro", "/srv/custom/locked:/locked", "/srv/custom/scratch:/scratch"],
+        "node_volumes": [
+            "/srv/custom/data:/data:ro",
+            "/srv/custom/locked:/locked",
+            "/srv/custom/scratch:/scratch",
+        ],
         "node_user": "1234:4321",
         "node_data_dir": "/srv/custom/disk",
         "job_src": fleet.code(train=SCRIPT),
         "job_script": "train.py",
     }
 
-    before_launch = fleet.play("site", **variables).text.partition("Launching")[0]
+    before_launch = fleet.play("site", **variables).stderr
     report = json.loads(fleet.result("node1", "output/report.json").read_text())
-    assert report == {"learnt": True, "python": "/opt/conda", "user": [1234, 4321], "wheel": "hello", "jq": "7"}
+    assert report == {
+        "learnt": True,
+        "python": "/opt/conda",
+        "user": [1234, 4321],
+        "wheel": "hello",
+        "jq": "7",
+    }
     assert host.run("stat --format=%u:%g /srv/custom/scratch/note").stdout == "1234:4321\n"
     assert host.run("find /srv/custom/disk -name report.json").stdout
     assert "node1: the workers cannot write to /locked" in before_launch
@@ -160,7 +174,10 @@ def test_an_image_comes_from_a_private_registry_or_from_the_controller(lab, flee
     assert "2 node(s) up" in first.text
     assert "/image-" in first.text
     sealed = json.dumps({"username": user, "password": password})
-    secrets = [password, *(base64.b64encode(text.encode()).decode() for text in (f"{user}:{password}", sealed))]
+    secrets = [
+        password,
+        *(base64.b64encode(text.encode()).decode() for text in (f"{user}:{password}", sealed)),
+    ]
     assert [secret for secret in secrets if secret in first.text] == []
     search = "grep -rlsFf - /etc /home /root /run /tmp /var/lib/wiretrain /var/log /var/tmp -D skip"
     assert lab.host("node1").run(search, input="\n".join(secrets), check=False).stdout == ""

@@ -5,6 +5,7 @@ from subprocess import check_output
 
 import pytest
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils import world
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import fleet, launch, members, ranks
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.problems import Problems
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.variables import settings_from
@@ -56,7 +57,7 @@ class Plan:
         return table
 
     def torchrun_arguments(self, name):
-        return ranks.torchrun_arguments(self.launch, self.fleet.hosts[name], nnodes=len(self.fleet.trainers))
+        return world.torchrun_arguments(self.launch, self.launch["nodes"], name, attempt=1)
 
     def environment(self, name):
         return ranks.environment(self.fleet.hosts[name])

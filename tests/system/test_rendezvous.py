@@ -46,7 +46,7 @@ def meet(plan, arguments, folder):
     with Node(plan.hostnames[0]) as node:
         for address in addresses_of(plan):
             node.run("ip", "address", "add", address, "dev", "lo")
-        names.publish(plan.table, plan.launch, Path(node.hosts_file))
+        names.publish(plan.table, plan.launch["nodes"], Path(node.hosts_file))
         node.run(sys.executable, MEET, given, learnt)
     worlds = json.loads(learnt.read_text())
     return [worlds[name] for name in HOSTS]

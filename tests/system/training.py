@@ -15,7 +15,7 @@ GPT_STEPS = 20
 def train(rig, *command, device, backend):
     """Run a script that reports as the examples do. Return what rank 0 printed."""
     for node in rig.nodes.values():
-        names.publish(rig.plan.table, rig.plan.launch, Path(node.hosts_file))
+        names.publish(rig.plan.table, rig.plan.launch["nodes"], Path(node.hosts_file))
     processes = [rig.torchrun(name, command) for name in rig.nodes]
     try:
         assert [process.wait() for process in processes] == [0, 0]

@@ -20,7 +20,13 @@ def gpus(driver="580.65.06"):
 
 
 def engine(**changes):
-    return {"installed": True, "error": None, "containers": [], "port_holder": None, "misses_hook": False} | changes
+    return {
+        "installed": True,
+        "error": None,
+        "containers": [],
+        "port_holder": None,
+        "misses_hook": False,
+    } | changes
 
 
 def survey(**changes):
@@ -58,7 +64,16 @@ BARE = survey(has_wg=False, has_gpu_hook=False, lacks_gpu_unit=True, engine=NO_D
     ("found", "steps"),
     [
         (survey(), []),
-        (BARE, ["install wireguard-tools", TOOLKIT, "install Docker", "create GPU devices at boot", "start Docker"]),
+        (
+            BARE,
+            [
+                "install wireguard-tools",
+                TOOLKIT,
+                "install Docker",
+                "create GPU devices at boot",
+                "start Docker",
+            ],
+        ),
         (survey(has_gpu_hook=False), [TOOLKIT, "restart Docker"]),
         (survey(has_gpu_hook=False, engine=engine(error="stopped")), [TOOLKIT, "start Docker"]),
         # An earlier run was cut off between the toolkit and the restart.

@@ -7,12 +7,14 @@ import threading
 import time
 from contextlib import suppress
 
-from . import journal, protocol
-from .formats import FINAL_STATES, JobRecord, Order
-from .leader import Leader, Report, Suspect, Verdict, blame, first_verdict
+from . import journal, names, protocol, world
+from .formats import FINAL_STATES, JobRecord, Order, describe_restart
+from .leader import ADVICE, Leader
 from .protocol import Message
+from .reports import IDLE_PHASES, SHORT_GRACE_SECONDS, Report, Suspect, Verdict, blame, describe, verdict_of
 from .runner import Runner
-from .state import NODE_DATA, NODE_STATE, WiretrainError, read_document, write_document
+from .state import NODE_DATA, NODE_STATE, WiretrainError, digest_of, read_document, write_document
+from .tunnel import Tunnel
 
 log = logging.getLogger(__name__)
 
@@ -21,42 +23,34 @@ REPORT_SECONDS = 1.0
 
 
 class Job:
-    def __init__(self, order: Order, stored: JobRecord | None) -> None:
+    def __init__(self, order: Order, stored: JobRecord | None, tunnel: Tunnel) -> None:
         """`stored` is this launch's record, if an earlier supervisor has begun it."""
+        self.order, self._host, self._tunnel = order, order["host"], tunnel
         self.launch = launch = order["launch"]
-        self._order, self._host = order, order["host"]
-        self._resumed = stored is not None
+        self.record = stored or _first_record(order)
         self._logs = NODE_DATA.logs(launch["name"]) / launch["id"]
-        self._lock = threading.Lock()
-        self._news = threading.Event()
-        self._heard_at: float | None = None
-        self._began = time.monotonic()
-        self._leader = Leader(launch, self._began) if launch["leader"] == self._host else None
-        self._verdict = first_verdict()
+        self._lock, self._news = threading.Lock(), threading.Event()
+        self._born, self._order_stamp = time.monotonic(), 0
+        self._leased_at: float | None = None
+        self._leader = None
+        if launch["leader"] == self._host:
+            self._leader = Leader(launch, self.record, self._born, clock=time.time())
+        self._heard = verdict_of(self.record)
+        self._announced = self._heard, digest_of(self._heard)
+        self._stored = stored
         self._report = Report(
             host=self._host,
             launch=launch["id"],
+            attempt=self.record["attempt"],
             phase="preparing",
             at_store=False,
             stop=None,
-            suspect=None,
+            suspect=self._suspect("the node was restarted while the job ran")
+            if self.record["attempt"]
+            else None,
+            unreached=[],
+            cut=[],
             clock=0,
-        )
-        self.record = stored or JobRecord(
-            name=launch["name"],
-            launch=launch["id"],
-            number=launch["number"],
-            identity=launch["identity"],
-            hosts=sorted(launch["nodes"], key=lambda host: launch["nodes"][host]["first_rank"]),
-            leader=launch["leader"],
-            state="starting",
-            attempt=0,
-            detail="",
-            failure=None,
-            started_by=launch["started_by"],
-            commit=launch["commit"],
-            started_at=time.time(),
-            ended_at=None,
         )
 
     @property
@@ -67,126 +61,206 @@ class Job:
         """Answer a follower. The verdict stays available after the end, until the next launch."""
         if self._leader is None or request["report"]["launch"] != self.launch["id"]:
             return {"refused": "it does not lead this launch"}
-        if self.ended:
-            record = self.record
-            verdict = Verdict(
-                state=record["state"],
-                attempt=record["attempt"],
-                ending=True,
-                detail=record["detail"],
-                failure=record["failure"],
-            )
-            return {"verdict": verdict}
         with self._lock:
             self._leader.hear(request["report"], time.monotonic())
-            return {"verdict": self._leader.verdict}
+            verdict, digest = self._announced
+        return {"verdict": None if request["has"] == digest else verdict, "digest": digest}
 
     def run(self) -> None:
         """Return when the launch has ended and none of its processes is left here."""
         if self._leader is None:
             threading.Thread(target=self._keep_reporting, daemon=True).start()
-        if self._resumed:
-            self._give_up("the node was restarted while the job ran")
-        else:
-            try:
-                self._work()
-            except (OSError, WiretrainError) as error:
-                log.exception("job: cannot run launch %s", self.launch["id"])
-                self._give_up(f"cannot run the job: {error}")
-        while self._consult()["state"] not in FINAL_STATES:
+        try:
+            self._work()
+        except (OSError, WiretrainError) as error:
+            log.exception("job: cannot run launch %s", self.launch["id"])
+            self._update(
+                {**self._report, "phase": "unfit", "suspect": self._suspect(f"cannot run the job: {error}")}
+            )
+        while (verdict := self._consult())["state"] not in FINAL_STATES:
             time.sleep(TICK_SECONDS)
-        self._store(self._verdict)
+        self._store(verdict)
 
     def _work(self) -> None:
-        self._store(self._verdict)  # First, so that a crash cannot make the launch run twice.
+        if self._consult()["ending"] or self._report["stop"]:
+            self._update({**self._report, "phase": "ready"})
+            return
         journal.prune(NODE_DATA, limit=self.launch["log_limit"])
         self._logs.mkdir(parents=True, exist_ok=True)
         write_document(self._logs / "launch.json", self.launch, mode=0o644)
         secrets = read_document(NODE_STATE.secrets)["secrets"]
         output = journal.Journal(self._logs, limit=self.launch["log_limit"], secrets=secrets.values())
-        runner = Runner(self._order, secrets, output)
-        while runner.phase != "done":
-            verdict = self._consult()
-            stop = verdict["ending"] or self._report["stop"] is not None
-            runner.advance(go=verdict["attempt"] > 0, stop=stop, wait=TICK_SECONDS)
-            at_store = runner.phase == "joining" and runner.at_store()
-            self._update(
-                {**self._report, "phase": runner.phase, "suspect": runner.suspect(), "at_store": at_store}
-            )
+        with Runner(self.order, secrets, output, prepared=self._logs / ".prepared") as runner:
+            while True:
+                verdict = self._consult()
+                self._steer(runner, verdict, output)
+                runner.advance(wait=TICK_SECONDS)
+                self.record = {**self.record, "warning": runner.warning or self.record["warning"]}
+                at_store = runner.phase == "joining" and runner.at_store()
+                suspect = self._report["suspect"] if runner.attempt is None else None
+                self._update(
+                    {
+                        **self._report,
+                        "phase": runner.phase,
+                        "at_store": at_store,
+                        "suspect": runner.suspect() or suspect,
+                    }
+                )
+                if runner.phase in IDLE_PHASES and (verdict["ending"] or self._report["stop"]):
+                    return
 
-    def _give_up(self, message: str) -> None:
-        suspect = Suspect(failure=blame(self._host, message), doubt=0, at=time.monotonic())
-        self._update({**self._report, "phase": "done", "suspect": suspect})
+    def _steer(self, runner: Runner, verdict: Verdict, output: journal.Journal) -> None:
+        attempt, nodes = verdict["attempt"], verdict["nodes"]
+        if self._lease_is_over():
+            runner.stop(
+                SHORT_GRACE_SECONDS, why=self._suspect(f"lost the leader for {self.launch['peer_timeout']} s")
+            )
+        if verdict["ending"] or self._report["stop"]:
+            runner.stop(self.launch["stop_grace"], preparation=True)
+        elif verdict["grace"] is not None:
+            runner.stop(verdict["grace"])
+        elif attempt > self._report["attempt"]:
+            runner.stop(SHORT_GRACE_SECONDS)  # A node that was cut off may have missed the halt.
+            if self._host in nodes and runner.phase in ("ready", "finished") and not self._lease_is_over():
+                output.write("wiretrain", list(map(describe_restart, verdict["restarts"][-1:])))
+                if self._tunnel.membership:
+                    names.publish(self._tunnel.membership["table"], nodes)
+                runner.begin(attempt, nodes)
+                self._update({**self._report, "attempt": attempt, "phase": runner.phase, "suspect": None})
+
+    def _suspect(self, message: str) -> Suspect:
+        return Suspect(failure=blame(self._host, message), doubt=0, at=time.monotonic())
 
     def _update(self, report: Report) -> None:
         if report != self._report:
             self._report = report
             self._news.set()
 
+    def _full_report(self, now: float) -> Report:
+        report: Report = {**self._report, "clock": now}
+        if paths := self._tunnel.pathfinder.paths:
+            report["unreached"] = paths.out_of_reach(now, seconds=0)
+            report["cut"] = paths.out_of_reach(now, seconds=self.launch["peer_timeout"])
+        return report
+
     def _consult(self) -> Verdict:
         now = time.monotonic()
+        self._read_orders()
+        if self._leader is None:
+            verdict = self._without_leader(now) if self._lease_is_over() or self._report["stop"] else None
+            verdict = verdict or self._heard
+        else:
+            with self._lock:
+                self._leader.hear(self._full_report(now), now)
+                verdict = self._leader.decide(now)
+        if verdict["state"] not in FINAL_STATES:
+            self._store(verdict)
+        return verdict
+
+    def _read_orders(self) -> None:
         if self._report["stop"] is None:
             stop = read_document(NODE_STATE.stop)
             if stop and stop["launch"] == self.launch["id"]:
                 self._update({**self._report, "stop": stop["reason"]})
-        if self._leader is not None:
-            with self._lock:
-                self._leader.hear({**self._report, "clock": now}, now)
-                self._verdict = self._leader.decide(now)
-        elif self._verdict["state"] not in FINAL_STATES:
-            self._check_lease(now)
-        if self._verdict["state"] not in FINAL_STATES:
-            self._store(self._verdict)
-        return self._verdict
+        if (stamp := NODE_STATE.order.stat().st_mtime_ns) != self._order_stamp:  # Hosts were added.
+            order: Order = read_document(NODE_STATE.order)
+            self._order_stamp, self.launch["nodes"] = stamp, order["launch"]["nodes"]
+            self.order["issued"] = order["issued"]
 
-    def _check_lease(self, now: float) -> None:
-        """Without its leader a node ends the launch by itself; it never trains on alone."""
-        silence = now - (self._heard_at or self._began)
-        limit = self.launch["join_timeout" if self._heard_at is None else "peer_timeout"]
-        if self._report["stop"] is not None and silence > 5 * REPORT_SECONDS:
-            self._verdict = {
-                **self._verdict,
-                "state": "stopped",
-                "ending": True,
-                "detail": self._report["stop"],
-            }
-        elif silence > limit:
-            what = "never joined: not heard from in" if self._heard_at is None else "silent for"
-            failure = blame(self.launch["leader"], f"{what} {limit} s. Check the host and its network.")
-            detail = f"{failure['host']}: {failure['message']}"
-            self._verdict = {
-                **self._verdict,
-                "state": "failed",
-                "ending": True,
-                "detail": detail,
-                "failure": failure,
-            }
+    def _lease_is_over(self) -> bool:
+        """A node never trains on without its leader."""
+        if self._leader is not None or self._heard["state"] in FINAL_STATES:
+            return False
+        return time.monotonic() - (self._leased_at or self._born) > self.launch["peer_timeout"]
+
+    def _without_leader(self, now: float) -> Verdict | None:
+        """What a follower makes of the launch while its leader is silent."""
+        heard, leader, silence = self._heard, self.launch["leader"], now - (self._leased_at or self._born)
+        if self._report["stop"]:
+            if silence < 5 * REPORT_SECONDS or heard["state"] in FINAL_STATES:
+                return None
+            return {**heard, "state": "stopped", "ending": True, "detail": self._report["stop"]}
+        limit, what = self.launch["peer_timeout"], "silent for"
+        if self._leased_at is None and not heard["attempt"]:
+            limit, what = self.launch["join_timeout"], "never joined: not heard from in"
+        elif heard["restarts_left"] or heard["state"] == "restarting":
+            limit += self.launch["recovery_timeout"]
+        if silence <= limit:
+            state = "restarting" if heard["attempt"] else "starting"
+            return {**heard, "state": state, "detail": f"waiting for the leader, {leader}"}
+        failure = blame(leader, f"{what} {limit} s. {ADVICE}")
+        self._heard = {
+            **heard,
+            "state": "failed",
+            "ending": True,
+            "detail": describe(failure),
+            "failure": failure,
+        }
+        return self._heard
 
     def _keep_reporting(self) -> None:
-        address = self.launch["nodes"][self.launch["leader"]]["address"]
-        while self._verdict["state"] not in FINAL_STATES:
+        address, digest = self.launch["nodes"][self.launch["leader"]]["address"], None
+        while not self.ended and self._heard["state"] not in FINAL_STATES:
             self._news.clear()
-            with suppress(OSError, WiretrainError):  # _check_lease() decides when silence matters.
-                report = {**self._report, "clock": time.monotonic()}
-                verdict = protocol.ask(address, {"op": "report", "report": report})["verdict"]
-                self._heard_at = time.monotonic()
-                if self._verdict["state"] not in FINAL_STATES:
-                    self._verdict = verdict
-            waiting = self._report["phase"] in ("ready", "done")
+            with suppress(OSError, WiretrainError):  # The lease decides when silence matters.
+                sent_at = time.monotonic()
+                reply = protocol.ask(
+                    address, {"op": "report", "report": self._full_report(sent_at), "has": digest}
+                )
+                if self._heard["state"] not in FINAL_STATES:
+                    self._heard, digest = reply["verdict"] or self._heard, reply["digest"]
+                self._leased_at = sent_at  # Before the leader's own count began.
+            waiting = self._report["phase"] in IDLE_PHASES
             self._news.wait(REPORT_SECONDS / 4 if waiting else REPORT_SECONDS)
 
     def _store(self, verdict: Verdict) -> None:
-        record = self.record.copy()
-        record.update({"state": verdict["state"], "detail": verdict["detail"], "failure": verdict["failure"]})
-        record["attempt"] = max(record["attempt"], verdict["attempt"])
+        """An attempt is on disk before it is begun or announced, so that no crash makes it run twice."""
+        record: JobRecord = {
+            **self.record,
+            "hosts": list(world.seat(self.launch["nodes"], self.launch["nodes"])),
+            "issued": self.order["issued"],
+            "state": verdict["state"],
+            "attempt": verdict["attempt"],
+            "nodes": verdict["nodes"],
+            "detail": verdict["detail"],
+            "failure": verdict["failure"],
+            "restarts": verdict["restarts"],
+            "restarts_left": verdict["restarts_left"],
+        }
         if record["state"] in FINAL_STATES:
             record["ended_at"] = time.time()
             NODE_STATE.secrets.unlink(missing_ok=True)
-        if record == self.record:
-            return
-        log.info("job: %s %s: %s", record["launch"], record["state"], record["detail"])
-        for path in (NODE_STATE.job, NODE_DATA.last(record["name"]), self._logs / "result.json"):
-            with suppress(OSError):  # On a full disk, the record is still served from memory.
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_document(path, record, mode=0o644)
-        self.record = record
+        if record != self._stored:
+            log.info("job: %s %s: %s", record["launch"], record["state"], record["detail"])
+            for path in (NODE_STATE.job, NODE_DATA.last(record["name"]), self._logs / "result.json"):
+                with suppress(OSError):  # On a full disk, the record is still served from memory.
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    write_document(path, record, mode=0o644)
+            self.record = self._stored = record
+        if verdict != self._announced[0]:
+            self._announced = verdict, digest_of(verdict)
+
+
+def _first_record(order: Order) -> JobRecord:
+    launch = order["launch"]
+    return JobRecord(
+        name=launch["name"],
+        launch=launch["id"],
+        number=launch["number"],
+        identity=launch["identity"],
+        issued=order["issued"],
+        hosts=list(launch["nodes"]),
+        leader=launch["leader"],
+        state="starting",
+        attempt=0,
+        nodes={},
+        detail="waiting for the leader",
+        warning=None,
+        failure=None,
+        restarts=[],
+        restarts_left=launch["max_restarts"],
+        started_by=launch["started_by"],
+        commit=launch["commit"],
+        started_at=time.time(),
+        ended_at=None,
+    )

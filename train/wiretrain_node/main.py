@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import sys
 
-from . import shim, supervisor, sync, worker
+from . import etcd, mirror, shim, supervisor, sync, worker
 
 
 def main() -> None:
-    programs = {"supervise": supervisor.main, "sync": sync.main, "shim": shim.main, "exec": worker.enter}
+    programs = {
+        "supervise": supervisor.main,
+        "sync": sync.main,
+        "shim": shim.main,
+        "exec": worker.enter,
+        "mirror": mirror.main,
+        "check-etcd": etcd.check,
+    }
     programs[sys.argv[1]]()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from .formats import Launch, Table
+from .formats import Table
+from .world import Nodes
 
 MARK = "# wiretrain"
 
 
-def entries(table: Table, launch: Launch | None) -> list[str]:
-    aliases = {node["address"]: node["alias"] for node in launch["nodes"].values()} if launch else {}
+def entries(table: Table, nodes: Nodes) -> list[str]:
+    aliases = {node["address"]: node["alias"] for node in nodes.values()}
     lines = []
     for member in table["members"].values():
         address = member["address"]
@@ -21,7 +22,7 @@ def entries(table: Table, launch: Launch | None) -> list[str]:
     return lines
 
 
-def publish(table: Table, launch: Launch | None, path: Path = Path("/etc/hosts")) -> None:
+def publish(table: Table, nodes: Nodes, path: Path = Path("/etc/hosts")) -> None:
     """Write in place, as the file is a mount. Docker's line for this node's own name leads to eth0."""
     ours = {member["hostname"] for member in table["members"].values()}
     with path.open("r+") as stream:
@@ -29,7 +30,7 @@ def publish(table: Table, launch: Launch | None, path: Path = Path("/etc/hosts")
         kept = [
             line for line in old.splitlines() if not line.endswith(MARK) and ours.isdisjoint(line.split())
         ]
-        new = "\n".join([*kept, *entries(table, launch)]) + "\n"
+        new = "\n".join([*kept, *entries(table, nodes)]) + "\n"
         if new != old:
             stream.seek(0)
             stream.write(new)

@@ -75,8 +75,12 @@ class Paths:
         self.helpers = [name for name in helpers(table) if name in self.peers]
         self.ping_seconds = max(1.0, len(self.peers) / PINGS_A_SECOND)
         self.sightings: dict[str, Mapping[str, Sighting]] = dict(before.sightings) if before else {}
-        kept = {before.peers[name]["address"]: link for name, link in before.links.items()} if before else {}
-        self.links = {name: kept.get(m["address"]) or Link(now, now) for name, m in self.peers.items()}
+        kept: dict[str, Link] = (
+            {before.peers[name]["address"]: link for name, link in before.links.items()} if before else {}
+        )
+        self.links: dict[str, Link] = {
+            name: kept.get(m["address"]) or Link(now, now) for name, m in self.peers.items()
+        }
 
     @property
     def device_mtu(self) -> int:

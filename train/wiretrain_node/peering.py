@@ -62,7 +62,8 @@ def wanted(chosen: list[Entry], live: Mapping[str, LivePeer]) -> list[Entry]:
 
 def changes(entries: list[Entry], live: Mapping[str, LivePeer]) -> list[str]:
     """Arguments for `wg set` that bring the entries about."""
-    # WireGuard would hold back the next handshake for 5 s, or 15 s in a session. A new entry sends it at once.
+    # WireGuard would hold back the next handshake for 5 s, or 15 s in a session. A new entry sends it at
+    # once.
     kept = {entry.public_key for entry in entries if not entry.afresh} & live.keys()
     arguments = [word for key in live.keys() - kept for word in ("peer", key, "remove")]
     for entry in entries:

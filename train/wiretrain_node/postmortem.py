@@ -8,11 +8,12 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from .formats import Failure
-from .leader import Suspect
+from .reports import Suspect
 
 KEPT_LINES = 80
 SHOWN_WITHOUT_TRACEBACK = 20
 LONGEST_SHOWN_LINE = 2000
+REACTION = 2  # The doubt of a failure that only answers another.
 TRACEBACK = "Traceback (most recent call last)"
 # What the other ranks say when one has died.
 PEER_LOSS = re.compile(
@@ -48,7 +49,7 @@ class Trail:
         output = "\n".join(lines[-SHOWN_WITHOUT_TRACEBACK if start is None else start :])
         return Suspect(
             failure=Failure(host=host, rank=rank, message=f"{name} {_ending(self.status)}", output=output),
-            doubt=2 * bool(PEER_LOSS.search(output)) + self.signalled,
+            doubt=REACTION * bool(PEER_LOSS.search(output)) + self.signalled,
             at=self.ended_at if start is None or self.traceback_at is None else self.traceback_at,
         )
 

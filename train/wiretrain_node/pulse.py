@@ -53,7 +53,10 @@ class Pulse:
 
 
 def exchange(address: str, *, size: int = 0, timeout: float) -> int | None:
-    """Ping with a packet of this size. Return how many packets the peer has ever put together from fragments."""
+    """Ping with a packet of this size.
+
+    Return how many packets the peer has ever put together from fragments.
+    """
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as connection:
         connection.setsockopt(socket.IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_PROBE)
         connection.settimeout(timeout)

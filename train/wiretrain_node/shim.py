@@ -24,7 +24,7 @@ RELAYED_SIGNALS = (
 class Brief(TypedDict):
     command: list[str]
     folder: str
-    first_rank: int
+    first_rank: int | None  # None where the rendezvous gives the ranks.
     world_size: int
 
 
@@ -39,6 +39,9 @@ class Channels:
     def output(self, source: str) -> Path:
         return self.root / source
 
+    def worker(self, local_rank: int) -> str:
+        return f"worker{local_rank}"
+
     def tell(self, event: dict[str, object]) -> None:
         with self.events.open("a") as stream:
             stream.write(json.dumps(event) + "\n")
@@ -47,20 +50,22 @@ class Channels:
 def main() -> None:
     channels = Channels(Path(sys.argv[2]))
     brief: Brief = json.loads(channels.brief.read_bytes())
-    rank = brief["first_rank"] + int(os.environ["LOCAL_RANK"])
+    local_rank = int(os.environ["LOCAL_RANK"])
+    rank = int(os.environ["RANK"]) if brief["first_rank"] is None else brief["first_rank"] + local_rank
+    who: dict[str, object] = {"local_rank": local_rank, "rank": rank}
     planned = f"rank {rank} of {brief['world_size']}"
     given = f"rank {os.environ['RANK']} of {os.environ['WORLD_SIZE']}"
     signals: list[int] = []
     for number in RELAYED_SIGNALS:
         signal.signal(number, lambda number, _: signals.append(number))
 
-    with channels.output(f"rank{rank}").open("a") as output:
+    channels.tell(who)
+    with channels.output(channels.worker(local_rank)).open("a") as output:
         if given == planned:
-            channels.tell({"rank": rank})
             command = [sys.executable, "-u", *brief["command"]]
             status = subprocess.call(command, cwd=brief["folder"], stdout=output, stderr=output)
         else:
             print(f"torchrun made this worker {given}, not {planned}. Check the hosts' clocks.", file=output)
             status = 1
-    channels.tell({"rank": rank, "status": status, "signalled": signal.SIGTERM in signals})
+    channels.tell({**who, "status": status, "signalled": signal.SIGTERM in signals})
     sys.exit(status if status >= 0 else 128 - status)

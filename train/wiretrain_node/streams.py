@@ -29,7 +29,8 @@ class Streams:
         self._partial[descriptor] = b""
 
     def pump(self, timeout: float) -> None:
-        for key, _ in self._selector.select(timeout):
+        """Pipes are read in the order in which they were opened."""
+        for key in sorted((key for key, _ in self._selector.select(timeout)), key=lambda key: key.fd):
             *lines, rest = LINE_END.split(self._partial[key.fd] + os.read(key.fd, PIPE_BYTES))
             if len(rest) >= LONGEST_LINE:
                 lines, rest = [*lines, rest], b""

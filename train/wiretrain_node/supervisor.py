@@ -12,12 +12,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import names, probe, protocol, worker
+from . import names, probe, programs, protocol, worker
 from .collective import Collective
-from .formats import Order
+from .formats import JobRecord, Order, is_active
 from .job import Job
 from .protocol import Message
-from .runner import OWN_PROGRAM
 from .state import NODE_STATE, file_digest, read_document
 from .tunnel import Tunnel
 
@@ -35,6 +34,7 @@ class Supervisor:
 
     def run(self) -> None:
         worker.adopt_orphans()
+        programs.unpack()
         self._tunnel.reconcile()
         self._take_order()
         for loop in self._tunnel.loops:
@@ -67,22 +67,28 @@ class Supervisor:
             if file_digest(NODE_STATE.supervisor) != self._version:
                 # Only between jobs. The tunnel lives outside this process and carries on.
                 log.info("supervisor: restarting with new code")
-                os.execv(sys.executable, [*OWN_PROGRAM, "supervise"])
+                os.execv(
+                    sys.executable, [sys.executable, "-I", "-S", str(NODE_STATE.supervisor), "supervise"]
+                )
             if not self._take_order():
                 self._wake.wait(IDLE_SECONDS)
 
     def _take_order(self) -> bool:
         order: Order | None = read_document(NODE_STATE.order)
-        if order is None or (self._job is not None and self._job.launch["id"] == order["launch"]["id"]):
+        if order is None:
             return False
-        stored = read_document(NODE_STATE.job)
-        self._job = Job(order, stored if stored and stored["launch"] == order["launch"]["id"] else None)
+        record = self._job.record if self._job else read_document(NODE_STATE.job)
+        if record and (record["launch"] != order["launch"]["id"] or _is_recalled(record, order)):
+            record = None
+        elif self._job is not None:
+            return False
+        self._job = Job(order, record, self._tunnel)
         return True
 
     def _publish_names(self) -> None:
         if self._tunnel.membership is not None:
             with suppress(OSError):  # A full disk; the job will name it.
-                names.publish(self._tunnel.membership["table"], self._job.launch if self._job else None)
+                names.publish(self._tunnel.membership["table"], {})
 
     def _accepts(self, request: Message) -> Message:
         return {"accepts": self._tunnel.accepts(request["key"])}
@@ -111,6 +117,11 @@ class Supervisor:
             pathfinder.measure(direct if request.get("measure") else paths.unmeasured(now))
         shm_bytes = shutil.disk_usage("/dev/shm").free
         return {**self._status({"reconcile": True}), "links": links, "shm_bytes": shm_bytes}
+
+
+def _is_recalled(record: JobRecord, order: Order) -> bool:
+    """A follower that gave up on its leader is handed the launch again."""
+    return not is_active(record) and record["issued"] != order["issued"] and order["host"] != record["leader"]
 
 
 def _keep(loop: Callable[[], None]) -> None:

@@ -8,7 +8,7 @@ import os
 import pwd
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,7 +76,7 @@ class Account:
                     os.chown(name, self.uid, self.gid, dir_fd=descriptor, follow_symlinks=False)
             os.chown(folder, self.uid, self.gid)
 
-    def processes(self, *, spare: int | None) -> list[int]:
+    def processes(self, *, spare: Collection[int]) -> list[int]:
         """The job's live processes. Reaps the dead ones that were orphaned, all but `spare`."""
         table = {pid: (parent, uid, state) for pid, parent, uid, state in _process_table()}
         found = []
@@ -88,7 +88,7 @@ class Account:
                 continue
             if state != "Z":
                 found.append(pid)
-            elif parent == os.getpid() and pid != spare:
+            elif parent == os.getpid() and pid not in spare:
                 os.waitpid(pid, os.WNOHANG)
         return found
 

@@ -103,18 +103,18 @@ class Doctor:
             for severity, found in (("error", errors), ("warning", warnings))
             for hosts, text in found.items()
         ]
-        took = [worker.get("seconds") for workers in reduced.values() for worker in workers]
+        workers = [worker for each in reduced.values() for worker in each]
+        took = [worker["seconds"] for worker in workers if worker["state"] == "ok"]
+        summary = {
+            "ok": len(took) == len(workers),
+            "workers": len(workers),
+            "seconds": max(took, default=None),
+        }
         return {
             "ok": not errors.lines(),
             "links": reports,
             "nodes": nodes,
-            "all_reduce": {
-                "ok": all(took),
-                "workers": len(took),
-                "seconds": (all(took) and max(took)) or None,
-            }
-            if took
-            else None,
+            "all_reduce": summary if workers else None,
             "estimate": self._estimate(reports),
             "problems": problems,
         }
@@ -175,7 +175,8 @@ class Doctor:
             warnings.add(
                 hosts,
                 f"an MTU black hole or a narrow link lies on {_paths(hosts)}: only "
-                f"{min(narrow[pair] for pair in group)} bytes fit in the tunnel. mesh_mtu=auto keeps to that. "
+                f"{min(narrow[pair] for pair in group)} bytes fit in the tunnel. "
+                "mesh_mtu=auto keeps to that. "
                 "To use more, raise the MTU of the routers and VPNs on the way.",
             )
 
@@ -201,7 +202,7 @@ class Doctor:
         }
 
     def _estimate(self, reports: list[LinkReport]) -> Document | None:
-        """A ring all-reduce takes 2(n-1) steps, each of a nth of the gradients, at the slowest link's pace."""
+        """A ring all-reduce sends an nth of the gradients 2(n-1) times, at the slowest link's pace."""
         names, by_pair = (
             [host.name for host in self.fleet.trainers],
             {(r["from"], r["to"]): r for r in reports},

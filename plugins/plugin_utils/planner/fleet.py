@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...module_utils.formats import listed
+from . import recovery
 from .problems import Problems, grouped, shared
 from .settings import JOB_WIDE, MESH_WIDE, Settings
 from .values import Endpoint
@@ -72,6 +73,8 @@ def check(fleet: Fleet, problems: Problems) -> None:
             problems.add(name, f"{listed(both)} is in both job_env and job_secrets. Keep one.")
     if fleet.settings.job_script and fleet.settings.job_module:
         problems.add((), "job_script and job_module are both set. Keep one.")
+    for mistake in recovery.mistakes(fleet.settings, trainers=len(fleet.trainers)):
+        problems.add((), mistake)
 
 
 def _check_agreement(fleet: Fleet, problems: Problems) -> None:

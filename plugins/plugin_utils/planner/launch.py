@@ -17,8 +17,9 @@ from .settings import Settings
 
 DEFAULT_SCRIPT = "gpt.py"
 LEAST_FREE_BYTES = 256 << 20
+ELASTIC_RESTARTS = 3
 
-Action = Literal["launch", "attach", "nothing"]
+Action = Literal["launch", "join", "attach", "nothing"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,14 +66,16 @@ def best_record(records: Mapping[str, JobRecord | None]) -> JobRecord | None:
 
 def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int) -> None:
     problems = Problems()
-    if away := [name for name in fleet.hosts if name not in surveys]:
+    away = [name for name in fleet.hosts if name not in surveys]
+    needed = fleet.settings.job_min_nodes or len(fleet.trainers)
+    if sum(host.name in surveys for host in fleet.trainers) < needed or fleet.leader.name in away:
         problems.add(
             away, "the job needs it, and it is not available. Bring it back, or take it out of the inventory."
         )
     tables = {name: survey["membership"]["table"] for name, survey in surveys.items() if survey["membership"]}
     check_nodes(fleet, surveys, problems, code_bytes=code_bytes)
     problems.raise_any()
-    if link := next(links.pending(list(fleet.hosts), tables), None):
+    if link := next(links.pending(list(surveys), tables), None):
         problems.add((), f"the link {link} is not set up. Run provision.yml without --limit.")
     links.check_software(fleet, surveys, problems)
     problems.raise_any()
@@ -128,13 +131,17 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         for name, survey in surveys.items()
         if (membership := survey["membership"])
     }
-    procs = {host.name: host.settings.job_procs or nodes[host.name]["gpus"] or 1 for host in fleet.trainers}
+    trainers = [host for host in fleet.trainers if host.name in surveys]
+    procs = {host.name: host.settings.job_procs or nodes[host.name]["gpus"] or 1 for host in trainers}
+    restarts = settings.job_max_restarts
+    if restarts is None:
+        restarts = ELASTIC_RESTARTS if settings.job_min_nodes else 0
     records = (job for survey in surveys.values() for job in (survey["job"], survey["last_of_name"]) if job)
     number = max((job["number"] for job in records), default=0) + 1
     identity = [
         *(settings.job_name, origin.code, argv, settings.job_setup, settings.job_torchrun_args),
         _distinct(digest_of(host.settings.job_env) for host in fleet.trainers),
-        _distinct(nodes[host.name]["recipe"] for host in fleet.trainers),
+        _distinct(nodes[host.name]["recipe"] for host in trainers),
     ]
     return Launch(
         id=f"{number:04d}-{origin.token}",
@@ -146,8 +153,16 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         setup=settings.job_setup,
         leader=fleet.leader.name,
         nodes=ranks.participants(fleet, addresses, procs),
-        world_size=sum(procs.values()),
-        store_port=ranks.STORE_PORT,
+        rendezvous=settings.job_rendezvous,
+        rdzv_endpoint=settings.job_rdzv_endpoint,
+        rdzv_conf=settings.job_rdzv_conf,
+        store_port=ranks.STORE_PORTS[settings.job_rendezvous],
+        torchrun_args=settings.job_torchrun_args,
+        min_nodes=settings.job_min_nodes,
+        max_restarts=restarts,
+        recovery_timeout=settings.job_recovery_timeout,
+        checkpoint_dir=settings.job_checkpoint_dir,
+        resume_args=settings.job_resume_args,
         timeout=settings.job_timeout,
         join_timeout=settings.job_join_timeout,
         peer_timeout=settings.job_peer_timeout,
@@ -166,9 +181,7 @@ def decide(
     current = best_record(jobs)
     if current and is_active(current):
         if current["identity"] == launch["identity"]:
-            # A controller that died while handing out the launch has left some nodes without it.
-            held = [job and job["launch"] for name, job in jobs.items() if name in current["hosts"]]
-            return "attach" if set(held) == {current["launch"]} else "launch", current
+            return _rejoin(launch, current, jobs), current
         if not settings.job_replace:
             raise WiretrainError(
                 f"the job '{current['name']}' (launch {current['launch']}, by {current['started_by']}) is "
@@ -179,6 +192,35 @@ def decide(
     last = best_record({name: survey["last_of_name"] for name, survey in surveys.items()})
     done = last and last["identity"] == launch["identity"] and last["state"] in ("succeeded", "stopped")
     return "nothing" if done and not settings.job_rerun else "launch", last
+
+
+def continued(launch: Launch, current: JobRecord) -> Launch:
+    """The running launch, with the nodes that the inventory now has."""
+    nodes = {
+        name: node
+        for name, node in launch["nodes"].items()
+        if launch["min_nodes"] or name in current["hosts"]
+    }
+    return launch | {
+        "id": current["launch"],
+        "number": current["number"],
+        "leader": current["leader"],
+        "nodes": nodes,
+        "started_by": current["started_by"],
+        "commit": current["commit"],
+    }
+
+
+def _rejoin(launch: Launch, current: JobRecord, jobs: Mapping[str, JobRecord | None]) -> Action:
+    """Hosts lack a running launch if they are new or reinstalled, or if a controller died handing it out."""
+    holders = {
+        name for name, job in jobs.items() if job and job["launch"] == current["launch"] and is_active(job)
+    }
+    wanted = set(jobs) if launch["min_nodes"] else jobs.keys() & current["hosts"]
+    if current["leader"] not in jobs or wanted <= holders.intersection(current["hosts"]):
+        return "attach"
+    can_take_in = launch["min_nodes"] or launch["max_restarts"] or not current["attempt"]
+    return "join" if can_take_in and current["leader"] in holders else "launch"
 
 
 def _distinct(values: Iterable[str]) -> list[str]:

@@ -117,7 +117,8 @@ def warn_of_ipv6(fleet: Fleet, surveys: Mapping[str, Survey], warnings: Problems
         if wanted and status and not status["tunnel"]["ipv6"]:
             warnings.add(
                 name,
-                "its Docker engine gives containers no IPv6, so its node cannot dial IPv6 endpoints. Upgrade to "
+                "its Docker engine gives containers no IPv6, so its node cannot dial IPv6 endpoints. "
+                "Upgrade to "
                 "Docker 27, or set `experimental` and `ip6tables` in daemon.json, and provision again.",
             )
 

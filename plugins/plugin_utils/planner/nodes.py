@@ -7,7 +7,7 @@ from ...module_utils.formats import Table
 from ...module_utils.machine import Gpu
 from ...module_utils.node import NodeSpec
 from ...module_utils.survey import Survey
-from .fleet import Host
+from .fleet import Fleet, Host
 
 # Above the range that distributions give to people, so that no one on the host shares it.
 USER_IN_PLACE_OF_ROOT = "61000:61000"
@@ -32,12 +32,18 @@ def wants_ipv6(host: Host, survey: Survey, table: Table) -> bool:
     return any(str(member["endpoint"]).startswith("[") for member in table["members"].values())
 
 
-def node_spec(host: Host, survey: Survey, table: Table, *, requirements: str | None) -> NodeSpec:
+def node_spec(fleet: Fleet, name: str, survey: Survey, table: Table, *, requirements: str | None) -> NodeSpec:
+    host = fleet.hosts[name]
     settings, gpus = host.settings, chosen_gpus(host, survey)
     devices = [gpu["uuid"] for gpu in gpus] if settings.node_gpu_devices else None
+    packages = settings.node_packages
+    if fleet.settings.job_rendezvous == "etcd":
+        # On every node, so that a new leader needs no new image.
+        packages = packages if fleet.settings.job_rdzv_endpoint else [*packages, "etcd-server"]
+        requirements = f"{requirements or ''}\npython-etcd\n" if host.trains else requirements
     return NodeSpec(
         image=settings.node_image,
-        packages=settings.node_packages,
+        packages=packages,
         requirements=requirements,
         hostname=table["members"][host.name]["hostname"],
         subnet=table["subnet"],

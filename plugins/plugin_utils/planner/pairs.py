@@ -55,7 +55,10 @@ class Ends:
         if dialled is None:
             return f"Forward UDP {self.port(peer, seen_by=name)} to {peer}, and set its mesh_endpoint."
         if str(endpoints[dialled]).startswith("[") and (lacking := list(self._without_ipv6(name, peer))):
-            return f"That takes IPv6, and the node of {listed(lacking)} has none. Give {dialled} an IPv4 mesh_endpoint."
+            return (
+                f"That takes IPv6, and the node of {listed(lacking)} has none. "
+                f"Give {dialled} an IPv4 mesh_endpoint."
+            )
         return f"Allow inbound UDP {self.port(dialled, seen_by=name)} on {dialled}, or set mesh_endpoint."
 
     def explain(self, name: str, peer: str, result: Mapping[str, Any], *, waited: int) -> str:
@@ -64,7 +67,8 @@ class Ends:
         if result["failed"] == "bulk":
             fits = view and view["path_mtu"]
             return (
-                f"small packets reach {peer}, but a bulk transfer does not, so the path is an MTU black hole. "
+                f"small packets reach {peer}, but a bulk transfer does not, "
+                "so the path is an MTU black hole. "
                 + (f"It carries {fits} bytes. " if fits else "")
                 + "Lower mesh_mtu, or set it to auto."
             )
@@ -79,7 +83,8 @@ class Ends:
             else "which cannot be dialled either,"
         )
         return (
-            f"no WireGuard handshake with {peer}{' ' if theirs else ', '}{where} after {waited} s, and no relay "
+            f"no WireGuard handshake with {peer}{' ' if theirs else ', '}{where} after {waited} s, "
+            "and no relay "
             f"reaches both. {self.remedy(name, peer)}"
         )
 

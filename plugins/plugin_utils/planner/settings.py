@@ -58,6 +58,14 @@ class Settings:
     job_secrets: dict[str, str] = field(repr=False)
     job_procs: int | None
     job_torchrun_args: list[str]
+    job_rendezvous: str
+    job_rdzv_endpoint: str | None
+    job_rdzv_conf: dict[str, str]
+    job_min_nodes: int | None
+    job_max_restarts: int | None  # None: by whether the job is elastic.
+    job_recovery_timeout: int
+    job_checkpoint_dir: str | None
+    job_resume_args: list[str]
     job_wait: bool
     job_timeout: int | None
     job_stop_grace: int
@@ -91,7 +99,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "mesh_link_timeout": values.between(1),
     "mesh_batch": values.matching(r"[1-9]\d*%?", "a count or a percentage"),
     "node_image": values.matching(r"\w[\w./:@-]*", "an image's name, such as registry.example/team/torch:2"),
-    "node_image_source": values.matching(r"registry|controller", "`registry` or `controller`"),
+    "node_image_source": values.one_of("registry", "controller"),
     "node_packages": values.packages,
     "node_gpus": values.word_or("all", values.between(0)),
     "node_user": values.user,
@@ -105,6 +113,13 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "job_secrets": values.environment,
     "job_procs": values.between(1, 1024),
     "job_torchrun_args": values.torchrun_arguments,
+    "job_rendezvous": values.one_of("c10d", "static", "etcd"),
+    "job_rdzv_conf": values.rendezvous_settings,
+    "job_min_nodes": values.between(1),
+    "job_max_restarts": values.between(0),
+    "job_recovery_timeout": values.between(5),
+    "job_checkpoint_dir": values.checkpoint_folder,
+    "job_resume_args": values.arguments,
     "job_timeout": values.between(1),
     "job_stop_grace": values.between(0),
     "job_join_timeout": values.between(5),

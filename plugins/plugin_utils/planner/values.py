@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 import shlex
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 LONGEST_ARGUMENT = 128 * 1024 - 1
 RESERVED_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(NCCL|GLOO|TP)_SOCKET_IFNAME|PET_.*"
-    r"|WIRETRAIN_(HOST|OUTPUT_DIR)"
+    r"|WIRETRAIN_(HOST|OUTPUT_DIR|LAUNCH|ATTEMPT)"
 )
 SWITCH_WORDS = {
     "auto": None,
@@ -61,6 +62,11 @@ def matching(pattern: str, expected: str) -> Callable[[str], str]:
         return text
 
     return parse
+
+
+def one_of(*words: str) -> Callable[[str], str]:
+    check = matching("|".join(words), " or ".join(f"`{word}`" for word in words))
+    return lambda text: check(text.lower())
 
 
 def between(low: int, high: int | None = None) -> Callable[[int | str], int]:
@@ -196,6 +202,25 @@ def environment(mapping: Mapping[object, object]) -> dict[str, str]:
         if RESERVED_VARIABLES.fullmatch(name):
             raise ValueError(f"sets {name}, which wiretrain sets. Take it out")
     return {str(name): _text(value, str(name)) for name, value in mapping.items()}
+
+
+def rendezvous_settings(mapping: Mapping[object, object]) -> dict[str, str]:
+    settings = {str(key).strip().lower(): _text(value, str(key)).strip() for key, value in mapping.items()}
+    for key, value in settings.items():
+        if not value or "," in value:
+            raise ValueError(f"has {key} empty or with a comma, which torchrun cannot be given")
+        if re.search("timeout|keep_alive", key) and not value.isdecimal():
+            raise ValueError(f"has {key} as {value!r}, but it must be a whole number")
+    return settings
+
+
+def checkpoint_folder(text: str) -> str:
+    path = PurePosixPath(posixpath.normpath(NODE_DATA.current_src / text))
+    if NODE_DATA.current_src.is_relative_to(path):
+        raise ValueError(
+            f"is {text!r}, which holds the code as well. Name a folder such as /job/output/checkpoints"
+        )
+    return str(path)
 
 
 def _text(value: object, what: str) -> str:

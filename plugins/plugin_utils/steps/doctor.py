@@ -62,11 +62,11 @@ def diagnosis(run: Run) -> Result:
     (folder / "doctor.json").write_text(json.dumps(document, indent=2) + "\n")
     written = ["doctor.json", *(["doctor.png"] if findings.draw(document, folder / "doctor.png") else [])]
     events.say(f"{findings.text(document)}\nWrote {' and '.join(str(folder / name) for name in written)}.")
-    result: Result = {"publish": {"wiretrain_doctor": document}}
+    outcome: Result = {"publish": {"wiretrain_doctor": document}}
     return (
-        result
+        outcome
         if document["ok"]
-        else result | {"failure": f"The doctor found {len(errors.lines())} error(s)."}
+        else outcome | {"failure": f"The doctor found {len(errors.lines())} error(s)."}
     )
 
 
@@ -86,7 +86,8 @@ def _examined(run: Run) -> dict[str, Survey]:
 
 def _rates(run: Run) -> dict[Pair, float | None]:
     rates: dict[Pair, float | None] = {}
-    for number, requests in enumerate(next(iter(run.results("doctor_plan").values()), {}).get("rounds", [])):
+    plans = list(run.results("doctor_plan").values())
+    for number, requests in enumerate(plans[0]["rounds"] if plans else []):
         for name, result in run.results(f"doctor_rate_{number}").items():
             peer, answer = requests[name]["peer"], result.get("answer", {})
             rates |= {(name, peer): answer.get("out"), (peer, name): answer.get("in")}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import secrets
 from datetime import timedelta
 
-from ...module_utils.formats import JobRecord, Launch, is_active, listed
+from ...module_utils import world
+from ...module_utils.formats import JobRecord, Launch, describe_restart, is_active, listed
 from ...module_utils.state import DataDir, WiretrainError
 from .. import events, source
 from ..action import Result
@@ -36,8 +37,24 @@ def plan(run: Run) -> Result:
         "active": [name for name, survey in surveys.items() if is_active(survey["job"])],
     }
     if action == "launch":
-        return result | _launching(run, new)
+        events.say(
+            f"{'Would launch' if run.check_mode else 'Launching'} '{new['name']}' as {new['id']}: "
+            f"{world.size(new['nodes'])} worker(s) on {len(world.trainers(new['nodes']))} node(s). "
+            "Ctrl-C leaves it running; run the same command to attach, or stop.yml to stop it."
+        )
+        return result | _handing_out(run, new, origin.token)
     assert earlier is not None
+    if action == "join":
+        new = launch.continued(new, earlier)
+        running = [
+            name for name in result["active"] if (surveys[name]["job"] or earlier)["launch"] == new["id"]
+        ]
+        joining = [name for name in new["nodes"] if name not in running or name not in earlier["hosts"]]
+        events.say(
+            f"The job '{new['name']}' is running as launch {new['id']}; {listed(joining)} will join it."
+        )
+        result["active"] = [name for name in result["active"] if name not in running]
+        return result | _handing_out(run, new, origin.token)
     if action == "attach":
         events.say(
             f"The job '{earlier['name']}' is already running as launch {earlier['launch']}; attaching."
@@ -68,6 +85,7 @@ def summarize(run: Run) -> Result:
     followed = {name: result.get("job") for name, result in run.results("job_progress").items()}
     fetched = {name: result for name, result in run.results("job_fetched").items() if "fetched" in result}
     job = launch.best_record(followed)
+    events.warn(sorted({record["warning"] for record in followed.values() if record and record["warning"]}))
     lines = [_headline(job)] if job else []
     if job and is_active(job):
         lines.append("It needs no controller. Run the same command to attach, or stop.yml to stop it.")
@@ -111,23 +129,17 @@ def status(run: Run) -> Result:
     return {"publish": {"wiretrain_status": document}}
 
 
-def _launching(run: Run, new: Launch) -> Result:
-    nnodes = len(run.fleet.trainers)
+def _handing_out(run: Run, new: Launch, token: str) -> Result:
     orders = {
         name: {
             "host": name,
             "user": node["user"],
-            "torchrun": ranks.torchrun_arguments(new, host, nnodes=nnodes),
-            "env": ranks.environment(host),
+            "issued": token,
+            "env": ranks.environment(run.fleet.hosts[name]),
         }
-        for name, host in run.fleet.hosts.items()
+        for name in new["nodes"]
         if (node := run.surveys[name]["node"])
     }
-    events.say(
-        f"{'Would launch' if run.check_mode else 'Launching'} '{new['name']}' as {new['id']}: "
-        f"{new['world_size']} worker(s) on {nnodes} node(s). Ctrl-C leaves it running; run the same command "
-        "to attach, or stop.yml to stop it."
-    )
     return {"launch": new, "orders": orders, **_watching(run, new["name"], new["id"], list(new["nodes"]))}
 
 
@@ -155,4 +167,5 @@ def _headline(job: JobRecord) -> str:
     took = (
         f" after {timedelta(seconds=round(job['ended_at'] - job['started_at']))}" if job["ended_at"] else ""
     )
-    return f"Job '{job['name']}', launch {job['launch']}: {job['state']}{took} ({job['detail']})."
+    headline = f"Job '{job['name']}', launch {job['launch']}: {job['state']}{took} ({job['detail']})."
+    return "\n".join([headline, *map(describe_restart, job["restarts"])])

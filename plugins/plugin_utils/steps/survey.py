@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from ...module_utils.formats import is_active, listed
@@ -16,7 +17,7 @@ from ..run import Run
 CHECKED_GOALS = ("plan", "provision", "train", "site", "rotate")
 PROVISIONING_GOALS = ("provision", "site")
 TRAINING_GOALS = ("train", "site")
-WINDOWS_SHELL_ERROR = "is not recognized as"
+WINDOWS_SHELL_ERROR = re.compile("is not recognized as|The system cannot find the path specified")
 
 
 def inventory(run: Run, goal: str) -> Result:
@@ -60,7 +61,7 @@ def surveyed(run: Run, goal: str) -> Result:
     problems, ready = Problems(), list(run.available)
     for name, reading in run.readings.items():
         system = reading.get("foreign_system", "").replace("Darwin", "macOS")
-        if WINDOWS_SHELL_ERROR in f"{reading.get('msg')} {reading.get('module_stderr')}":
+        if WINDOWS_SHELL_ERROR.search(f"{reading.get('msg')} {reading.get('module_stderr')}"):
             system = "Windows"
         if system:
             problems.add(name, f"it runs {system}, and hosts must run Linux. Take it out of the inventory.")
@@ -83,9 +84,7 @@ def surveyed(run: Run, goal: str) -> Result:
         "ready": ready,
         "preparation": {name: hosts.prepare(run.fleet.hosts[name], run.surveys[name]) for name in ready},
         "nodes": {
-            name: nodes.node_spec(
-                run.fleet.hosts[name], run.surveys[name], table, requirements=requirements[name]
-            )
+            name: nodes.node_spec(run.fleet, name, run.surveys[name], table, requirements=requirements[name])
             for name in ready
         },
     }

@@ -49,6 +49,34 @@ argument_specs:
         type: raw
         default: []
         description: Extra flags for torchrun. Those that wiretrain sets are refused.
+      job_rendezvous:
+        type: str
+        default: c10d
+        description: Also V(static) or V(etcd). V(etcd) adds etcd and its Python client to the nodes' image.
+      job_rdzv_endpoint:
+        type: str
+        description: The C(host:port) of your own etcd, or the path of c10d's file store on a shared volume.
+      job_rdzv_conf:
+        type: dict
+        default: {}
+        description: Extra rendezvous settings. A key that the backend does not know is refused.
+      job_min_nodes:
+        type: int
+        description: Makes the job elastic. It trains on as few trainers as this, and takes in others as they come.
+      job_max_restarts:
+        type: int
+        description: How many failures and losses the job outlives. By default 0, or 3 with O(job_min_nodes).
+      job_recovery_timeout:
+        type: int
+        default: 600
+        description: Seconds that a restart waits for the leader, or for enough trainers.
+      job_checkpoint_dir:
+        type: str
+        description: A folder in the node that the trainers copy among themselves. A relative path counts from C(/job/src).
+      job_resume_args:
+        type: raw
+        default: []
+        description: Arguments that are added once O(job_checkpoint_dir) holds a checkpoint.
       job_wait:
         type: bool
         default: true
@@ -66,8 +94,8 @@ argument_specs:
         description: Seconds that a node may take to report, and again to join once every node is prepared.
       job_peer_timeout:
         type: int
-        default: 60
-        description: Seconds of silence after which a node counts as lost, and the job fails.
+        default: 20
+        description: Seconds of silence after which a node counts as lost.
       job_log_limit:
         type: str
         default: 128m

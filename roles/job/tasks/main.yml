@@ -7,7 +7,7 @@
 
 - name: Launch
   ansible.builtin.import_tasks: launch.yml
-  when: job_plan.action == 'launch'
+  when: inventory_hostname in job_plan.orders | default({})
 
 - name: Follow the job
   wiretrain.fleet.follow:

@@ -15,7 +15,9 @@ def gpus_asked_of_hook(host):
 
 def remove_docker(lab, host):
     """Its settings and data stay: they hold the lab's resolver and node image."""
-    host.run("service docker stop && apt-mark manual containerd runc tini && dpkg --remove docker.io docker-cli")
+    host.run(
+        "service docker stop && apt-mark manual containerd runc tini && dpkg --remove docker.io docker-cli"
+    )
     host.run(repositories.apt_script(repositories.for_hosts(lab)) + " && rm -r /var/lib/apt/lists/*")
 
 

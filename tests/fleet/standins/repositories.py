@@ -9,7 +9,7 @@ from wiretrain_lab.cache import cached, digest
 from wiretrain_lab.recipes import HOST_SUITE, NODE_SUITE, REPOSITORIES
 
 HERE = Path(__file__).parent
-HOST_PACKAGES = ("docker.io", "docker-cli", "ca-certificates", "dnf", "firewalld")
+HOST_PACKAGES = ("docker.io", "docker-cli", "ca-certificates", "dnf", "rpm", "firewalld")
 IMAGE_PACKAGES = ("dnf", "rpm", "createrepo-c", "gnupg", "apt-utils")
 
 
@@ -37,7 +37,13 @@ def of_vendors(lab):
     def build(folder):
         folder.mkdir()
         lab.engine.docker(
-            *("run", "--rm", "--network=none", f"--volume={folder}:/out", f"--volume={HERE}/nvidia:/nvidia:ro"),
+            *(
+                "run",
+                "--rm",
+                "--network=none",
+                f"--volume={folder}:/out",
+                f"--volume={HERE}/nvidia:/nvidia:ro",
+            ),
             *(f"--volume={source}:{target}:ro" for target, source in debs.items()),
             *(lab.node_image, "bash", "-c", script, "bash", f"{os.getuid()}:{os.getgid()}"),
         )
@@ -55,10 +61,12 @@ def rocky_script(lab, url):
     return f"""
         set -e
         {apt_script(url)}
-        apt-get install -qq --no-install-recommends dnf
+        apt-get install -qq --no-install-recommends dnf rpm
         rm /usr/bin/apt /usr/bin/apt-* /etc/debian_version
-        printf '%s\\n' 'NAME="Rocky Linux"' ID=rocky 'ID_LIKE="rhel centos fedora"' VERSION_ID=9 >/etc/os-release
+        printf '%s\\n' 'NAME="Rocky Linux"' ID=rocky 'ID_LIKE="rhel centos fedora"' VERSION_ID=9 \
+            >/etc/os-release
         mkdir -p /etc/dnf/vars /etc/yum.repos.d
         echo 9 >/etc/dnf/vars/releasever
-        printf '%s\\n' [rocky] name=Stand-in baseurl={of_vendors(lab)}/rocky gpgcheck=0 >/etc/yum.repos.d/rocky.repo
+        printf '%s\\n' [rocky] name=Stand-in baseurl={of_vendors(lab)}/rocky gpgcheck=0 \
+            >/etc/yum.repos.d/rocky.repo
     """

@@ -1,0 +1,38 @@
+"""Mistakes in the settings for the rendezvous, restarts and checkpoints."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from .settings import Settings
+
+RENDEZVOUS_KEYS = {
+    "c10d": (
+        *("store_type", "read_timeout", "join_timeout", "last_call_timeout", "close_timeout"),
+        *("heartbeat_timeout", "keep_alive_interval", "keep_alive_max_attempt"),
+    ),
+    "static": ("timeout",),
+    "etcd": ("timeout", "last_call_timeout", "etcd_prefix", "protocol", "cacert", "cert", "key"),
+}
+
+
+def mistakes(settings: Settings, *, trainers: int) -> Iterator[str]:
+    backend, conf, endpoint = settings.job_rendezvous, settings.job_rdzv_conf, settings.job_rdzv_endpoint
+    for key in sorted(conf.keys() - set(RENDEZVOUS_KEYS[backend])):
+        yield f"job_rdzv_conf has {key}, but {backend} takes only {', '.join(RENDEZVOUS_KEYS[backend])}."
+    if conf.get("store_type", "tcp") not in ("tcp", "file"):
+        yield "job_rdzv_conf's store_type must be tcp or file."
+    elif conf.get("store_type") == "file":
+        if not (endpoint and endpoint.startswith("/")):
+            yield "The file store needs job_rdzv_endpoint: a file's path on a volume that all nodes share."
+    elif endpoint and backend != "etcd":
+        yield "job_rdzv_endpoint is only for your own etcd or the file store. Unset it."
+    elif endpoint and not re.fullmatch(r"[\w.-]+:\d+", endpoint):
+        yield f"job_rdzv_endpoint is {endpoint!r}, but must be etcd's `host:port`."
+    elif not endpoint and conf.keys() & {"protocol", "cacert", "cert", "key"}:
+        yield "job_rdzv_conf's TLS settings are for your own etcd. Set job_rdzv_endpoint."
+    if settings.job_min_nodes and settings.job_min_nodes > trainers:
+        yield f"job_min_nodes is {settings.job_min_nodes}, and there are {trainers} trainer(s). Lower it."
+    if settings.job_resume_args and not settings.job_checkpoint_dir:
+        yield "job_resume_args needs job_checkpoint_dir, which tells whether there is a checkpoint."

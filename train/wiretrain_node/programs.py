@@ -1,0 +1,93 @@
+"""The commands that a launch runs on a node, all as the workers' user."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sys
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from . import etcd, world
+from .formats import Launch
+from .mirror import Plan
+from .shim import Channels
+from .state import NODE_DATA, NODE_STATE
+
+CHANNELS = Channels(Path("/run/wiretrain"))
+CODE = Path("/run/wiretrain-code")
+OWN_PROGRAM = [sys.executable, "-I", "-S", str(CODE)]
+# A coordinator hosts the rendezvous without taking part in it.
+BARE_STORE = (
+    "import signal, sys; from torch.distributed import TCPStore;"
+    "store = TCPStore(sys.argv[1], int(sys.argv[2]), is_master=True, wait_for_workers=False); signal.pause()"
+)
+
+
+class Program(NamedTuple):
+    name: str
+    command: list[str]
+    folder: Path = Path("/")
+
+
+def unpack() -> None:
+    """A run may replace the archive under a job, whose later attempts must still get this code."""
+    shutil.rmtree(CODE, ignore_errors=True)
+    with zipfile.ZipFile(NODE_STATE.supervisor) as archive:
+        archive.extractall(CODE)
+
+
+def environment(given: Mapping[str, str], launch: Launch, attempt: int | None) -> dict[str, str]:
+    # Last, so that a copy in the image or in job_src wins.
+    paths = [given.get("PYTHONPATH", os.environ.get("PYTHONPATH")), str(CODE / "helpers")]
+    return {
+        **given,
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "WIRETRAIN_LAUNCH": launch["id"],
+        "WIRETRAIN_ATTEMPT": str(attempt or 0),
+    }
+
+
+def preparation(launch: Launch, *, trains: bool) -> list[Program]:
+    steps = [Program("sync", [*OWN_PROGRAM, "sync", launch["name"], launch["code"]])]
+    if launch["setup"] and trains:
+        steps.append(Program("setup", ["/bin/sh", "-c", launch["setup"]], NODE_DATA.current_src))
+    return steps
+
+
+def training(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:
+    arguments = world.torchrun_arguments(launch, nodes, host, attempt=attempt)
+    shim = ["--no-python", *OWN_PROGRAM, "shim", str(CHANNELS.root)]
+    steps = [Program("torchrun", [sys.executable, "-m", "torch.distributed.run", *arguments, *shim])]
+    if launch["rendezvous"] == "etcd":
+        check = [
+            world.endpoint(launch, nodes),
+            json.dumps(launch["rdzv_conf"]),
+            str(launch["join_timeout"] // 2),
+        ]
+        steps.insert(0, Program("etcd-check", [*OWN_PROGRAM, "check-etcd", *check]))
+    return steps
+
+
+def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:
+    node, found = nodes[host], []
+    if host == world.store_host(launch, nodes):
+        if launch["rendezvous"] == "etcd":
+            found.append(Program("etcd", etcd.server(node["address"], launch["store_port"])))
+        elif not node["procs"]:
+            store = [sys.executable, "-c", BARE_STORE, node["address"], str(launch["store_port"])]
+            found.append(Program("store", store))
+    if launch["checkpoint_dir"] and node["procs"]:
+        plan = Plan(
+            host=host,
+            addresses={name: nodes[name]["address"] for name in world.trainers(nodes)},
+            epoch=[launch["number"], attempt],
+            folder=launch["checkpoint_dir"],
+            store=str(NODE_DATA.snapshots(launch["name"])),
+            channels=str(CHANNELS.root),
+        )
+        found.append(Program("checkpoints", [*OWN_PROGRAM, "mirror", json.dumps(plan)]))
+    return found
