@@ -28,7 +28,8 @@
         ask: "{{ wiretrain_inventory.asks[item] }}"
       loop: "{{ wiretrain_inventory.read_outside }}"
       delegate_to: "{{ item }}"
-      run_once: true
+      # With run_once, an unreachable host would end the play in spite of ignore_unreachable.
+      when: inventory_hostname == ansible_play_hosts[0]
       ignore_unreachable: true
       failed_when: false
       register: wiretrain_outside

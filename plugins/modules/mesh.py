@@ -41,7 +41,7 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils import keys, supervisor_client
+from ..module_utils import keys, machine, supervisor_client
 from ..module_utils.formats import Membership
 from ..module_utils.module import locked, run_module
 from ..module_utils.state import StateDir, WiretrainError, encode_document, read_document, write_atomically
@@ -76,7 +76,7 @@ def ensure_keys(state: StateDir, *, rotate: bool, check_mode: bool) -> dict[str,
         for path in missing:
             keys.create(path)
     next_key, key = (
-        keys.public_key(path) or (f"(a new {path.stem} key)" if path in missing else None)
+        keys.public_key(path) or (f"(a new {path.stem} key {machine.identity()[:12]})" if path in missing else None)
         for path in (state.next_key, state.key)
     )
     return {

@@ -42,7 +42,8 @@ class Run:
     @cached_property
     def readings(self) -> dict[str, Any]:
         """What the facts module returned, also for hosts outside --limit."""
-        outside = {result["item"]: result for result in self.result("wiretrain_outside").get("results", [])}
+        loops = self.results("wiretrain_outside").values()
+        outside = {result["item"]: result for loop in loops for result in loop["results"]}
         return outside | self.results("wiretrain_facts")
 
     @cached_property
