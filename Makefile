@@ -9,7 +9,7 @@ CPU_TORCH := $(shell grep '^torch==' requirements.txt)$(if $(filter Linux,$(shel
 PYTEST := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)") $(BIN)/pytest
 TEST_PACKAGES := git iproute2 iptables openssh-client openssh-server wireguard-go wireguard-tools qemu-system-x86
 
-.PHONY: setup demo test lint chaos test-gpu docs test-tools
+.PHONY: setup demo test lint chaos bench test-gpu docs test-tools
 
 setup: .venv/controller  ## Create .venv, with Ansible and the wiretrain command.
 
@@ -28,8 +28,12 @@ lint: .venv/development
 	mypy
 	ansible-lint </dev/null
 
-chaos: test-tools  ## Kill the controller in every task of every playbook that changes something.
-	$(PYTEST) -m chaos
+chaos: test-tools  ## Strike one job with 30 faults, and kill the controller in every task of every playbook.
+	$(PYTEST) -m chaos -rP
+
+bench: setup  ## Measure on the lab how fast a job recovers, beside stock torchrun.
+	scripts/need-packages openssh-client
+	PYTHONPATH=bench python -m wiretrain_bench $(BENCH)
 
 test-gpu:  ## Train with NCCL over WireGuard on one GPU, without Docker.
 	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU, and this machine has none."; exit 1; }

@@ -12,6 +12,7 @@ build_ignore:
   - "*.tar.gz"
   - Makefile
   - ansible.cfg
+  - bench
   - cli
   - collections
   - dist

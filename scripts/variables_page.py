@@ -31,7 +31,7 @@ def page() -> str:
         lines.append("")
     reserved = ", ".join(f"`{name}`" for name in variables.NOT_YET)
     return "\n".join(
-        [*lines, "## Reserved", "", f"These are refused, as their features do not exist yet: {reserved}."]
+        [*lines, "## Reserved", "", f"Refused, as the feature does not exist yet: {reserved}."]
     )
 
 

@@ -30,7 +30,8 @@ def engine_rules(machine: Machine) -> Iterator[None]:
     rules = machine.run("ip6tables-save").stdout
     machine.put(ENGINE_SETTINGS, json.dumps(json.loads(settings) | {"experimental": True, "ip6tables": True}))
     try:
-        machine.run("service docker restart")
+        # An engine that cannot listen on ::1 publishes no port over IPv6.
+        machine.run("sysctl net.ipv6.conf.lo.disable_ipv6=0 && service docker restart")
         yield
     finally:
         machine.put(ENGINE_SETTINGS, settings)

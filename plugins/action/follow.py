@@ -40,13 +40,22 @@ class ActionModule(Action):
                 time.sleep(float(args.get("pause", 0)))  # Each call costs the host some CPU.
 
     def _ask(self, question: dict[str, Any]) -> Result:
-        """A job may run for days, and a lapse of SSH says nothing about it."""
+        """A job may run for days.
+
+        A lapse of SSH says nothing about it, and it may outlive its node's restart.
+        """
         deadline = None
         while True:
+            late = deadline is not None and time.monotonic() > deadline
             try:
-                return self.call("job_info", **question)
+                answer = self.call("job_info", **question)
+                job = answer["job"]
+                if late or not (
+                    question["wait"] and job and job["state"] == "unknown" and job["restarts_left"]
+                ):
+                    return answer
             except AnsibleConnectionFailure:
-                deadline = deadline or time.monotonic() + RECONNECT_SECONDS
-                if time.monotonic() > deadline:
+                if late:
                     raise
-                time.sleep(2)
+            deadline = deadline or time.monotonic() + RECONNECT_SECONDS
+            time.sleep(2)

@@ -76,7 +76,8 @@ def ensure_keys(state: StateDir, *, rotate: bool, check_mode: bool) -> dict[str,
         for path in missing:
             keys.create(path)
     next_key, key = (
-        keys.public_key(path) or (f"(a new {path.stem} key {machine.identity()[:12]})" if path in missing else None)
+        keys.public_key(path)
+        or (f"(a new {path.stem} key {machine.identity()[:12]})" if path in missing else None)
         for path in (state.next_key, state.key)
     )
     return {

@@ -37,7 +37,7 @@ def test_a_job_trains_over_direct_lan_punched_and_relayed_pairs(fleet):
     with fleet.lab.wired(
         home=Site("node2", udp_timeout=NAT_SECONDS),
         office=Site("node3"),
-        cafe=Site("node4", "node5", nat="random"),
+        cafe=Site("node4", "node5", nat="random", ssh="forwarded"),
     ) as net:
         assert net.address("node2") == net.address("node3") == net.address("node4")
         fleet.use(*HOSTS, net=net)
@@ -124,7 +124,7 @@ def test_each_pair_gets_the_mtu_of_its_own_path(fleet):
             "nft 'add table ip hole; add chain ip hole in { type filter hook prerouting priority -450; };"
             "add rule ip hole in ip frag-off & 0x3fff != 0 drop;"
             "add chain ip hole out { type filter hook output priority 0; };"
-            "add rule ip hole out ip protocol icmp drop' && ip route flush cache"
+            "add rule ip hole out ip protocol icmp drop'"
         )
         for host in (node1, node2):  # SSH must get through the hole.
             host.run(f"ip route add {net.routers['vpn'].address} dev eth0 advmss 1200")

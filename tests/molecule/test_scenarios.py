@@ -23,11 +23,12 @@ def test_role_converges_rests_and_verifies(role, tmp_path):
         cwd=HERE.parents[1],
         env=environment,
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
         timeout=900,
         check=False,
     )
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    assert done.returncode == 0, done.stdout[-6000:]
     assert "PLAY [Verify]" in done.stdout
     assert "no hosts matched" not in done.stdout

@@ -10,6 +10,7 @@ import pytest
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.ranks import STORE_PORT
 from wiretrain_node import names
 
+from ..fleet.harness import wait_for
 from .namespaces import Node
 from .plans import Plan
 from .rig import rig_for
@@ -121,3 +122,16 @@ def test_without_local_addr_workers_are_sent_to_a_name_that_they_cannot_resolve(
     leader = rig.nodes["a"].hostname
     assert re.search(rf"addresses of \({leader}, \d+\) cannot be retrieved", peer.output)
     assert re.search(rf"DistNetworkError: .* connect to \({leader}, \d+\)", peer.output)
+
+
+def test_the_file_store_on_a_shared_folder(tmp_path):
+    shared = {
+        "job_rdzv_conf": {"store_type": "file", "last_call_timeout": 5},
+        "job_rdzv_endpoint": f"{tmp_path}/store",
+    }
+    with rig_for(Plan.of_linked_nodes(node_gpus=0, **shared), tmp_path) as rig:
+        processes = [rig.torchrun(name, [ADD_UP, PATIENT]) for name in rig.nodes]
+        wait_for(lambda: list(tmp_path.glob("store.*")), "the store's file")
+        for rank, process in enumerate(processes):
+            assert process.wait() == 0, process.output
+            assert f"rank {rank} counted 2 workers" in process.output

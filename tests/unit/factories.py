@@ -123,7 +123,10 @@ def provisioned(of_fleet):
             node=node(host),
             gpus=gpus(node(host)["gpus"]),
             volumes={mount.split(":")[0]: folder() for mount in host.settings.node_volumes},
-            supervisor={"tunnel": {"implementation": "kernel", "error": None, "peers": {}}, "links": {}},
+            supervisor={
+                "tunnel": {"implementation": "kernel", "error": None, "ipv6": False, "peers": {}},
+                "links": {},
+            },
         )
     return surveys
 
@@ -134,12 +137,17 @@ def job(hosts="abc", **changes):
         launch="0001-abcdef",
         number=1,
         identity="identity",
+        issued="token",
         hosts=list(hosts),
         leader=hosts[0],
         state="running",
         attempt=1,
         detail="",
+        nodes={},
+        warning=None,
         failure=None,
+        restarts=[],
+        restarts_left=0,
         started_by="ada@laptop",
         commit=None,
         started_at=0.0,

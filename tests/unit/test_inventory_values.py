@@ -26,8 +26,8 @@ def test_each_documented_variable_is_a_setting_and_null_means_its_default():
         ("mesh_port", "", 51820),
         ("mesh_mtu", 1280, 1280),
         ("mesh_mtu", "AUTO", None),
-        ("mesh_endpoint", "[2001:DB8:0::1]:4000", ("2001:db8::1", 4000)),
-        ("mesh_endpoint", "2001:db8::1", ("2001:db8::1", None)),
+        ("mesh_endpoint", "[2001:DB8:0::1]:4000", ("2001:db8::1", 4000, None)),
+        ("mesh_endpoint", "2001:db8::1", ("2001:db8::1", None, None)),
         ("mesh_remove", "a, b,", ["a", "b"]),
         ("node_gpus", "All", None),
         ("node_gpus", 0, 0),
@@ -74,7 +74,11 @@ def test_spellings(name, written, meant):
         ("job_env", {"MASTER_ADDR": "a"}, "which wiretrain sets"),
         ("job_env", {"A": "\0"}, "NUL byte"),
         ("job_torchrun_args", "--nproc=2", "which wiretrain sets"),
-        ("job_min_nodes", 2, "not supported"),
+        ("job_compression", "fp16", "not supported"),
+        ("mesh_relay", "sometimes", "true, false or `auto`"),
+        ("job_checkpoint_dir", ".", "holds the code"),
+        ("job_rdzv_conf", {"read_timeout": "1,is_host=1"}, "comma"),
+        ("doctor_parameters", "large", "a count"),
     ],
 )
 def test_mistakes(name, written, advice):

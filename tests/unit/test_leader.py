@@ -3,30 +3,56 @@
 import signal
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from wiretrain_node import world
 from wiretrain_node.leader import Leader
 from wiretrain_node.postmortem import Trail
+from wiretrain_node.reports import SHORT_GRACE_SECONDS
 
-HOSTS = ("a", "b", "c")
+from .factories import job
+
 TRACEBACK = "Traceback (most recent call last):"
+PEER_TIMEOUT = 20
+
+
+def seats(hosts):
+    return {
+        host: {"address": f"10.0.0.{rank}", "node_rank": rank, "first_rank": rank, "procs": 1}
+        for rank, host in enumerate(hosts)
+    }
 
 
 class Simulation:
-    def __init__(self, **settings):
-        nodes = {host: {"procs": 1} for host in HOSTS}
-        defaults = {"leader": "a", "world_size": 3, "timeout": None, "join_timeout": 90, "peer_timeout": 60}
-        self.leader = Leader({"nodes": nodes, **defaults, **settings}, 0)
+    def __init__(self, *, restarts=0, **settings):
+        self.launch = {
+            "nodes": seats("abc"),
+            "leader": "a",
+            "rendezvous": "c10d",
+            "rdzv_endpoint": None,
+            "min_nodes": None,
+            "timeout": None,
+            "join_timeout": 90,
+            "peer_timeout": PEER_TIMEOUT,
+            "recovery_timeout": 600,
+            "stop_grace": 30,
+        } | settings
+        self.leader = Leader(
+            self.launch, job(state="starting", attempt=0, restarts_left=restarts), 0, clock=0
+        )
 
-    def at(self, now, phase, hosts=HOSTS, **fields):
+    def at(self, now, phase, hosts="abc", **fields):
         for host in hosts:
-            report = {
-                "host": host,
-                "phase": phase,
+            quiet = {
                 "at_store": True,
                 "stop": None,
                 "suspect": None,
+                "unreached": [],
+                "cut": [],
                 "clock": now,
             }
+            report = {"host": host, "phase": phase, "attempt": self.leader.verdict["attempt"], **quiet}
             self.leader.hear(report | fields, now)
         return self.leader.decide(now)
 
@@ -36,18 +62,18 @@ class Simulation:
         return self
 
 
-def suspect(host, lines, status=1, *, at=1, signalled=False):
+def suspect(host, lines, status=1, *, at=0, signalled=False):
     trail = Trail()
     trail.extend(lines, at)
-    trail.end(status, at + 0.5, signalled=signalled)
-    return trail.suspect(host=host, name="rank 0", rank=0)
+    trail.end(status, at, signalled=signalled)
+    return trail.suspect(host=host, name="rank", rank=0)
 
 
-def test_no_attempt_starts_and_no_deadline_runs_until_all_are_prepared():
+def test_the_deadline_for_joining_starts_after_the_setup():
     job = Simulation()
-    for now in range(0, 7200, 30):
-        job.at(now, "ready", "ab")
-        verdict = job.at(now, "preparing", "c")
+    for now in range(0, 7200, 4):
+        job.at(now, "preparing", "c")
+        verdict = job.at(now, "ready", "ab")
     assert (verdict["attempt"], verdict["ending"], verdict["detail"]) == (0, False, "preparing on c")
     assert job.at(7200, "ready")["attempt"] == 1
     assert not job.at(7250, "joining")["ending"]
@@ -55,59 +81,150 @@ def test_no_attempt_starts_and_no_deadline_runs_until_all_are_prepared():
 
 def test_success_needs_every_node_and_a_finished_node_may_leave():
     job = Simulation().running()
-    job.at(2, "done", "c")
+    job.at(2, "finished", "c")
     for now in range(2, 200, 10):
         assert job.at(now, "running", "ab")["state"] == "running"
-    assert job.at(200, "done", "ab")["state"] == "succeeded"
+    assert job.at(200, "finished", "ab")["state"] == "succeeded"
 
 
-def test_a_node_that_never_reports_is_named_within_two_minutes():
-    job = Simulation()
+def test_a_node_that_never_reports_is_named_within_two_minutes_or_left_out():
+    fixed, elastic = Simulation(), Simulation(min_nodes=2)
     for now in range(0, 100, 10):
-        assert not job.at(now, "ready", "ab")["ending"]
-    job.at(91, "ready", "ab")
-    verdict = job.at(92, "done", "ab")
+        assert fixed.at(now, "ready", "ab")["attempt"] == elastic.at(now, "ready", "ab")["attempt"] == 0
+    verdict = fixed.at(91, "ready", "ab")
     assert (verdict["state"], verdict["failure"]["host"]) == ("failed", "c")
+    assert list(elastic.at(91, "ready", "ab")["nodes"]) == ["a", "b"]
+
+
+def test_a_failed_setup_is_not_retried():
+    verdict = Simulation(restarts=3).at(0, "unfit", "b", suspect=suspect("b", ["no such file"]))
+    assert (verdict["state"], verdict["failure"]["host"]) == ("failed", "b")
 
 
 @pytest.mark.parametrize(("away", "named"), [("b", "b"), ("abc", "a")])
 def test_the_node_that_misses_the_rendezvous_is_named(away, named):
     job = Simulation()
     job.at(0, "ready")
-    job.at(50, "joining")
+    job.at(88, "joining")
     job.at(89, "joining", away, at_store=False)
     assert job.at(91, "joining", ())["detail"].startswith(f"{named}: never joined")
 
 
 def test_a_short_outage_is_no_loss_but_a_long_one_is():
     job = Simulation().running()
-    assert not job.at(55, "running", "ab")["ending"]
-    assert job.at(62, "running", "ab")["detail"].startswith("c: silent for 60 s")
+    assert job.at(20, "running", "ab")["grace"] is None
+    assert job.at(22, "running", "ab")["detail"].startswith("c: silent for 20 s")
+    assert job.at(23, "ready", "ab")["failure"]["host"] == "c"
 
 
 @pytest.mark.parametrize("cause", [{"stop": "on request"}, {}])
 def test_a_stop_is_final_only_when_the_workers_are_gone_and_is_no_failure(cause):
-    job = Simulation(timeout=None if cause else 5).running()
+    job = Simulation(timeout=None if cause else 5, restarts=3).running()
     verdict = job.at(6, "running", **cause)
     assert (verdict["ending"], verdict["state"]) == (True, "running")
-    verdict = job.at(7, "done", suspect=suspect("a", [TRACEBACK]))
+    verdict = job.at(7, "ready", suspect=suspect("a", [TRACEBACK]))
     assert (verdict["state"], verdict["failure"]) == ("stopped", None)
 
 
 def test_the_earliest_failure_wins_whatever_the_nodes_clocks_say():
     job = Simulation().running()
     job.at(9, "running")
-    job.at(10, "done", "a", suspect=suspect("a", [TRACEBACK, "late"], at=9))
-    job.at(10, "done", "b", suspect=suspect("b", [TRACEBACK, "early"], at=5008), clock=5010)
-    assert job.at(10, "done", "c")["failure"]["output"].endswith("early")
+    job.at(10, "ready", "a", suspect=suspect("a", [TRACEBACK, "late"], at=9))
+    job.at(10, "ready", "b", suspect=suspect("b", [TRACEBACK, "early"], at=5008), clock=5010)
+    assert job.at(10, "ready", "c")["failure"]["output"].endswith("early")
 
 
 def test_a_cause_beats_the_errors_that_it_causes_even_if_it_is_seen_later():
     job = Simulation().running()
-    job.at(2, "done", "a", suspect=suspect("a", [TRACEBACK, "RuntimeError: Connection closed by peer"]))
-    job.at(3, "done", "b", suspect=suspect("b", ["step 1"], -signal.SIGKILL, at=2))
-    failure = job.at(3, "done", "c", suspect=suspect("c", ["step 1"], -signal.SIGTERM, signalled=True))[
-        "failure"
-    ]
+    job.at(2, "ready", "a", suspect=suspect("a", [TRACEBACK, "RuntimeError: Connection closed by peer"]))
+    job.at(3, "ready", "b", suspect=suspect("b", ["step 1"], -signal.SIGKILL, at=2))
+    failure = job.at(3, "ready", "c")["failure"]
     assert failure["host"] == "b"
     assert "memory runs out" in failure["message"]
+
+
+def test_a_fixed_world_waits_for_a_lost_node_up_to_the_limit():
+    job = Simulation(restarts=1).running()
+    for now in range(22, 620, 4):
+        verdict = job.at(now, "ready", "ab")
+    assert (verdict["state"], verdict["attempt"], verdict["detail"]) == ("restarting", 1, "waiting for c")
+    assert job.at(623, "ready", "ab")["detail"].startswith("c: lost, and not back in 600 s")
+
+
+def test_a_pair_without_a_path_costs_one_of_its_ends():
+    job = Simulation(restarts=1, min_nodes=2).running()
+    assert job.at(2, "running", "b", unreached=["c"])["grace"] is None
+    job.at(3, "running", "b", unreached=["c"], cut=["c"])
+    job.at(4, "ready", "b", unreached=["c"])
+    verdict = job.at(4, "ready", "ac")
+    assert verdict["restarts"][0]["cause"].startswith("b: no path to c")
+    assert list(verdict["nodes"]) == ["a", "b"]
+
+
+def test_a_newcomer_takes_its_place_in_the_order_and_costs_no_restart():
+    job = Simulation(min_nodes=1).running()
+    job.launch["nodes"] = seats("adbc")
+    for now in range(2, 7):
+        job.at(now, "running")
+        verdict = job.at(now, "ready", "d", attempt=0)
+    assert (verdict["grace"], verdict["ending"]) == (30, False)
+    verdict = job.at(7, "ready")
+    assert (world.trainers(verdict["nodes"]), verdict["restarts_left"]) == (list("adbc"), 0)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["cut", "deaf", "heal", "crash", "reboot"]),
+            st.sampled_from("bcd"),
+            st.integers(1, 40),
+        ),
+        max_size=12,
+    )
+)
+def test_two_attempts_never_train_at_once_and_no_world_is_too_small(events):
+    """Followers do as job.py does, and take the whole grace period to stop.
+
+    A deaf one is heard, but hears nothing.
+    """
+    job_ = Simulation(restarts=99, min_nodes=2, nodes=seats("abcd"), stop_grace=SHORT_GRACE_SECONDS)
+    nodes = {
+        host: {"attempt": 0, "until": 0, "leased": 0, "link": "heal", "failed": False} for host in "abcd"
+    }
+    now, forever = 0, float("inf")
+    for event, target, seconds in [("heal", "b", 3), *events, *(("heal", host, 40) for host in "bcd")]:
+        if event == "crash":
+            nodes[target].update(until=min(nodes[target]["until"], now), failed=True)
+        elif event == "reboot":
+            kept = {
+                key: job_.leader.verdict[key]
+                for key in ("state", "attempt", "nodes", "restarts", "restarts_left")
+            }
+            job_.leader = Leader(job_.launch, job(**kept), now, clock=now)
+            nodes["a"]["until"] = now
+        else:
+            nodes[target]["link"] = event
+        for _ in range(seconds):
+            now += 1
+            for host, node in nodes.items():
+                if now - node["leased"] > PEER_TIMEOUT and node["until"] == forever:
+                    node.update(until=now + SHORT_GRACE_SECONDS, failed=True)
+                if node["link"] == "cut":
+                    continue
+                phase = (
+                    "running" if node["until"] == forever else "stopping" if node["until"] > now else "ready"
+                )
+                failure = suspect(host, ["failed"]) if node["failed"] else None
+                verdict = job_.at(now, phase, host, attempt=node["attempt"], suspect=failure)
+                if node["link"] == "deaf":
+                    continue
+                node["leased"] = now
+                if verdict["grace"] is not None or verdict["attempt"] > node["attempt"]:
+                    node["until"] = min(node["until"], now + SHORT_GRACE_SECONDS)
+                    if verdict["grace"] is None and host in verdict["nodes"] and node["until"] <= now:
+                        assert len(verdict["nodes"]) >= 2
+                        node.update(attempt=verdict["attempt"], until=forever, failed=False)
+                assert len({node["attempt"] for node in nodes.values() if node["until"] > now}) <= 1
+    verdict = job_.leader.verdict
+    assert (verdict["state"], list(verdict["nodes"])) == ("running", list("abcd"))

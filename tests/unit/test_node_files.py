@@ -103,7 +103,7 @@ def test_names_lead_to_the_mesh_in_both_forms(tmp_path):
     hosts = tmp_path / "hosts"
     hosts.write_text("127.0.0.1\tlocalhost\n172.18.0.2\tmesh-a\n")
     for address in ("10.100.10.9", "10.100.10.1"):
-        names.publish({"members": {"a": {"address": address, "hostname": "mesh-a"}}}, None, hosts)
+        names.publish({"members": {"a": {"address": address, "hostname": "mesh-a"}}}, {}, hosts)
     assert [line.split()[:2] for line in hosts.read_text().splitlines()] == [
         ["127.0.0.1", "localhost"],
         ["10.100.10.1", "mesh-a"],

@@ -69,12 +69,20 @@ def test_another_architecture_or_the_coordinators_torch_may_differ():
 
 
 def test_missing_handshake_names_the_port_that_is_dialled():
-    hosts = fleet(host_vars={"b": {"mesh_endpoint": "[2001:db8::b]:4000"}})
+    hosts = fleet(host_vars={"b": {"mesh_endpoint": "b.example:4000"}})
 
     assert findings(failing("connect", hosts), hosts) == [
-        "a: no WireGuard handshake with b at [2001:db8::b]:4000 after 30 s. "
+        "a: no WireGuard handshake with b at b.example:4000 after 30 s, and no relay reaches both. "
         "Allow inbound UDP 4000 on b, or set mesh_endpoint."
     ]
+
+
+def test_missing_ipv6_or_a_missing_endpoint_is_the_remedy():
+    over_ipv6 = fleet(host_vars={"b": {"mesh_endpoint": "2001:db8::b"}})
+    hidden = fleet(mesh_endpoint="none")
+
+    assert "That takes IPv6, and the node of a, b has none" in findings(failing("connect", over_ipv6))[0]
+    assert "Forward UDP 51820 to b" in findings(failing("connect", hidden))[0]
 
 
 def test_missing_handshake_from_behind_nat_names_the_other_end():
@@ -82,22 +90,22 @@ def test_missing_handshake_from_behind_nat_names_the_other_end():
 
     [line] = findings(failing("connect", hosts), hosts)
 
-    assert "from b, which dials a.example:51820" in line
+    assert "with b, which dials a.example:51820" in line
     assert "Allow inbound UDP 51820 on a" in line
 
 
-def test_link_that_once_shook_hands_is_not_blamed_on_the_endpoint():
+def test_link_with_a_path_is_not_blamed_on_the_endpoint():
     surveys = failing("connect")
-    surveys["a"]["supervisor"]["tunnel"]["peers"]["b"] = {"handshake_age_s": 0}
+    surveys["a"]["supervisor"]["tunnel"]["peers"]["b"] = {"path": "direct"}
 
-    assert findings(surveys) == ["a: b no longer answers (timed out). Check its node and its UDP port."]
+    assert findings(surveys) == ["a: b does not answer (timed out), though a direct path leads there."]
 
 
 def test_stalled_bulk_transfer_points_at_the_mtu():
     [line] = findings(failing("bulk"))
 
     assert line.startswith("a: small packets reach b")
-    assert "too small for 1420. Lower mesh_mtu" in line
+    assert "MTU black hole. Lower mesh_mtu" in line
 
 
 def test_dead_node_and_dead_tunnel():

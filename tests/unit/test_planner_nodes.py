@@ -7,7 +7,7 @@ from .factories import GIB, fleet, gpus, survey, table
 
 def spec(variables=None, *, of="a", **facts):
     hosts = fleet("a", coordinator="hub", **variables or {})
-    return nodes.node_spec(hosts.hosts[of], survey(of, **facts), table(hosts, {}), requirements=None)
+    return nodes.node_spec(hosts, of, survey(of, **facts), table(hosts, {}), requirements=None)
 
 
 @pytest.mark.parametrize(

@@ -20,5 +20,5 @@ def test_the_script_runs_only_in_the_planned_world(tmp_path, world_size, status,
     environment = os.environ | {"RANK": "2", "LOCAL_RANK": "0", "WORLD_SIZE": world_size}
     command = [sys.executable, "-I", "-S", tmp_path / "supervisor.pyz", "shim", tmp_path]
     assert subprocess.call(command, env=environment) == status
-    assert said in (tmp_path / "rank2").read_text()
+    assert said in (tmp_path / "worker0").read_text()
     assert json.loads((tmp_path / "events").read_text().splitlines()[-1])["status"] == status

@@ -108,18 +108,21 @@ class Conductor:
         while True:
             time.sleep(QUIET_SECONDS)
             try:
-                now = self._ask("look")
+                now = self.look()
                 if now == before and now != self._seen:
-                    self._take(now)
+                    self.take(now)
                 before, complaint = now, None
             except ERRORS as error:
                 if str(error) != complaint:
                     _say(f"cannot take a snapshot, so the last one stays: {error}")
                 complaint = str(error)
 
-    def _take(self, quiet: dict[str, Stamps]) -> None:
+    def look(self) -> dict[str, Stamps]:
+        return self._ask("look")
+
+    def take(self, quiet: dict[str, Stamps]) -> None:
         changes = _unless_wiped(self._ask("stage"))
-        if self._ask("look") != quiet:
+        if self.look() != quiet:
             return
         self._seen = quiet  # Whatever comes of it, the same files are not tried again.
         gone = self._addresses.keys() - changes.keys()
@@ -222,7 +225,7 @@ def serve(replica: Replica, address: str) -> socketserver.BaseServer:
         request_queue_size = 1024
 
     server = Server((address, PORT), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
     return server
 
 

@@ -104,7 +104,7 @@ class Runner:
     def suspect(self) -> Suspect | None:
         """torchrun's own failure counts only if no worker's explains it."""
         workers = (
-            self._trails[source].suspect(host=self._host, name=f"rank {rank}", rank=rank)
+            self._trails.get(source, Trail()).suspect(host=self._host, name=f"rank {rank}", rank=rank)
             for source, rank in self._ranks.items()
         )
         others = (

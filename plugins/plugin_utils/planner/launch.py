@@ -18,6 +18,7 @@ from .settings import Settings
 DEFAULT_SCRIPT = "gpt.py"
 LEAST_FREE_BYTES = 256 << 20
 ELASTIC_RESTARTS = 3
+REPLACED = "replaced by launch"
 
 Action = Literal["launch", "join", "attach", "nothing"]
 
@@ -191,6 +192,8 @@ def decide(
         return "launch", current
     last = best_record({name: survey["last_of_name"] for name, survey in surveys.items()})
     done = last and last["identity"] == launch["identity"] and last["state"] in ("succeeded", "stopped")
+    # A controller may have died between stopping a job and starting its successor.
+    done = done and last and not last["detail"].startswith(REPLACED)
     return "nothing" if done and not settings.job_rerun else "launch", last
 
 

@@ -140,7 +140,12 @@ def _handing_out(run: Run, new: Launch, token: str) -> Result:
         for name in new["nodes"]
         if (node := run.surveys[name]["node"])
     }
-    return {"launch": new, "orders": orders, **_watching(run, new["name"], new["id"], list(new["nodes"]))}
+    return {
+        "launch": new,
+        "orders": orders,
+        "stop_reason": f"{launch.REPLACED} {new['id']}",
+        **_watching(run, new["name"], new["id"], list(new["nodes"])),
+    }
 
 
 def _watching(run: Run, job_name: str, launch_id: str, hosts: list[str]) -> Result:

@@ -12,7 +12,7 @@
       wiretrain.fleet.job:
         name: "{{ wiretrain_inventory.name }}"
         state: stopped
-        reason: replaced by launch {{ job_plan.launch.id }}
+        reason: "{{ job_plan.stop_reason }}"
       when: inventory_hostname in job_plan.active
 
     # Alone and first, so that of two controllers only one gets past it.

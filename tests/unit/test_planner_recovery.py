@@ -1,0 +1,81 @@
+import pytest
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.state import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, recovery
+
+from .factories import fleet, job, provisioned, settings
+
+ORIGIN = launch.Origin(code="code", started_by="ada", commit=None, token="token")
+
+
+def planned(hosts, surveys=None):
+    return launch.plan_launch(hosts, surveys or provisioned(hosts), ["train.py"], ORIGIN)
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"job_rdzv_conf": {"read_timeuot": 5}}, "has read_timeuot, but c10d takes only"),
+        ({"job_rdzv_conf": {"is_host": 1}}, "has is_host"),
+        ({"job_rdzv_conf": {"store_type": "file"}}, "needs job_rdzv_endpoint"),
+        ({"job_rdzv_endpoint": "etcd.example:2379"}, "only for your own etcd"),
+        (
+            {"job_rendezvous": "ETCD", "job_rdzv_endpoint": "http://etcd.example"},
+            "must be etcd's `host:port`",
+        ),
+        ({"job_min_nodes": 4}, "there are 3 trainer(s)"),
+        ({"job_resume_args": "--resume"}, "needs job_checkpoint_dir"),
+    ],
+)
+def test_mistakes(given, said):
+    [mistake] = recovery.mistakes(settings(**given), trainers=3)
+    assert said in mistake
+
+
+def test_ranks_follow_the_inventory_among_the_nodes_present():
+    new = planned(fleet("cab", coordinator="hub", job_rendezvous="static", host_vars={"a": {"job_procs": 2}}))
+    nodes = world.seat(new["nodes"], ["b", "hub", "a"])
+
+    assert [(host, node["first_rank"]) for host, node in nodes.items()] == [("a", 0), ("b", 2), ("hub", 3)]
+    arguments = world.torchrun_arguments(new, nodes, "b", attempt=2)
+    assert {"--nnodes=2", "--node_rank=1", f"--rdzv_endpoint={nodes['a']['address']}:29400"} <= set(arguments)
+
+
+def test_only_an_elastic_job_restarts_by_default_and_starts_without_a_follower():
+    elastic = fleet(job_min_nodes=2)
+    surveys = provisioned(elastic)
+    assert (planned(fleet())["max_restarts"], planned(elastic)["max_restarts"]) == (0, 3)
+
+    launch.check_ready(elastic, {name: surveys[name] for name in "ab"}, code_bytes=0)
+    with pytest.raises(WiretrainError, match="a: the job needs it"):
+        launch.check_ready(elastic, {name: surveys[name] for name in "bc"}, code_bytes=0)
+
+
+@pytest.mark.parametrize(
+    ("given", "members", "holders", "action"),
+    [
+        ({}, "ab", "ab", "attach"),
+        ({"job_min_nodes": 1}, "ab", "ab", "join"),
+        ({"job_max_restarts": 1}, "abc", "ab", "join"),
+        ({}, "abc", "ab", "launch"),
+        ({"job_max_restarts": 1}, "abc", "bc", "launch"),
+    ],
+)
+def test_a_host_that_lacks_the_running_launch(given, members, holders, action):
+    hosts = fleet(**given)
+    surveys, new = provisioned(hosts), planned(hosts)
+    for name in holders:
+        surveys[name]["job"] = job(members, identity=new["identity"])
+
+    assert launch.decide(new, hosts.settings, surveys)[0] == action
+
+
+def test_a_job_that_was_stopped_only_to_be_replaced_is_launched_again():
+    hosts = fleet()
+    surveys, new = provisioned(hosts), planned(hosts)
+    surveys["a"]["last_of_name"] = job(
+        identity=new["identity"], state="stopped", detail=f"{launch.REPLACED} 0002"
+    )
+
+    assert launch.decide(new, hosts.settings, surveys)[0] == "launch"
