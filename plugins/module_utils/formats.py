@@ -94,6 +94,8 @@ class Launch(TypedDict):
     number: int
     name: str
     identity: str
+    terms: str  # Digest of the other settings that all nodes must share.
+    follows_success: bool  # The last launch of this name succeeded.
     code: str  # Digest of the manifest of job_src.
     command: list[str]  # Python's arguments.
     setup: str | None
@@ -149,6 +151,7 @@ class JobRecord(TypedDict):
     launch: str
     number: int
     identity: str
+    terms: str
     issued: str
     hosts: list[str]
     leader: str

@@ -61,6 +61,7 @@ def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode:
             f"{job['started_by']} has meanwhile launched the job '{job['name']}'. Run again to attach to it."
         )
     _keep_only(data_dir(state).blobs, launch["code"])
+    state.stop.unlink(missing_ok=True)
     write_document(state.secrets, {"secrets": secrets})
     write_document(state.order, order)
     if not supervisor_client.wait_for(

@@ -23,7 +23,7 @@ def wait_for(condition, what, seconds=90):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.2)
+        time.sleep(0.5)
     return result
 
 

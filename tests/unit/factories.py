@@ -137,6 +137,7 @@ def job(hosts="abc", **changes):
         launch="0001-abcdef",
         number=1,
         identity="identity",
+        terms="terms",
         issued="token",
         hosts=list(hosts),
         leader=hosts[0],

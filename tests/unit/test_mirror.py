@@ -53,7 +53,13 @@ class Trainers:
             home = self.root / host
             (home / "store").mkdir(parents=True, exist_ok=True)
             places = {"folder": str(home / "folder"), "store": str(home / "store"), "channels": str(home)}
-            plan = {"host": host, "addresses": addresses, "epoch": [1, self._attempt], **places}
+            plan = {
+                "host": host,
+                "addresses": addresses,
+                "epoch": [1, self._attempt],
+                "cut_short": True,
+                **places,
+            }
             server = self.running.enter_context(mirror.serve(mirror.Replica(plan), addresses[host]))
             self.running.callback(server.shutdown)
         self.conductor = mirror.Conductor(plan)
@@ -109,9 +115,13 @@ def test_shards_of_two_steps_are_never_mixed(trainers, wrote, left):
     for host in "abc":
         trainers.write(host, f"{host}.distcp", archive("1"))
     trainers.snapshot()
+    trainers.write("a", "best.pt", archive("1"))
+    trainers.snapshot()
     for host in wrote:
         trainers.write(host, f"{host}.distcp", archive("2"))
-    assert trainers.restart(left) == {f"{host}.distcp": archive("1") for host in "abc"}
+    assert trainers.restart(left) == dict.fromkeys(
+        ["a.distcp", "b.distcp", "c.distcp", "best.pt"], archive("1")
+    )
 
 
 def test_a_host_that_returns_does_not_bring_back_the_past(trainers):
@@ -121,6 +131,39 @@ def test_a_host_that_returns_does_not_bring_back_the_past(trainers):
     assert trainers.restart("bc") == {"model.pt": archive("1")}
     trainers.write("b", "model.pt", archive("2"))
     assert trainers.restart("abc") == {"model.pt": archive("2")}
+
+
+def test_an_empty_shard_is_whole_unless_it_takes_the_place_of_data(trainers):
+    trainers.write("a", "0.distcp", archive("1"))
+    trainers.write("b", "1.distcp", b"")
+    trainers.snapshot()
+    trainers.write("a", "0.distcp", b"")
+    trainers.write("b", "1.distcp", b"")
+    assert trainers.restart("abc") == {"0.distcp": archive("1"), "1.distcp": b""}
+
+
+def test_rank_0s_first_checkpoint_is_kept_although_another_host_is_lost(trainers):
+    trainers.write("a", "model.pt", archive("1"))
+    assert trainers.restart("ab") == {"model.pt": archive("1")}
+
+
+def test_a_folder_that_the_script_empties_was_not_wiped(trainers):
+    trainers.write("b", "1.pt", archive("1"))
+    trainers.restart("ab")
+    for host in "ab":
+        (trainers.root / host / "folder/1.pt").unlink()
+    trainers.write("a", "2.pt", archive("2"))
+    trainers.snapshot()
+    assert trainers.restart("b") == {"2.pt": archive("2")}
+
+
+def test_a_node_that_was_ahead_keeps_what_the_others_never_saw(trainers):
+    trainers.restart("a")
+    trainers.write("a", "model.pt", archive("5000"))
+    trainers.snapshot()
+    trainers.restart("b")
+    assert trainers.restart("ab") == {}
+    assert list(trainers.files("a", "store/set-aside").values()) == [archive("5000")]
 
 
 def test_logs_stay_where_they_are_and_links_stay_links(trainers):
@@ -148,4 +191,4 @@ def test_every_truncation_is_noticed(tmp_path, name, content):
         (tmp_path / name).write_bytes(content[:size])
         whole += [size] * is_whole(tmp_path / name)
     # Between two of a shard's archives, nothing shows that more should follow.
-    assert whole == ([len(archive("x"))] if name == "a.distcp" else []) + [len(content)]
+    assert whole == ([0, len(archive("x"))] if name == "a.distcp" else []) + [len(content)]

@@ -66,7 +66,7 @@ def test_a_host_that_lacks_the_running_launch(given, members, holders, action):
     hosts = fleet(**given)
     surveys, new = provisioned(hosts), planned(hosts)
     for name in holders:
-        surveys[name]["job"] = job(members, identity=new["identity"])
+        surveys[name]["job"] = job(members, identity=new["identity"], terms=new["terms"])
 
     assert launch.decide(new, hosts.settings, surveys)[0] == action
 
@@ -79,3 +79,12 @@ def test_a_job_that_was_stopped_only_to_be_replaced_is_launched_again():
     )
 
     assert launch.decide(new, hosts.settings, surveys)[0] == "launch"
+
+
+def test_a_host_cannot_join_on_other_terms():
+    launched, now = planned(fleet(job_min_nodes=1, job_checkpoint_dir="out")), fleet(job_min_nodes=1)
+    surveys = provisioned(now)
+    surveys["a"]["job"] = job("a", identity=launched["identity"], terms=launched["terms"])
+
+    with pytest.raises(WiretrainError, match=r"only with the .*job_checkpoint_dir"):
+        launch.decide(planned(now), now.settings, surveys)

@@ -7,7 +7,8 @@ import struct
 import zipfile
 from pathlib import Path
 
-ZIP_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".distcp", ".npz", ".zip")
+SHARD = ".distcp"
+ZIP_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", SHARD, ".npz", ".zip")
 ZIP_START, ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 ZIP_END_BYTES = 22
 LONGEST_HEADER = 100 << 20
@@ -26,7 +27,10 @@ def is_whole(path: Path) -> bool:
             except (struct.error, ValueError, LookupError, TypeError, AttributeError):
                 return False
         if not start.startswith(ZIP_START):
-            return not (suffix in ZIP_SUFFIXES and ZIP_START.startswith(start))
+            # A rank that has no part in a distributed checkpoint still leaves an empty shard.
+            return (suffix, size) == (SHARD, 0) or not (
+                suffix in ZIP_SUFFIXES and ZIP_START.startswith(start)
+            )
         # A shard of torch.distributed.checkpoint is many archives in a row, so the last must end the file.
         stream.seek(max(0, size - ZIP_END_BYTES))
         if stream.read().startswith(ZIP_END):

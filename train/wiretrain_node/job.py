@@ -88,7 +88,9 @@ class Job:
         journal.prune(NODE_DATA, limit=self.launch["log_limit"])
         self._logs.mkdir(parents=True, exist_ok=True)
         write_document(self._logs / "launch.json", self.launch, mode=0o644)
-        secrets = read_document(NODE_STATE.secrets)["secrets"]
+        if (stored := read_document(NODE_STATE.secrets)) is None:
+            raise WiretrainError("its secrets are gone. Run the job again.")
+        secrets = stored["secrets"]
         output = journal.Journal(self._logs, limit=self.launch["log_limit"], secrets=secrets.values())
         with Runner(self.order, secrets, output, prepared=self._logs / ".prepared") as runner:
             while True:
@@ -248,6 +250,7 @@ def _first_record(order: Order) -> JobRecord:
         launch=launch["id"],
         number=launch["number"],
         identity=launch["identity"],
+        terms=launch["terms"],
         issued=order["issued"],
         hosts=list(launch["nodes"]),
         leader=launch["leader"],

@@ -28,6 +28,7 @@ from .state import WiretrainError
 
 PORT = 29401
 QUIET_SECONDS = 1.0
+RESTLESS_SECONDS = 120
 START_SECONDS = 60
 PARALLEL_NODES = 32
 ERRORS = (OSError, WiretrainError, http.client.HTTPException)
@@ -37,6 +38,7 @@ class Plan(TypedDict):
     host: str
     addresses: dict[str, str]  # In rank order.
     epoch: list[int]
+    cut_short: bool  # Whether the last attempt, of any launch, may have ended in mid-save.
     folder: str
     store: str
     channels: str
@@ -46,7 +48,7 @@ class Replica:
     """What each node does on the conductor's word."""
 
     def __init__(self, plan: Plan) -> None:
-        self.store, self._plan = Store(Path(plan["store"]), Path(plan["folder"])), plan
+        self.store, self._plan = Store(Path(plan["store"]), Path(plan["folder"]), plan["host"]), plan
 
     def state(self) -> State:
         return self.store.state
@@ -60,15 +62,23 @@ class Replica:
 
     def keep(self, snapshot: Snapshot, seen: Mapping[str, Stamps]) -> None:
         addresses = self._plan["addresses"]
-        sources = [addresses[host] for host in (*snapshot["writers"], *addresses) if host in addresses]
+        sources = [
+            addresses[host] for host in (*snapshots.writers(snapshot), *addresses) if host in addresses
+        ]
         for digest in self.store.lacks(snapshot):
             if not any(self._fetch(address, digest) for address in sources):
                 raise WiretrainError(f"no node has an intact copy of the file with the digest {digest}")
         self.store.keep(snapshot, seen=seen.get(self._plan["host"]))
 
-    def restore(self) -> None:
-        if aside := self.store.restore(epoch=self._plan["epoch"], members=list(self._plan["addresses"])):
-            _say(f"moved to {self._plan['store']}/set-aside, as no snapshot holds them: {listed(aside)}")
+    def restore(self, current: list[str]) -> None:
+        plan = self._plan
+        if aside := self.store.restore(
+            epoch=plan["epoch"], members=list(plan["addresses"]), was_away=plan["host"] not in current
+        ):
+            _say(
+                f"moved to {self._plan['store']}/set-aside, as the newest snapshot lacks them: "
+                f"{listed(aside)}"
+            )
         Channels(Path(self._plan["channels"])).tell({"restored": bool(self.store.state["seen"])})
 
     def _fetch(self, address: str, digest: str) -> bool:
@@ -78,8 +88,8 @@ class Replica:
 
 class Conductor:
     def __init__(self, plan: Plan) -> None:
-        self._addresses, self._epoch = plan["addresses"], plan["epoch"]
-        self._snapshot = Snapshot(id=[], files={}, writers=[])
+        self._addresses, self._epoch, self._cut_short = plan["addresses"], plan["epoch"], plan["cut_short"]
+        self._snapshot = Snapshot(id=[], files={})
         self._seen: dict[str, Stamps] = {}
 
     def restore(self) -> None:
@@ -91,26 +101,32 @@ class Conductor:
         current = [
             h for h, state in states.items() if state["epoch"] == last["epoch"] and not state["restoring"]
         ]
-        changes = _unless_wiped(self._ask("stage", current))
-        gone, crashed = set(last["members"]) - changes.keys(), last["epoch"][:1] == self._epoch[:1]
-        reason = snapshots.doubt(old, changes, gone=gone, crashed=crashed) if last["epoch"] else None
+        changes = snapshots.unless_wiped(self._ask("stage", current))
+        gone = set(last["members"]) - changes.keys()
+        reason = (
+            snapshots.doubt(old, changes, gone=gone, cut_short=self._cut_short) if last["epoch"] else None
+        )
         if reason:
             _say(f"going back to the last snapshot: {reason}")
             changes = {}
-        snapshot = snapshots.merge(old, changes, id=[*self._epoch, 0])
-        snapshot["writers"] = [host for host in snapshot["writers"] if host in states]
-        self._keep(snapshot, changes)
-        self._ask("restore")
+        self._keep(snapshots.merge(old, changes, id=[*self._epoch, 0]), changes)
+        self._ask("restore", current=current)
         self._seen = {host: state["seen"] for host, state in self._ask("state").items()}
 
     def follow(self) -> None:
-        before, complaint = None, None
+        before, complaint, rested_at = self._seen, None, time.monotonic()
         while True:
             time.sleep(QUIET_SECONDS)
             try:
                 now = self.look()
-                if now == before and now != self._seen:
-                    self.take(now)
+                if now == before and (now == self._seen or self.take(now)):
+                    rested_at = time.monotonic()
+                elif time.monotonic() - rested_at > RESTLESS_SECONDS:
+                    rested_at = time.monotonic()
+                    busy = {name for h in now for name in now[h] if now[h][name] != self._seen[h].get(name)}
+                    _say(
+                        f"no snapshot, as the folder does not come to rest. Changing: {listed(sorted(busy))}"
+                    )
                 before, complaint = now, None
             except ERRORS as error:
                 if str(error) != complaint:
@@ -120,17 +136,19 @@ class Conductor:
     def look(self) -> dict[str, Stamps]:
         return self._ask("look")
 
-    def take(self, quiet: dict[str, Stamps]) -> None:
-        changes = _unless_wiped(self._ask("stage"))
+    def take(self, quiet: dict[str, Stamps]) -> bool:
+        """Return False if a file has changed meanwhile."""
+        changes = snapshots.unless_wiped(self._ask("stage"))
         if self.look() != quiet:
-            return
+            return False
         self._seen = quiet  # Whatever comes of it, the same files are not tried again.
-        gone = self._addresses.keys() - changes.keys()
-        if reason := snapshots.doubt(self._snapshot, changes, gone=gone, crashed=False):
+        gone = (self._addresses.keys() - changes.keys()) & snapshots.writers(self._snapshot)
+        if reason := snapshots.doubt(self._snapshot, changes, gone=gone, cut_short=False):
             raise WiretrainError(reason)
         self._keep(
             snapshots.merge(self._snapshot, changes, id=[*self._epoch, self._snapshot["id"][-1] + 1]), changes
         )
+        return True
 
     def _keep(self, snapshot: Snapshot, changes: Mapping[str, Changes]) -> None:
         seen = {
@@ -172,11 +190,6 @@ class Conductor:
         hosts = list(self._addresses) if hosts is None else hosts
         with ThreadPoolExecutor(PARALLEL_NODES) as pool:
             return dict(zip(hosts, pool.map(ask, hosts)))
-
-
-def _unless_wiped(changes: dict[str, Changes]) -> dict[str, Changes]:
-    """A folder that has become empty was lost. Its files must not be deleted on the other nodes."""
-    return {host: each for host, each in changes.items() if each["stamps"] or not each["deleted"]}
 
 
 @contextmanager

@@ -134,7 +134,7 @@ class Paths:
         link = self.links[name]
         if link.live is not None and not self._is_due(name, now):
             return False
-        observed = [self.sightings[helper][name]["endpoint"] for helper in self._witnesses(name, now)[:2]]
+        observed = [sighting["endpoint"] for sighting in self._witnesses(name, now).values()]
         options = endpoints.candidates(
             self.own,
             self.peers[name],
@@ -157,8 +157,8 @@ class Paths:
         ]
 
     def path_mtu(self, name: str, now: float) -> int | None:
-        if relay := self.relay(name, now):
-            return min(self.links[relay].mtu or self.table["mtu"], self.sightings[relay][name]["mtu"])
+        if (relay := self.relay(name, now)) and (sighting := self._witnesses(name, now).get(relay)):
+            return min(self.links[relay].mtu or self.table["mtu"], sighting["mtu"])
         return self.links[name].mtu
 
     def mtu(self, name: str, now: float) -> int:
@@ -195,8 +195,13 @@ class Paths:
             sent_bytes=live.sent if live else 0,
         )
 
-    def _witnesses(self, name: str, now: float) -> list[str]:
-        return [h for h in self.helpers if name in self.sightings.get(h, ()) and self.is_direct(h, now)]
+    def _witnesses(self, name: str, now: float) -> dict[str, Sighting]:
+        sightings = self.sightings  # Another thread replaces it.
+        return {
+            h: sightings[h][name]
+            for h in self.helpers
+            if name in sightings.get(h, ()) and self.is_direct(h, now)
+        }
 
     def _is_due(self, name: str, now: float) -> bool:
         link = self.links[name]
@@ -208,5 +213,7 @@ class Paths:
         jitter = crc32(f"{self.own['address']} {name} {link.turn}".encode()) / 2**32
         if waited < (DIAL_SECONDS if eager else SLOW_DIAL_SECONDS) + jitter:
             return False
-        # Starting afresh would also drop a handshake that the peer has just begun.
-        return link.heard_at is None or now - link.heard_at > DIAL_SECONDS or waited > STUBBORN_SECONDS
+        # Starting afresh would also drop a handshake that the peer has just begun, or a link that is only
+        # busy.
+        overdue = min(waited, now - (link.answered_at or link.created_at) - DEAD_SECONDS) > STUBBORN_SECONDS
+        return link.heard_at is None or now - link.heard_at > DIAL_SECONDS or overdue

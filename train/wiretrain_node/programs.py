@@ -85,6 +85,7 @@ def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> 
             host=host,
             addresses={name: nodes[name]["address"] for name in world.trainers(nodes)},
             epoch=[launch["number"], attempt],
+            cut_short=attempt > 1 or not launch["follows_success"],
             folder=launch["checkpoint_dir"],
             store=str(NODE_DATA.snapshots(launch["name"])),
             channels=str(CHANNELS.root),

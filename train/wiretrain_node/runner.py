@@ -26,6 +26,7 @@ from .streams import Streams
 from .worker import Account
 
 REAP_SECONDS = 10
+UNKILLABLE_SECONDS = 20
 
 
 class Runner:
@@ -50,9 +51,7 @@ class Runner:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while processes := self._account.processes(spare=()):  # Only after an error.
-            _signal(processes, signal.SIGKILL)
-            time.sleep(0.1)
+        _signal(self._processes(), signal.SIGKILL)  # Any are left only after an error.
         self._streams.close()
 
     def begin(self, attempt: int, nodes: world.Nodes) -> None:
@@ -234,6 +233,9 @@ class Runner:
             self._children.clear()
             self._streams.close()
             self._streams, self.phase = Streams(), self._after_stop
+        elif time.monotonic() > self._kill_at + UNKILLABLE_SECONDS:
+            failure = blame(self._host, "a process outlives SIGKILL. Look for a stuck GPU or disk.")
+            self.phase, self._why = "unfit", Suspect(failure=failure, doubt=0, at=time.monotonic())
         elif time.monotonic() > self._kill_at:
             _signal(processes, signal.SIGKILL)
 

@@ -12,13 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TypedDict
 
-from .intact import is_whole
+from .intact import SHARD, is_whole
 from .state import WiretrainError, read_document, write_document
 
 KEPT = 2
 BLOCK_BYTES = 1 << 20
 # Logs never come to rest, and temporary files are no checkpoint yet.
-IGNORED = ("*.log", "*.jsonl", "*.csv", "*tfevents*", "*.tmp", "*.partial")
+IGNORED = ("*.log", "*log*.txt", "*.out", "*.jsonl", "*.csv", "*.wandb", "*tfevents*", "*.tmp", "*.partial")
 
 Stamps = dict[str, list[int]]  # Name -> size and modification time.
 
@@ -28,15 +28,16 @@ class File(TypedDict):
     mode: int
     digest: str | None
     link: str | None
+    writer: str
 
 
 class Snapshot(TypedDict):
     id: list[int]  # Launch, attempt and a count.
     files: dict[str, File]
-    writers: list[str]  # The hosts that wrote the latest changes.
 
 
 class State(TypedDict):
+    folder: str
     epoch: list[int]  # The launch and attempt for which the folder was last restored.
     members: list[str]  # Of that attempt.
     restoring: bool
@@ -52,12 +53,13 @@ class Changes(TypedDict):
 
 
 class Store:
-    def __init__(self, root: Path, folder: Path) -> None:
-        self.blobs, self._folder = root / "blobs", folder
+    def __init__(self, root: Path, folder: Path, host: str) -> None:
+        self.blobs, self._folder, self._host = root / "blobs", folder, host
         self._state, self._aside = root / "state.json", root / "set-aside"
         self.blobs.mkdir(exist_ok=True)
-        blank = State(epoch=[], members=[], restoring=False, seen={}, snapshots=[])
-        self.state: State = read_document(self._state) or blank
+        blank = State(folder=str(folder), epoch=[], members=[], restoring=False, seen={}, snapshots=[])
+        stored = read_document(self._state)
+        self.state: State = stored if stored and stored["folder"] == str(folder) else blank
 
     def look(self) -> Stamps:
         stamps = {}
@@ -78,10 +80,11 @@ class Store:
             if seen.get(name) == stamp:
                 continue
             path = self._folder / name
-            entry = File(stamp=stamp, mode=stat.S_IMODE(path.lstat().st_mode), digest=None, link=None)
+            mode = stat.S_IMODE(path.lstat().st_mode)
+            entry = File(stamp=stamp, mode=mode, digest=None, link=None, writer=self._host)
             if path.is_symlink():
                 entry["link"] = os.readlink(path)
-            elif not is_whole(path):
+            elif not is_whole(path) or (name.endswith(SHARD) and stamp[0] == 0 < seen.get(name, [0])[0]):
                 changes["broken"].append(name)
                 continue
             else:
@@ -128,7 +131,7 @@ class Store:
             if path.name not in needed:
                 path.unlink()
 
-    def restore(self, *, epoch: list[int], members: list[str]) -> list[str]:
+    def restore(self, *, epoch: list[int], members: list[str], was_away: bool) -> list[str]:
         """Make the folder equal to the newest snapshot.
 
         Return the files that were set aside, being in none.
@@ -136,7 +139,8 @@ class Store:
         files, stamps = self.state["snapshots"][0]["files"], self.look()
         self._save({**self.state, "restoring": True})
         stale = [name for name in stamps if name not in files or files[name]["stamp"] != stamps[name]]
-        unsaved = [name for name in stale if self.state["seen"].get(name) != stamps[name]]
+        # While a node was away, the others may have gone on from an older checkpoint than it has.
+        unsaved = [name for name in stale if was_away or self.state["seen"].get(name) != stamps[name]]
         for name in stale:
             if name in unsaved:
                 target = self._aside / "{:04d}-{:04d}".format(*epoch) / name
@@ -180,18 +184,32 @@ def merge(old: Snapshot, changes: Mapping[str, Changes], *, id: list[int]) -> Sn
     files = {name: entry for name, entry in old["files"].items() if name not in deleted}
     for each in reversed(list(changes.values())):
         files.update(each["written"])
-    writers = [host for host, each in changes.items() if each["written"]]
-    return Snapshot(id=id, files=files, writers=writers or old["writers"])
+    return Snapshot(id=id, files=files)
 
 
-def doubt(old: Snapshot, changes: Mapping[str, Changes], *, gone: set[str], crashed: bool) -> str | None:
+def writers(snapshot: Snapshot) -> set[str]:
+    return {entry["writer"] for entry in snapshot["files"].values()}
+
+
+def unless_wiped(changes: Mapping[str, Changes]) -> dict[str, Changes]:
+    """A folder that has become empty was lost, unless the script has deleted the same files elsewhere."""
+    meant = {name for each in changes.values() if each["stamps"] for name in each["deleted"]}
+    return {
+        host: each for host, each in changes.items() if each["stamps"] or meant.issuperset(each["deleted"])
+    }
+
+
+def doubt(old: Snapshot, changes: Mapping[str, Changes], *, gone: set[str], cut_short: bool) -> str | None:
     """Why the changes since a snapshot might not make up a whole checkpoint."""
-    wrote, writers = {host for host, each in changes.items() if each["written"]}, set(old["writers"])
+    wrote, known = {host for host, each in changes.items() if each["written"]}, writers(old)
+    sharded = len(wrote) > 1 or any(
+        name.endswith(SHARD) for each in changes.values() for name in each["written"]
+    )
     if broken := [f"{name} on {host}" for host, each in changes.items() for name in each["broken"]]:
         return f"{broken[0]} is half-written"
-    if lost := sorted(gone & writers if writers else gone):
+    if lost := sorted(gone if sharded else gone & known):
         return f"what {lost[0]} wrote since is lost"
-    if crashed and wrote & writers and (late := sorted((writers - wrote) & changes.keys())):
+    if cut_short and wrote & known and (late := sorted((known - wrote) & changes.keys())):
         return f"{late[0]} had not yet written its part"
     return None
 

@@ -19,6 +19,10 @@ DEFAULT_SCRIPT = "gpt.py"
 LEAST_FREE_BYTES = 256 << 20
 ELASTIC_RESTARTS = 3
 REPLACED = "replaced by launch"
+TERMS = (
+    *("job_rendezvous", "job_rdzv_endpoint", "job_rdzv_conf", "job_min_nodes", "job_max_restarts"),
+    *("job_peer_timeout", "job_checkpoint_dir", "job_resume_args"),
+)
 
 Action = Literal["launch", "join", "attach", "nothing"]
 
@@ -149,6 +153,8 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         number=number,
         name=settings.job_name,
         identity=digest_of(identity),
+        terms=digest_of([getattr(settings, name) for name in TERMS]),
+        follows_success=bool((last := _last_of_name(surveys)) and last["state"] == "succeeded"),
         code=origin.code,
         command=argv,
         setup=settings.job_setup,
@@ -190,7 +196,7 @@ def decide(
                 "and this one differs from it. Wait for it, stop it, or set job_replace=true."
             )
         return "launch", current
-    last = best_record({name: survey["last_of_name"] for name, survey in surveys.items()})
+    last = _last_of_name(surveys)
     done = last and last["identity"] == launch["identity"] and last["state"] in ("succeeded", "stopped")
     # A controller may have died between stopping a job and starting its successor.
     done = done and last and not last["detail"].startswith(REPLACED)
@@ -223,7 +229,18 @@ def _rejoin(launch: Launch, current: JobRecord, jobs: Mapping[str, JobRecord | N
     if current["leader"] not in jobs or wanted <= holders.intersection(current["hosts"]):
         return "attach"
     can_take_in = launch["min_nodes"] or launch["max_restarts"] or not current["attempt"]
-    return "join" if can_take_in and current["leader"] in holders else "launch"
+    if not can_take_in or current["leader"] not in holders:
+        return "launch"
+    if launch["terms"] != current["terms"]:
+        raise WiretrainError(
+            f"hosts can join the running job '{current['name']}' only with the {', '.join(TERMS)} "
+            "that it was launched with. Use those, or stop it and set job_rerun=true."
+        )
+    return "join"
+
+
+def _last_of_name(surveys: Mapping[str, Survey]) -> JobRecord | None:
+    return best_record({name: survey["last_of_name"] for name, survey in surveys.items()})
 
 
 def _distinct(values: Iterable[str]) -> list[str]:
