@@ -30,9 +30,7 @@ def page() -> str:
             lines.append(f"| `{name}` | {option['type']} | {shown} | {meaning} |")
         lines.append("")
     reserved = ", ".join(f"`{name}`" for name in variables.NOT_YET)
-    return "\n".join(
-        [*lines, "## Reserved", "", f"Refused, as the feature does not exist yet: {reserved}."]
-    )
+    return "\n".join([*lines, "## Reserved", "", f"Refused, as the feature does not exist yet: {reserved}."])
 
 
 if __name__ == "__main__":

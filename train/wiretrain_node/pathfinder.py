@@ -43,8 +43,8 @@ class Pathfinder:
         self.paths = paths
         return paths
 
-    def measure(self, names: list[str]) -> None:
-        if (paths := self.paths) and names:
+    def measure(self, *, again: bool = False) -> None:
+        if (paths := self.paths) and (names := paths.to_measure(time.monotonic(), again=again)):
             with ThreadPoolExecutor(PARALLEL_PEERS) as pool:
                 list(pool.map(partial(self._measure, paths), names))
             self._news.set()
@@ -111,7 +111,7 @@ class Pathfinder:
         while True:
             self._found.wait(SIGHTING_SECONDS)
             self._found.clear()
-            self.measure(self.paths.unmeasured(time.monotonic()) if self.paths else [])
+            self.measure()
 
     def _measure(self, paths: Paths, name: str) -> None:
         link, peer = paths.links[name], paths.peers[name]

@@ -148,8 +148,8 @@ class Paths:
         link.turn, link.dialled_at = link.turn + 1, now
         return True
 
-    def unmeasured(self, now: float) -> list[str]:
-        period = MEASURE_SECONDS * self.ping_seconds
+    def to_measure(self, now: float, *, again: bool) -> list[str]:
+        period = 0 if again else MEASURE_SECONDS * self.ping_seconds
         return [
             name
             for name, link in self.links.items()

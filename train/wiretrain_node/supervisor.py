@@ -109,12 +109,14 @@ class Supervisor:
 
     def _probe(self, request: Message) -> Message:
         self._tunnel.reconcile()
-        addresses, pathfinder = request["addresses"], self._tunnel.pathfinder
-        links = probe.probe_links(addresses, seconds=request["seconds"], bulk=request.get("bulk", True))
-        if paths := pathfinder.paths:
-            now = time.monotonic()
-            direct = [name for name in paths.links if paths.is_direct(name, now)]
-            pathfinder.measure(direct if request.get("measure") else paths.unmeasured(now))
+        pathfinder = self._tunnel.pathfinder
+        if request.get("measure"):
+            pathfinder.measure(again=True)
+            self._tunnel.reconcile()
+        links = probe.probe_links(
+            request["addresses"], seconds=request["seconds"], bulk=request.get("bulk", True)
+        )
+        pathfinder.measure()  # Paths that the probe has waited for.
         shm_bytes = shutil.disk_usage("/dev/shm").free
         return {**self._status({"reconcile": True}), "links": links, "shm_bytes": shm_bytes}
 
