@@ -7,6 +7,8 @@ PIP := $(BIN)/pip install --quiet
 CPU_TORCH := $(shell grep '^torch==' requirements.txt)$(if $(filter Linux,$(shell uname)),+cpu)
 # The tests make network namespaces and run sshd.
 PYTEST := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)") $(BIN)/pytest
+# Tests spend half their time waiting, so two run at once, each on its own lab.
+LABS ?= 2
 TEST_PACKAGES := git iproute2 iptables openssh-client openssh-server wireguard-go wireguard-tools qemu-system-x86
 
 .PHONY: setup demo test lint chaos bench test-gpu docs test-tools
@@ -20,7 +22,7 @@ demo: setup  ## Train the GPT example on three lab hosts.
 	@echo 'The lab is still up. `.venv/bin/wiretrain lab down` removes it.'
 
 test: lint test-tools  ## Run the linters and all tests that need no GPU.
-	$(PYTEST) $(TESTS)
+	$(PYTEST) --numprocesses=$(LABS) --dist=loadfile $(TESTS)
 
 lint: .venv/development
 	ruff check .

@@ -23,7 +23,9 @@ class TestBesideAJob:
 
     def test_status_as_a_table_json_and_metrics(self, running):
         table = running.cli("status").stdout
-        assert re.search(r"node2 +1 +10\.100\.10\.2 +(wireguard-go|kernel) +- +2/2 +[\d.]+ [kMG]B", table)
+        assert re.search(
+            r"node2 +1 +10\.100\.10\.2 +(wireguard-go|kernel) +- +2/2 +2 direct +[\d.]+ [kMG]B", table
+        )
         assert "Job 'watched': running" in table
 
         status = json.loads(running.cli("status", "--json").stdout)

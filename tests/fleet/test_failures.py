@@ -42,7 +42,7 @@ def test_a_node_that_never_joins_is_named(mesh):
     rule = "OUTPUT -p tcp --dport 29400 -j DROP"
     mesh.node("node2", f"iptables -I {rule}")
     try:
-        outcome = mesh.cli("train", job_name="absent", job_script="minimal.py", job_join_timeout=20, ok=False)
+        outcome = mesh.cli("train", job_name="absent", job_script="minimal.py", job_join_timeout=50, ok=False)
     finally:
         mesh.node("node2", f"iptables -D {rule}")
     assert "failed. node2: never joined" in outcome.stderr

@@ -19,7 +19,7 @@ STUBBORN = """
 def job_processes(fleet, host):
     return (
         fleet.lab.host(host)
-        .run("pgrep -af 'stubborn[.]py|sleep 90[0]|distributed[.]run|pyz shi[m]'", check=False)
+        .run("pgrep -af 'stubborn[.]py|sleep 90[0]|distributed[.]run|code shi[m]'", check=False)
         .stdout
     )
 
@@ -45,7 +45,7 @@ def test_interrupt_attach_refuse_replace_and_stop(mesh):
         "job_name": "long",
         "job_src": mesh.code(stubborn=STUBBORN),
         "job_script": "stubborn.py",
-        "job_stop_grace": 3,
+        "job_stop_grace": 5,
     }
 
     with mesh.background(mesh.cli_command("train", **job, job_args="one")) as (process, log):
@@ -87,9 +87,9 @@ def test_job_timeout_stops_the_job(mesh):
         "job_name": "timed",
         "job_src": mesh.code(stubborn=STUBBORN),
         "job_script": "stubborn.py",
-        "job_stop_grace": 3,
+        "job_stop_grace": 5,
     }
-    output = mesh.play("train", **job, job_args="late", job_timeout=12).stdout
-    assert "job_timeout of 12 s reached" in output
+    output = mesh.play("train", **job, job_args="late", job_timeout=30).stdout
+    assert "job_timeout of 30 s reached" in output
     assert mesh.result("node1", "output/saved-late", "timed").exists()
     assert job_processes(mesh, "node1") == ""

@@ -49,8 +49,8 @@ def test_a_module_on_unequal_hosts_gets_its_ranks_arguments_and_secrets(mesh):
         job_src=mesh.code(**{"tool/__init__.py": "", "tool/report.py": REPORT}),
         job_module="tool.report",
         # It outlasts the deadline for joining, which must not have begun.
-        job_setup='printf %s "$(id -un) $TOKEN" > prepared; [ $WIRETRAIN_HOST != node2 ] || sleep 26',
-        job_join_timeout=25,
+        job_setup='printf %s "$(id -un) $TOKEN" > prepared; [ $WIRETRAIN_HOST != node2 ] || sleep 51',
+        job_join_timeout=50,
     )
 
     for host, ranks in {"node3": [0], "node1": [1, 2], "node2": [3, 4, 5, 6]}.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.ranks import STORE_PORT
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.ranks import STORE_PORTS
 from wiretrain_node import names
 
 from ..fleet.harness import wait_for
@@ -107,7 +107,9 @@ def test_without_is_host_nobody_hosts_the_store(rig):
     for process in processes:
         assert process.wait() != 0
         assert "RendezvousConnectionError" in process.output
-        assert re.search(rf"timed out .* connect to \(10\.100\.10\.1, {STORE_PORT}\)", process.output)
+        assert re.search(
+            rf"timed out .* connect to \(10\.100\.10\.1, {STORE_PORTS['c10d']}\)", process.output
+        )
 
 
 def test_without_local_addr_workers_are_sent_to_a_name_that_they_cannot_resolve(rig):

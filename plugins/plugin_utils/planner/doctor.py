@@ -256,7 +256,7 @@ def _by_common_host(affected: list[Pair], tested: list[Pair]) -> Iterator[tuple[
         return {end for pair in among if host in pair for end in pair} - {host}
 
     left = affected
-    for host in dict.fromkeys(end for pair in affected for end in pair):
+    for host, _ in Counter(end for pair in affected for end in pair).most_common():
         if len(peers(host, left)) > 1 and peers(host, affected) == peers(host, tested):
             yield [host], [pair for pair in left if host in pair]
             left = [pair for pair in left if host not in pair]
