@@ -43,9 +43,9 @@ def release(fleet, *hosts):
 
 
 def peers(fleet, host):
-    """Public key -> address, as the live tunnel has them."""
+    """Public key -> mesh address, as the live tunnel has them."""
     lines = fleet.node(host, "wg show wg0 allowed-ips", check=False).stdout.splitlines()
-    return {key: address.removesuffix("/32") for key, address in map(str.split, lines)}
+    return {key: min(addresses).removesuffix("/32") for key, *addresses in map(str.split, lines)}
 
 
 def identities(fleet, host):

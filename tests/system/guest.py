@@ -26,6 +26,7 @@ export PATH=/usr/sbin:/usr/bin
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mountpoint -q /dev || mount -t devtmpfs devtmpfs /dev
+mkdir -p /dev/shm
 timeout 30 sh -c 'until [ -b /dev/nvme0n2 ]; do sleep 0.1; done'
 mkdir /work
 cd /work

@@ -56,7 +56,7 @@ class Supervised:
             "kind": link["linkinfo"]["info_kind"],
             "mtu": link["mtu"],
             "public_key": self._node.run("wg", "show", INTERFACE, "public-key").strip(),
-            "peer_keys": {address: key for key, address in routes},
+            "peer_keys": {min(addresses): key for key, *addresses in routes},
         }
 
 

@@ -36,6 +36,7 @@ def enable_firewalld(lab, host):
 
 def become_rocky(lab, host):
     host.run(repositories.rocky_script(lab, repositories.for_hosts(lab)))
+    host.run("chmod +x /etc/init.d/docker")  # The stand-in for Docker's RPM brings no service.
 
 
 def become_rental(host):
