@@ -35,6 +35,11 @@ main.add_command(init)
 main.add_command(lab)
 
 
+def _console() -> Console:
+    """In a pipe, a table's row stays on one line."""
+    return Console(width=None if sys.stdout.isatty() else 1000)
+
+
 def perform(playbook: str, target: Target, *, check: bool = False, launches: bool = False) -> None:
     try:
         with Progress(show_diffs=check) as progress:
@@ -121,7 +126,7 @@ def plan(target: Target, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:
-        Console().print(report.plan_table(document))
+        _console().print(report.plan_table(document))
 
 
 @main.command()
@@ -141,7 +146,7 @@ def status(target: Target, as_json: bool, prometheus: bool, output: Path) -> Non
         raise click.UsageError("Choose either --json or --prometheus.")
     document = run_playbook("status", target, Quiet())["wiretrain_status"]
     if not (as_json or prometheus):
-        Console().print(report.status_table(document), report.job_line(document["job"]))
+        _console().print(report.status_table(document), report.job_line(document["job"]))
         return
     try:
         with click.open_file(output, "w", atomic=True) as stream:

@@ -143,6 +143,12 @@ def test_a_cause_beats_the_errors_that_it_causes_even_if_it_is_seen_later():
     assert "memory runs out" in failure["message"]
 
 
+def test_a_failure_is_remembered_although_its_node_starts_afresh():
+    job = Simulation().running()
+    job.at(2, "stopping", "b", suspect=suspect("b", [TRACEBACK]))
+    assert job.at(3, "ready", attempt=0)["failure"]["host"] == "b"
+
+
 def test_a_fixed_world_waits_for_a_lost_node_up_to_the_limit():
     job = Simulation(restarts=1).running()
     for now in range(22, 620, 4):

@@ -13,7 +13,7 @@ from typing import Literal
 from . import world
 from .formats import FINAL_STATES, Failure, JobRecord, Launch, Restart, listed
 from .postmortem import REACTION
-from .reports import IDLE_PHASES, SHORT_GRACE_SECONDS, Report, Verdict, blame, describe, verdict_of
+from .reports import IDLE_PHASES, SHORT_GRACE_SECONDS, Report, Suspect, Verdict, blame, describe, verdict_of
 
 FRESH_SECONDS = 5  # A node that has been silent for longer is not counted on.
 FENCE_MARGIN_SECONDS = 1
@@ -29,6 +29,7 @@ class Leader:
         self.verdict = verdict_of(record)
         self._reports: dict[str, Report] = {}
         self._heard: dict[str, float] = {}
+        self._suspects: dict[str, Suspect] = {}
         self._born, self._epoch, self._started_at = now, clock - now, record["started_at"]
         self._progressed = now  # Deadlines count from here, so that a large fleet has time.
         self._whole_at = now  # When no other node could last have joined.
@@ -64,20 +65,17 @@ class Leader:
     def _gather(self, now: float) -> None:
         launch, first = self.launch, self.verdict["attempt"] == 0
         everyone = len(world.trainers(launch["nodes"]))
-        needed, chosen = (
-            launch["min_nodes"] or everyone,
-            self._connected(self._fresh(now, "ready", "finished")),
-        )
+        needed = launch["min_nodes"] or everyone
+        chosen = self._connected(self._fresh(now, "ready", "finished"))
         missing = [host for host in launch["nodes"] if host not in chosen]
         if preparing := self._fresh(now, "preparing"):
             self._progressed = now
         limit = launch["join_timeout" if first else "recovery_timeout"]
         late = now - self._progressed > limit
-        unfit = [self._reports[host] for host in self._fresh(now, "unfit")]
-        if unfit and (
-            first or everyone - len(unfit) < needed or launch["leader"] in self._fresh(now, "unfit")
-        ):
-            self._cause = next(report["suspect"]["failure"] for report in unfit if report["suspect"])
+        unfit = self._fresh(now, "unfit")
+        if unfit and (first or everyone - len(unfit) < needed or launch["leader"] in unfit):
+            suspect = self._reports[unfit[0]]["suspect"]
+            self._cause = suspect["failure"] if suspect else blame(unfit[0], "cannot run the job")
             self._end("failed", describe(self._cause))
         elif unfenced := [host for host in self.verdict["nodes"] if self._may_train(host, now)]:
             self.verdict["detail"] = f"making sure that {listed(unfenced)} has stopped"
@@ -99,7 +97,7 @@ class Leader:
         phases = {host: self._phase(host) for host in members}
         working = [host for host in members if phases[host] != "finished"]
         fresh = [host for host in working if self._silence(host, now) < FRESH_SECONDS]
-        if any(report["suspect"] for report in self._in_attempt()):
+        if self._note_suspects():
             self._halt("failed", "a node failed; stopping the others")
         elif lost := [host for host in working if self._silence(host, now) > limit]:
             self._fail(lost, f"silent for {limit} s. {ADVICE}")
@@ -111,10 +109,8 @@ class Leader:
             self.verdict["detail"] = "forming the world"
             if now - self._progressed > launch["join_timeout"]:
                 # All wait at the rendezvous for the one that has not reached it, or for the store itself.
-                away, store = (
-                    [h for h in joining if not self._reports[h]["at_store"]],
-                    world.store_host(launch, members),
-                )
+                away = [host for host in joining if not self._reports[host]["at_store"]]
+                store = world.store_host(launch, members)
                 self._fail(
                     [store] if store and store in away else away or joining,
                     f"never joined: no worker started in {launch['join_timeout']} s. "
@@ -137,7 +133,7 @@ class Leader:
             if host in self._reports
         ):
             return
-        if self._outcome == "failed" and self._cause is None:
+        if self._outcome == "failed" and self._cause is None and self._note_suspects():
             self._cause = self._first_failure(now)
             self.verdict["detail"] = describe(self._cause)
         if self.verdict["ending"]:
@@ -162,6 +158,7 @@ class Leader:
             self.verdict["restarts"] = [*restarts[:-1], {**restarts[-1], "members": world.trainers(nodes)}]
         self.verdict.update({"attempt": self.verdict["attempt"] + 1, "nodes": nodes, "grace": None})
         self._stage, self._progressed, self._whole_at = self._watch, now, now
+        self._suspects.clear()
 
     def _grow(self, now: float) -> None:
         members = self.verdict["nodes"]
@@ -205,21 +202,20 @@ class Leader:
         self._cause = blame(hosts[0], message)
         self._end("failed", f"{listed(hosts)}: {message}")
 
+    def _note_suspects(self) -> bool:
+        """Keep this attempt's failures, as a node that starts afresh forgets its own."""
+        for report in self._in_attempt():
+            if suspect := report["suspect"]:
+                at = suspect["at"] - report["clock"] + self._heard[report["host"]]
+                self._suspects[report["host"]] = {**suspect, "at": at}
+        return bool(self._suspects)
+
     def _first_failure(self, now: float) -> Failure:
-        doubt, _, failure = min(
-            (
-                (
-                    suspect["doubt"],
-                    suspect["at"] - report["clock"] + self._heard[report["host"]],
-                    suspect["failure"],
-                )
-                for report in self._in_attempt()
-                if (suspect := report["suspect"])
-            ),
-            key=lambda entry: entry[:2],
-        )
+        first = min(self._suspects.values(), key=lambda suspect: (suspect["doubt"], suspect["at"]))
         silent = [host for host in self.verdict["nodes"] if self._silence(host, now) >= FRESH_SECONDS]
-        return blame(silent[0], f"went silent. {ADVICE}") if silent and doubt >= REACTION else failure
+        if silent and first["doubt"] >= REACTION:
+            return blame(silent[0], f"went silent. {ADVICE}")
+        return first["failure"]
 
     def _connected(self, hosts: list[str]) -> list[str]:
         """Leave out nodes, never the leader, until a path joins each pair."""
