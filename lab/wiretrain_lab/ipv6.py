@@ -29,11 +29,14 @@ def engine_rules(machine: Machine) -> Iterator[None]:
     settings = machine.run(f"cat {ENGINE_SETTINGS}").stdout
     rules = machine.run("ip6tables-save").stdout
     machine.put(ENGINE_SETTINGS, json.dumps(json.loads(settings) | {"experimental": True, "ip6tables": True}))
+    # An engine that cannot listen on ::1 publishes no port over IPv6.
+    switch = "net.ipv6.conf.lo.disable_ipv6"
+    before = machine.run(f"sysctl --values {switch}").stdout.strip()
     try:
-        # An engine that cannot listen on ::1 publishes no port over IPv6.
-        machine.run("sysctl net.ipv6.conf.lo.disable_ipv6=0 && service docker restart")
+        machine.run(f"sysctl {switch}=0 && service docker restart")
         yield
     finally:
         machine.put(ENGINE_SETTINGS, settings)
+        machine.run(f"sysctl {switch}={before}")
         # The engine leaves its rules behind.
         machine.run("service docker restart && nft flush ruleset ip6 && ip6tables-restore", input=rules)

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -100,7 +101,9 @@ class Job:
         self.data = folder / "data"
         self.data.write_bytes(Path(json.__file__).read_bytes())
         # Done by the first optimizer, this import would cost each rank seconds.
-        __import__("torch._dynamo")
+        # It needs sys.intern to be a function, which Ansible, in this same process, has replaced.
+        with mock.patch.object(sys, "intern", lambda string, /: string):
+            __import__("torch._dynamo")
 
     def start(self, nodes, *flags, prepare=lambda rank: None):
         def train(rank):
