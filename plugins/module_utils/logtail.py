@@ -21,8 +21,19 @@ class Tail(TypedDict):
     more: bool
 
 
-def tail(state: StateDir, logs: Path, *, cursor: list[int] | None, seen: str | None, wait: float) -> Tail:
-    """Wait for new lines, or for the job's detail to differ from `seen`. No cursor asks for no lines."""
+def tail(
+    state: StateDir,
+    logs: Path,
+    *,
+    cursor: list[int] | None,
+    seen: str | None,
+    wait: float,
+    while_starting: bool = False,
+) -> Tail:
+    """Wait for new lines, or for the job's detail to differ from `seen`. No cursor asks for no lines.
+
+    `while_starting` waits on through the details of the first start, when the host has better things to do.
+    """
     deadline = time.monotonic() + wait
     while True:
         # The record first: if it is final, then the log is complete.
@@ -30,7 +41,8 @@ def tail(state: StateDir, logs: Path, *, cursor: list[int] | None, seen: str | N
         if job is None or job["launch"] != logs.name:
             job = read_document(logs / "result.json")
         text, after = read(logs, cursor) if cursor else ("", [0, 0])
-        if text or job is None or not is_active(job) or job["detail"] != seen or time.monotonic() > deadline:
+        news = job and job["detail"] != seen and not (while_starting and job["state"] == "starting")
+        if text or news or not is_active(job) or time.monotonic() > deadline:
             return Tail(job=job, text=text, cursor=after, more=bool(text and read(logs, after)[0]))
         time.sleep(0.1 if cursor else 0.5)
 

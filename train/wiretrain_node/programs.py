@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import json
 import os
 import shutil
@@ -38,6 +39,7 @@ def unpack() -> None:
     shutil.rmtree(CODE, ignore_errors=True)
     with zipfile.ZipFile(NODE_STATE.supervisor) as archive:
         archive.extractall(CODE)
+    compileall.compile_dir(CODE, quiet=2)  # Workers cannot write the bytecode.
 
 
 def environment(given: Mapping[str, str], launch: Launch, attempt: int | None) -> dict[str, str]:
