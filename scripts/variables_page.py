@@ -29,8 +29,7 @@ def page() -> str:
             meaning = re.sub(r"\b[COV]\(([^)]*)\)", r"`\1`", option["description"])
             lines.append(f"| `{name}` | {option['type']} | {shown} | {meaning} |")
         lines.append("")
-    reserved = ", ".join(f"`{name}`" for name in variables.NOT_YET)
-    return "\n".join([*lines, "## Reserved", "", f"Refused, as the feature does not exist yet: {reserved}."])
+    return "\n".join(lines).rstrip()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,12 @@ from .credentials import Credentials
 from .names import SSH_USER
 
 
-def render_inventory(addresses: Mapping[str, str], credentials: Credentials, node_image: str) -> str:
+def render_inventory(
+    addresses: Mapping[str, str],
+    credentials: Credentials,
+    node_image: str,
+    wireguard_go: tuple[str, str] | None = None,
+) -> str:
     lines = [
         "# Written by `wiretrain lab up`, which overwrites any changes.",
         "[gpus]",
@@ -21,4 +26,7 @@ def render_inventory(addresses: Mapping[str, str], credentials: Credentials, nod
         "node_gpus=0",
         f"node_image={node_image}",
     ]
+    if wireguard_go:
+        url, sha256 = wireguard_go
+        lines += [f"node_wireguard_go={url}", f"node_wireguard_go_sha256={sha256}"]
     return "".join(f"{line}\n" for line in lines)

@@ -81,7 +81,8 @@ class Lab:
             in_parallel(machine.ensure for machine in (services, *fleet))
             services.set_names({machine.fqdn: machine.address for machine in (services, *fleet)})
             addresses = {host.name: host.address for host in fleet}
-            self.inventory.write_text(render_inventory(addresses, self.credentials, self.node_image))
+            text = render_inventory(addresses, self.credentials, self.node_image, services.wireguard_go())
+            self.inventory.write_text(text)
 
     def wired(self, **sites: Site) -> AbstractContextManager[Wiring]:
         """Put hosts behind routers, one for each site, until the block ends."""

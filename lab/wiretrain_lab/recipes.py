@@ -14,7 +14,7 @@ NODE_SUITE = "bookworm"
 
 # What hosts and node images can install inside the lab.
 REPOSITORIES = {
-    HOST_SUITE: ("wireguard-tools", "ufw"),
+    HOST_SUITE: ("wireguard-tools", "wireguard-go", "ufw"),
     NODE_SUITE: ("wireguard-tools", "wireguard-go", "iproute2", "iptables", "jq", "g++", "python3-dev"),
 }
 

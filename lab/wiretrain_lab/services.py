@@ -1,5 +1,6 @@
 """The services container: all of the outside world that the lab's hosts get to see."""
 
+import hashlib
 import shlex
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
@@ -8,6 +9,7 @@ from urllib.parse import quote
 from .images import repositories
 from .machine import Machine, bundled_files
 from .names import REGISTRY
+from .recipes import HOST_SUITE
 
 WEB_ROOT = PurePosixPath("/srv/http")
 
@@ -18,6 +20,12 @@ class Services(Machine):
     registry = REGISTRY
     registry_user = "lab"
     registry_password = "lab-registry-password"
+
+    def wireguard_go(self) -> tuple[str, str]:
+        """The URL and the SHA-256 of Debian 13's package, which hosts cannot fetch from Debian."""
+        (package,) = repositories()[HOST_SUITE].glob("wireguard-go_*.deb")
+        url = f"http://{self.fqdn}/apt/{HOST_SUITE}/{quote(package.name)}"
+        return url, hashlib.sha256(package.read_bytes()).hexdigest()
 
     def publish(self, local_path: Path, name: str) -> str:
         """Serve a copy of a file or folder, in place of any earlier one of that name, and return its URL."""

@@ -12,6 +12,8 @@ from .engine import MESH_LABEL
 from .state import NODE_STATE, WiretrainError, digest_of
 
 MTU_OPTION = "com.docker.network.driver.mtu"
+WIREGUARD_GO_LABEL = "wiretrain.wireguard-go"
+BATCH_LABEL = "wiretrain.batch-scheduling"
 SYSCTLS = {
     # For relays. The firewall decides whether this node is one.
     "net.ipv4.ip_forward": "1",
@@ -44,10 +46,12 @@ class Container:
     security_options: list[str] = field(default_factory=lambda: ["no-new-privileges"])
     sysctls: dict[str, str] = field(default_factory=SYSCTLS.copy)
     privileged: bool = False
+    wireguard_go: str = ""  # The digest of its download. Without one, the node has only the image's.
+    batch: bool = False  # How wireguard-go is scheduled, which is settled as it starts.
 
     @classmethod
     def observed(cls, inspected: Any) -> Container:
-        host = inspected["HostConfig"]
+        host, labels = inspected["HostConfig"], inspected["Config"]["Labels"] or {}
         request = next(iter(host["DeviceRequests"] or []), None)
         return cls(
             image=inspected["Config"]["Image"],
@@ -66,6 +70,8 @@ class Container:
             security_options=sorted(host["SecurityOpt"] or []),
             sysctls=host.get("Sysctls") or {},
             privileged=host["Privileged"],
+            wireguard_go=labels.get(WIREGUARD_GO_LABEL, ""),
+            batch=labels.get(BATCH_LABEL) == str(True),
         )
 
     def arguments(self, name: str) -> list[str]:
@@ -85,6 +91,8 @@ class Container:
             f"--gpus={self.gpus}" if self.gpus else "--env=NVIDIA_VISIBLE_DEVICES=void",
             f"--name={name}",
             f"--label={MESH_LABEL}={name}",
+            f"--label={WIREGUARD_GO_LABEL}={self.wireguard_go}",
+            f"--label={BATCH_LABEL}={self.batch}",
             f"--hostname={self.hostname}",
             f"--shm-size={self.shm_bytes}",
             "--log-driver=json-file",

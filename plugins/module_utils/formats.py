@@ -13,6 +13,7 @@ INTERFACE = "wg0"
 WIREGUARD_OVERHEAD = 80  # Over IPv6, the larger case.
 FINAL_STATES = ("succeeded", "failed", "stopped")
 LISTED_NAMES = 10
+COMPRESSION_STARTUP = "startup/sitecustomize.py"  # In the supervisor's archive.
 
 
 class Member(TypedDict):

@@ -18,6 +18,10 @@ def missing_blobs(data: DataDir, digests: list[str]) -> list[str]:
     return [digest for digest in digests if not (data.blobs / digest).exists()]
 
 
+def holds_code(data: DataDir, code: str) -> bool:
+    return not missing_blobs(data, list(_blobs_of(data.blobs, code)))
+
+
 def store_blobs(data: DataDir, archive: str, digests: list[str]) -> None:
     """The archive names each file by its digest."""
     data.blobs.mkdir(exist_ok=True)
@@ -111,9 +115,13 @@ def _has_ended(status: supervisor_client.Status, order: Order) -> bool:
     return _has_taken(status, order) and not is_active(status["job"])
 
 
-def _keep_only(blobs: Path, code: str) -> None:
+def _blobs_of(blobs: Path, code: str) -> set[str]:
     manifest = read_document(blobs / code) or {"files": {}}
-    needed = {code, *(entry["digest"] for entry in manifest["files"].values() if entry["digest"])}
+    return {code, *(entry["digest"] for entry in manifest["files"].values() if entry["digest"])}
+
+
+def _keep_only(blobs: Path, code: str) -> None:
+    needed = _blobs_of(blobs, code)
     stored = {path.name for path in blobs.iterdir()}
     if needed - stored:
         raise WiretrainError("another launch has meanwhile replaced the code that was sent. Run again.")

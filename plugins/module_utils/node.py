@@ -7,12 +7,12 @@ import shutil
 from dataclasses import asdict
 from ipaddress import ip_network
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from . import container, engine, image, supervisor_client
 from .commands import run
 from .container import Container
-from .formats import NodeRecord, is_active
+from .formats import JobRecord, NodeRecord, is_active
 from .state import (
     NODE_DATA,
     NODE_STATE,
@@ -23,11 +23,12 @@ from .state import (
     write_atomically,
     write_document,
 )
+from .tuning import Tuner, TuningSpec
 
 START_SECONDS = 60
 
 
-class NodeSpec(TypedDict):
+class NodeSpec(TuningSpec):
     image: str
     packages: list[str]
     requirements: str | None
@@ -49,6 +50,7 @@ class Node:
     def __init__(self, state: StateDir, *, check_mode: bool) -> None:
         self.before: dict[str, Any] = {}
         self.after: dict[str, Any] = {}
+        self.warnings: list[str] = []
         self._state, self._name, self._check_mode = state, state.root.name, check_mode
 
     def converge(
@@ -70,7 +72,12 @@ class Node:
         ipv6 = had_ipv6 or (spec["ipv6"] and engine.translates_ipv6())
         settings = (("network_mtu", mtu, spec["network_mtu"]), ("network_ipv6", had_ipv6, ipv6))
         new_network = [key for key, before, after in settings if self._differs(key, before, after)]
-        observed = asdict(Container.observed(found)) if found else {}
+        tuner = Tuner(self._state, spec, self.warnings)
+        present = tuner.verified(Container.observed(found)) if found else None
+        wanted = tuner.tuned(
+            wanted, present, is_busy=lambda: not spec["recreate"] and bool(self._running_job())
+        )
+        observed = asdict(present) if present else {}
         drift = [key for key, value in asdict(wanted).items() if self._differs(key, observed.get(key), value)]
         if found and (drift or new_network):
             self._protect_job(drift or new_network, allowed=spec["recreate"])
@@ -78,11 +85,14 @@ class Node:
         new_code = self._differs("supervisor", stored and _digest(stored), _digest(supervisor))
         idle = self._differs("container", found["State"]["Status"] if found else "absent", "running")
         policy = self._differs("restart", found and found["HostConfig"]["RestartPolicy"]["Name"], "always")
+        new_tuning = self._differs("tuning", read_document(self._state.tuning), tuner.document)
         if self._check_mode:
             self._differs("user", (read_document(self._state.node) or {}).get("user"), spec["user"])
             return
 
         self._make_folders(data)
+        if new_tuning:
+            write_document(self._state.tuning, tuner.document, mode=0o644)
         if new_code:
             write_atomically(self._state.supervisor, supervisor, mode=0o644)
         if drift or new_network:
@@ -93,6 +103,7 @@ class Node:
                 container.remove(self._name)
             if new_network:
                 self._replace_network(spec, ipv6=ipv6, exists=network is not None)
+            tuner.install(wanted)
             container.start(self._name, wanted)
             image.remove_layers(self._name, keep=wanted.image)
             found = self._own("container")
@@ -100,6 +111,7 @@ class Node:
             run("docker", "update", "--restart=always", self._name)
             run("docker", "unpause" if found["State"]["Paused"] else "start", self._name)
         self._await_supervisor(_digest(supervisor))
+        tuner.check()
         self._record(spec, found, base, recipe, data)
 
     def remove(self, *, data_dir: str | None, purge: bool) -> None:
@@ -171,9 +183,12 @@ class Node:
             shm_bytes=spec["shm_bytes"],
         )
 
-    def _protect_job(self, changes: list[str], *, allowed: bool) -> None:
+    def _running_job(self) -> JobRecord | None:
         job = supervisor_client.current_job(self._state, supervisor_client.ask(self._state))
-        if job and is_active(job) and not allowed:
+        return job if is_active(job) else None
+
+    def _protect_job(self, changes: list[str], *, allowed: bool) -> None:
+        if not allowed and (job := self._running_job()):
             raise WiretrainError(
                 f"changing {', '.join(changes)} needs a new container, which would end the running job "
                 f"'{job['name']}'. Stop the job first, or set node_recreate=true."

@@ -43,6 +43,8 @@ class StateDir:
 
         self.runtime = root / "runtime"
         self.supervisor = self.runtime / "supervisor.pyz"
+        self.tuning = self.runtime / "tuning.json"
+        self.wireguard_go = self.runtime / "wireguard-go"
 
     @classmethod
     def of(cls, mesh_name: str) -> StateDir:

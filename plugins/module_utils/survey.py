@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import shutil
+import zipfile
 from pathlib import Path
 from typing import Any, TypedDict
 
-from . import engine, keys, machine, supervisor_client, wgconf
+from . import engine, keys, launches, machine, supervisor_client, wgconf
 from .commands import succeeds
 from .engine import Engine
-from .formats import JobRecord, Membership, NodeRecord
+from .formats import COMPRESSION_STARTUP, JobRecord, Membership, NodeRecord
 from .machine import Firewall, Folder, Gpu
 from .state import NODE_STATE, DataDir, StateDir, read_document
 
@@ -44,6 +45,8 @@ class Survey(TypedDict):
     node: NodeRecord | None
     unwritable_mounts: list[str]
     supervisor: dict[str, Any] | None
+    can_compress: bool  # The supervisor of release 0.1 cannot.
+    holds_code: bool
     job: JobRecord | None
     last_of_name: JobRecord | None
 
@@ -58,6 +61,7 @@ def take(
     job_name: str,
     probe: dict[str, str] | None,
     probe_seconds: int,
+    code: str | None = None,
 ) -> Survey:
     name = state.root.name
     if probe is None:
@@ -101,6 +105,9 @@ def take(
         node=node,
         unwritable_mounts=_unwritable_mounts(node) if node and status else [],
         supervisor=status,
+        can_compress=zipfile.is_zipfile(state.supervisor)
+        and zipfile.Path(state.supervisor, COMPRESSION_STARTUP).exists(),
+        holds_code=code is not None and launches.holds_code(data, code),
         job=supervisor_client.current_job(state, status),
         last_of_name=read_document(data.last(job_name)),
     )

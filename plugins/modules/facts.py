@@ -20,6 +20,7 @@ options:
   data_dir: {description: Where jobs should lie on the host., type: str}
   volumes: {description: Host folders to look at., type: list, elements: str, default: []}
   job_name: {description: The job whose last launch to report., type: str, required: true}
+  code: {description: The digest of a job's code to look for., type: str}
   probe: {description: "Peers to test, as host name to mesh address.", type: dict}
   probe_seconds: {description: How long a link may take to come up., type: int, default: 30}
 """
@@ -49,6 +50,7 @@ OPTIONS = {
     "data_dir": {"type": "str"},
     "volumes": {"type": "list", "elements": "str", "default": []},
     "job_name": {"type": "str", "required": True},
+    "code": {"type": "str"},
     "probe": {"type": "dict"},
     "probe_seconds": {"type": "int", "default": 30},
 }

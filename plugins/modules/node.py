@@ -37,6 +37,7 @@ EXAMPLES = r"""
 
 RETURN = r"""
 changes: {description: The settings that were changed., returned: success, type: list, elements: str}
+notices: {description: Why the node is slower than it could be., returned: success, type: list, elements: str}
 """
 
 import base64
@@ -71,6 +72,7 @@ def converge(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
         else:
             node.remove(data_dir=params["spec"]["data_dir"], purge=params["state"] == "purged")
     return {
+        "notices": node.warnings,
         "changed": bool(node.after),
         "changes": list(node.after),
         "diff": {"before": node.before, "after": node.after},

@@ -6,6 +6,8 @@ import io
 import zipfile
 from pathlib import Path
 
+from ..module_utils.formats import COMPRESSION_STARTUP
+
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "train" / "examples"
 SUPERVISOR = ROOT / "train" / "wiretrain_node"
@@ -20,6 +22,7 @@ def supervisor_archive() -> bytes:
     sources |= {
         f"helpers/{HELPERS.name}/{path.name}": path.read_bytes() for path in sorted(HELPERS.glob("*.py"))
     }
+    sources[COMPRESSION_STARTUP] = sources.pop(f"{SUPERVISOR.name}/compression.py")
     sources["__main__.py"] = b"from wiretrain_node.main import main\n\nmain()\n"
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:

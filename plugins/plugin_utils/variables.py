@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-import yaml
 from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
+from ansible.module_utils.common.yaml import yaml_load
 
 from .collection import ROOT
 from .planner.settings import PARSERS, Settings
@@ -23,13 +23,11 @@ EXPECTED = {
     "dict": "a mapping",
     "str": "text",
 }
-# Reserved for features to come, with the values that ask for nothing of them.
-NOT_YET = {"job_compression": ("none",)}
 
 
 @cache
 def role_options(role: str) -> dict[str, dict[str, Any]]:
-    specs = yaml.safe_load((ROOT / "roles" / role / "meta" / "argument_specs.yml").read_bytes())
+    specs = yaml_load((ROOT / "roles" / role / "meta" / "argument_specs.yml").read_bytes())
     options: dict[str, dict[str, Any]] = specs["argument_specs"]["main"]["options"]
     return options
 
@@ -75,10 +73,6 @@ def settings_from(given: Mapping[str, object], complain: Callable[[str], None]) 
     """A bad value is reported and replaced by the default, so that the other checks can go on."""
     parsed = {name: _default(name) for name in options()}
     for name, value in given.items():
-        if name in NOT_YET:
-            if value is not None and str(value).strip().lower() not in ("", "[]", *NOT_YET[name]):
-                complain(f"{name} is not supported by this release. Unset it.")
-            continue
         try:
             parsed[name] = parse(name, value)
         except ValueError as error:
@@ -87,7 +81,7 @@ def settings_from(given: Mapping[str, object], complain: Callable[[str], None]) 
 
 
 def is_ours(name: str) -> bool:
-    return name in options() or name in NOT_YET
+    return name in options()
 
 
 def is_secret(name: str) -> bool:
@@ -98,7 +92,7 @@ def is_secret(name: str) -> bool:
 def near_miss(name: str) -> str | None:
     if is_ours(name) or name.startswith(("ansible_", "inventory_")):
         return None
-    return next(iter(difflib.get_close_matches(name.lower(), [*options(), *NOT_YET], n=1, cutoff=0.85)), None)
+    return next(iter(difflib.get_close_matches(name.lower(), options(), n=1, cutoff=0.85)), None)
 
 
 @cache

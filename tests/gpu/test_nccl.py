@@ -7,14 +7,21 @@ import torch
 
 from tests.system.plans import Plan
 from tests.system.rig import rig_for
-from tests.system.training import assert_gradients_crossed_the_tunnel, check_gpt, check_minimal, train
+from tests.system.training import (
+    assert_gradients_crossed_the_tunnel,
+    check_compression,
+    check_diloco,
+    check_gpt,
+    check_minimal,
+    train,
+)
 
 HARD_CODED = Path(__file__).with_name("hard_coded_nccl.py")
 HARD_CODED_STEPS = 10
 
 
 @pytest.fixture
-def rig(tmp_path):
+def rig(tmp_path, request):
     if not torch.cuda.is_available():
         # A skip would let `make test-gpu` pass without having tested anything.
         pytest.fail(
@@ -22,7 +29,8 @@ def rig(tmp_path):
             "These tests need an NVIDIA GPU, its driver and a CUDA build of torch.",
             pytrace=False,
         )
-    with rig_for(Plan.of_linked_nodes(node_gpus=1, job_env={"NCCL_DEBUG": "INFO"}), tmp_path) as rig:
+    variables = {"job_env": {"NCCL_DEBUG": "INFO"}, "job_compression": getattr(request, "param", None)}
+    with rig_for(Plan.of_linked_nodes(node_gpus=1, **variables), tmp_path) as rig:
         yield rig
 
 
@@ -38,3 +46,12 @@ def test_a_script_that_hard_codes_nccl_and_its_device_trains_through_the_tunnel(
     train(rig, HARD_CODED, HARD_CODED_STEPS, rig.output_dir("a"), device="cuda:0", backend="nccl")
 
     assert_gradients_crossed_the_tunnel(rig, steps=HARD_CODED_STEPS)
+
+
+def test_diloco_sends_a_byte_a_number_through_the_tunnel(rig):
+    check_diloco(rig, device="cuda:0", backend="nccl")
+
+
+@pytest.mark.parametrize("rig", ["fp16", "bf16", "powersgd"], indirect=True)
+def test_compressed_gradients_train_the_gpt(rig):
+    check_compression(rig, device="cuda:0", backend="nccl")

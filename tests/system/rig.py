@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils import wgconf
 from ansible_collections.wiretrain.fleet.plugins.module_utils.formats import INTERFACE
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.collection import ROOT
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.collection import ROOT, SUPERVISOR
 
 from .namespaces import UPLINK_SUBNET, linked_nodes
 
@@ -29,6 +29,8 @@ class Rig:
         env = {**inherited, **self.plan.environment(name)}
         env["WIRETRAIN_OUTPUT_DIR"] = str(self.output_dir(name))  # These nodes have no /job.
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "train"), env.get("PYTHONPATH")]))
+        if "WIRETRAIN_COMPRESSION" in env:  # The shim's part.
+            env["PYTHONPATH"] = f"{self._folder}{os.pathsep}{env['PYTHONPATH']}"
         if not self.plan.fleet.hosts[name].uses_gpus:
             env["CUDA_VISIBLE_DEVICES"] = ""  # Its container would be given none.
         arguments = arguments or self.plan.torchrun_arguments(name)
@@ -54,6 +56,7 @@ def rig_for(plan, folder):
             _configure(node, wgconf.config_of(plan.table, name), key_file)
             # A stand-in for the node's firewall: TCP reaches the peer through the tunnel or not at all.
             node.run("ip", "rule", "add", "to", UPLINK_SUBNET, "ipproto", "tcp", "prohibit")
+        shutil.copy(SUPERVISOR / "compression.py", folder / "sitecustomize.py")
         yield Rig(plan, nodes, folder)
 
 

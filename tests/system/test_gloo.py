@@ -4,12 +4,13 @@ import pytest
 
 from .plans import Plan
 from .rig import rig_for
-from .training import check_gpt, check_minimal
+from .training import check_compression, check_diloco, check_gpt, check_minimal
 
 
 @pytest.fixture
-def rig(tmp_path):
-    with rig_for(Plan.of_linked_nodes(node_gpus=0), tmp_path) as rig:
+def rig(tmp_path, request):
+    plan = Plan.of_linked_nodes(node_gpus=0, job_compression=getattr(request, "param", None))
+    with rig_for(plan, tmp_path) as rig:
         yield rig
 
 
@@ -19,3 +20,12 @@ def test_the_minimal_example_trains_through_the_tunnel(rig):
 
 def test_the_gpt_trains_through_the_tunnel(rig):
     check_gpt(rig, device="cpu", backend="gloo")
+
+
+def test_diloco_sends_a_byte_a_number_through_the_tunnel(rig):
+    check_diloco(rig, device="cpu", backend="gloo")
+
+
+@pytest.mark.parametrize("rig", ["fp16"], indirect=True)
+def test_compressed_gradients_train_the_gpt(rig):
+    check_compression(rig, device="cpu", backend="gloo")

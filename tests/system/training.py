@@ -58,3 +58,31 @@ def check_gpt(rig, *, device, backend):
     first, *_, last = map(json.loads, (rig.output_dir("a") / "metrics.jsonl").read_text().splitlines())
     assert last["val_loss"] < first["val_loss"] - 1
     assert_gradients_crossed_the_tunnel(rig, steps=GPT_STEPS)
+
+
+def check_diloco(rig, *, device, backend):
+    """Five exchanges of a byte a number follow the first weights, where DDP would send 160 bytes."""
+    train(
+        rig,
+        EXAMPLES / "gpt_diloco.py",
+        "--steps=40",
+        "--every=8",
+        "--overlap=3",
+        device=device,
+        backend=backend,
+    )
+
+    first, *_, last = map(json.loads, (rig.output_dir("a") / "metrics.jsonl").read_text().splitlines())
+    assert last["loss"] < first["loss"] - 1
+    numbers = sum(tensor.numel() for tensor in torch.load(rig.output_dir("a") / "model.pt")["model"].values())
+    assert 5 * numbers < rig.received_bytes("a") < 8 * numbers
+
+
+def check_compression(rig, *, device, backend):
+    output = train(rig, EXAMPLES / "gpt.py", "--steps=40", device=device, backend=backend)
+
+    assert "job_compression sends gradients as" in output
+    first, *_, last = map(json.loads, (rig.output_dir("a") / "metrics.jsonl").read_text().splitlines())
+    assert last["val_loss"] < first["val_loss"] - 1
+    numbers = sum(tensor.numel() for tensor in torch.load(rig.output_dir("a") / "model.pt")["model"].values())
+    assert rig.received_bytes("a") < 40 * 3 * numbers

@@ -77,6 +77,8 @@ def survey(name, **changes):
         node=None,
         unwritable_mounts=[],
         supervisor=None,
+        can_compress=True,
+        holds_code=False,
         job=None,
         last_of_name=None,
     )

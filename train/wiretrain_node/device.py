@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import subprocess
 from collections.abc import Mapping
@@ -11,17 +12,20 @@ from typing import Any
 from . import pulse, system
 from .commands import CommandError
 from .formats import INTERFACE
-from .state import WiretrainError
+from .state import NODE_STATE, WiretrainError
 from .wgconf import Config
 
 PULSE_SEGMENT_BYTES = 536  # Nothing measures the paths for TCP between pulse addresses.
+METRIC_WORDS = {"mtu": "mtu", "congestion": "congctl"}  # As `ip` prints them, and as it takes them.
+
+Metrics = dict[str, object]
 
 
-def ensure(config: Config, *, mtu: int) -> str:
+def ensure(config: Config, *, mtu: int, batch: bool = False) -> str:
     """Return which WireGuard carries the device: `kernel` or `wireguard-go`."""
     link = _inspect()
     if link is None:
-        _create()
+        _create(batch)
         link = _inspect()
     addresses = {f"{a['local']}/{a['prefixlen']}" for a in link["addr_info"] if a["family"] == "inet"}
     for address in addresses - {config.address}:
@@ -33,8 +37,8 @@ def ensure(config: Config, *, mtu: int) -> str:
     return "kernel" if link["linkinfo"]["info_kind"] == "wireguard" else "wireguard-go"
 
 
-def ensure_routes(config: Config, narrow: Mapping[str, int]) -> None:
-    """`narrow` holds the MTU of each peer whose path cannot carry the device's."""
+def ensure_routes(config: Config, wanted: Mapping[str, Metrics]) -> None:
+    """A peer with metrics gets a route of its own."""
     listing = json.loads(system.run("ip", "-json", "route", "show", "dev", INTERFACE))
     routes = {route["dst"]: route for route in listing if route.get("protocol") != "kernel"}
     own, lines = pulse.address_of(config.address.partition("/")[0]), []
@@ -44,12 +48,12 @@ def ensure_routes(config: Config, narrow: Mapping[str, int]) -> None:
         lines.append(
             f"route replace {pulse.PULSE_SUBNET} dev {INTERFACE} src {own} advmss {PULSE_SEGMENT_BYTES}"
         )
-    lines += [f"route del {address} dev {INTERFACE}" for address in routes.keys() - narrow.keys()]
-    lines += [
-        f"route replace {address} dev {INTERFACE} mtu {mtu}"
-        for address, mtu in narrow.items()
-        if routes.get(address, {}).get("metrics") != [{"mtu": mtu}]
-    ]
+    own_routes = {address: metrics for address, metrics in wanted.items() if metrics}
+    lines += [f"route del {address} dev {INTERFACE}" for address in routes.keys() - own_routes.keys()]
+    for address, metrics in own_routes.items():
+        if routes.get(address, {}).get("metrics") != [metrics]:
+            words = " ".join(f"{METRIC_WORDS[key]} {value}" for key, value in metrics.items())
+            lines.append(f"route replace {address} dev {INTERFACE} {words}")
     if lines:
         system.run("ip", "-batch", "-", stdin="\n".join(lines) + "\n")
 
@@ -61,20 +65,27 @@ def _inspect() -> Any:
         return None
 
 
-def _create() -> None:
+def _create(batch: bool) -> None:
     if system.succeeds("ip", "link", "add", INTERFACE, "type", "wireguard"):
         return
-    # Debian 12 installs wireguard-go under the second name.
-    found = (shutil.which(name, path=system.ENVIRONMENT["PATH"]) for name in ("wireguard-go", "wireguard"))
-    program = next(filter(None, found), None)
+    # Some of Debian's packages install it under the last name.
+    names = (str(NODE_STATE.wireguard_go), "wireguard-go", "wireguard")
+    found = (shutil.which(name, path=system.ENVIRONMENT["PATH"]) for name in names)
+    # The one that wiretrain brings may need a newer libc than the image has.
+    program = next((path for path in found if path and system.succeeds(path, "--version")), None)
     if program is None:
         raise WiretrainError(
-            "the host's kernel has no WireGuard and the image's repositories have no wireguard-go. "
-            "Load the wireguard module on the host, or add /usr/bin/wireguard-go to node_image."
+            "the host's kernel has no WireGuard and the node has no wireguard-go that runs. "
+            "Load the wireguard module on the host, or set node_wireguard_go."
         )
-    # It leaves a daemon behind, which would hold a pipe open for ever.
-    status = subprocess.call(
-        [program, INTERFACE], stdout=subprocess.DEVNULL, env=system.ENVIRONMENT, timeout=30
-    )
+    # Its threads hand packets to each other. As batch jobs they do so without cutting each other off.
+    # It inherits the policy from this thread.
+    os.sched_setscheduler(0, os.SCHED_BATCH if batch else os.SCHED_OTHER, os.sched_param(0))
+    try:  # It leaves a daemon behind, which would hold a pipe open for ever.
+        status = subprocess.call(
+            [program, INTERFACE], stdout=subprocess.DEVNULL, env=system.ENVIRONMENT, timeout=30
+        )
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     if status:
         raise WiretrainError(f"wireguard-go exited with {status}. Check that the host has /dev/net/tun.")

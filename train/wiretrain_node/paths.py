@@ -7,6 +7,7 @@ relays in one order.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -24,6 +25,7 @@ EAGER_SECONDS = 60
 STUBBORN_SECONDS = 10
 MEASURE_SECONDS = 30
 HELPERS = 16
+RECENT_PINGS = 8
 
 
 class Sighting(TypedDict):
@@ -40,6 +42,7 @@ class Link:
     resolved: list[str] = field(default_factory=list)
     answered_at: float | None = None
     rtt: float | None = None
+    recent_rtts: deque[float] = field(default_factory=lambda: deque(maxlen=RECENT_PINGS))
     seen_as: str | None = None  # The kind of path that the peer takes this to be.
     live: LivePeer | None = None
     heard_at: float | None = None  # When anything last came from it, if only a handshake.
@@ -106,7 +109,12 @@ class Paths:
         link = self.links[name]
         if not self.is_direct(name, now):
             link.measured_at = None
+        link.recent_rtts.append(rtt)
         link.answered_at, link.rtt = now, rtt
+
+    def least_rtt(self, name: str, now: float) -> float | None:
+        """Of the direct path. The least, as a full queue makes any path look long."""
+        return min(self.links[name].recent_rtts.copy()) if self.is_direct(name, now) else None
 
     def is_direct(self, name: str, now: float) -> bool:
         answered_at = self.links[name].answered_at

@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import TypedDict
 
+from .formats import COMPRESSION_STARTUP
+
 # torchrun signals the whole process group, so the script gets these itself.
 RELAYED_SIGNALS = (
     signal.SIGTERM,
@@ -47,6 +49,14 @@ class Channels:
             stream.write(json.dumps(event) + "\n")
 
 
+def script_environment() -> dict[str, str]:
+    if "WIRETRAIN_COMPRESSION" not in os.environ:
+        return dict(os.environ)
+    startup = (Path(__file__).parents[1] / COMPRESSION_STARTUP).parent
+    paths = filter(None, [str(startup), os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+
+
 def main() -> None:
     channels = Channels(Path(sys.argv[2]))
     brief: Brief = json.loads(channels.brief.read_bytes())
@@ -63,7 +73,9 @@ def main() -> None:
     with channels.output(channels.worker(local_rank)).open("a") as output:
         if given == planned:
             command = [sys.executable, "-u", *brief["command"]]
-            status = subprocess.call(command, cwd=brief["folder"], stdout=output, stderr=output)
+            status = subprocess.call(
+                command, cwd=brief["folder"], env=script_environment(), stdout=output, stderr=output
+            )
         else:
             print(f"torchrun made this worker {given}, not {planned}. Check the hosts' clocks.", file=output)
             status = 1

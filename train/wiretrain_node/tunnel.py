@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from . import device, firewall, peering, protocol, pulse, system, wgconf
+from . import congestion, device, firewall, peering, protocol, pulse, system, wgconf
 from .formats import INTERFACE, Membership
 from .pathfinder import Pathfinder
 from .paths import Paths
@@ -98,7 +98,8 @@ class Tunnel:
         return self._config, paths
 
     def _converge(self, config: wgconf.Config, paths: Paths) -> None:
-        self._implementation = device.ensure(config, mtu=paths.device_mtu)
+        tuning = read_document(self._state.tuning) or {}
+        self._implementation = device.ensure(config, mtu=paths.device_mtu, batch=tuning.get("batch", False))
         interface, *lines = system.run("wg", "show", INTERFACE, "dump").splitlines()
         private_key, _, port, _ = interface.split("\t")
         if private_key != self._state.key.read_text().strip():
@@ -107,9 +108,9 @@ class Tunnel:
             system.run("wg", "set", INTERFACE, "listen-port", str(config.port))
 
         self._live, now = peering.parse_dump(lines), time.monotonic()
-        routes = {member["address"]: paths.mtu(name, now) for name, member in paths.peers.items()}
+        setting = tuning.get("congestion_control", "host")
         device.ensure_routes(
-            config, {address: mtu for address, mtu in routes.items() if mtu < paths.device_mtu}
+            config, {m["address"]: _metrics(paths, name, now, setting) for name, m in paths.peers.items()}
         )
         entries = peering.wanted(self._choose(config, paths, now), self._live)
         if arguments := peering.changes(entries, self._live):
@@ -156,3 +157,13 @@ class Tunnel:
             protocol.ask(member["address"], {"op": "accepts", "key": key})["accepts"]
             for member in paths.peers.values()
         )
+
+
+def _metrics(paths: Paths, name: str, now: float, congestion_setting: str) -> device.Metrics:
+    metrics: device.Metrics = {}
+    if (mtu := paths.mtu(name, now)) < paths.device_mtu:
+        metrics["mtu"] = mtu
+    algorithm = congestion.choose(congestion_setting, rtt=paths.least_rtt(name, now))
+    if algorithm and congestion.is_available(algorithm):
+        metrics["congestion"] = algorithm
+    return metrics

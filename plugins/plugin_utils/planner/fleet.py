@@ -69,6 +69,8 @@ def check(fleet: Fleet, problems: Problems) -> None:
             problems.add(name, "node_gpus contradicts node_gpu_devices. Set only one.")
         if (settings.node_registry_username is None) != (settings.node_registry_password is None):
             problems.add(name, "set both node_registry_username and node_registry_password, or neither.")
+        if "://" in settings.node_wireguard_go and not settings.node_wireguard_go_sha256:
+            problems.add(name, "node_wireguard_go is a URL, so set node_wireguard_go_sha256 as well.")
         if both := sorted(settings.job_env.keys() & settings.job_secrets.keys()):
             problems.add(name, f"{listed(both)} is in both job_env and job_secrets. Keep one.")
     if fleet.settings.job_script and fleet.settings.job_module:

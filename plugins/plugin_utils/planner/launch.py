@@ -99,6 +99,8 @@ def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems,
                 f"torch {node['torch']} finds {node['visible_gpus']} of its {node['gpus']} GPUs. "
                 "Use a CUDA image that fits the driver.",
             )
+        elif fleet.settings.job_compression != "none" and not survey["can_compress"]:
+            problems.add(name, "its supervisor is too old for job_compression. Run provision.yml.")
         if (free := survey["data_dir"]["free_bytes"]) < LEAST_FREE_BYTES + 2 * code_bytes:
             problems.add(
                 name,
@@ -147,6 +149,7 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         *(settings.job_name, origin.code, argv, settings.job_setup, settings.job_torchrun_args),
         _distinct(digest_of(host.settings.job_env) for host in fleet.trainers),
         _distinct(nodes[host.name]["recipe"] for host in trainers),
+        *ranks.compression(settings).values(),
     ]
     return Launch(
         id=f"{number:04d}-{origin.token}",

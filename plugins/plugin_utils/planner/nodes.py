@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from ...module_utils.container import gpus_flag
 from ...module_utils.formats import Table
 from ...module_utils.machine import Gpu
 from ...module_utils.node import NodeSpec
 from ...module_utils.survey import Survey
+from ...module_utils.userspace import Download
 from .fleet import Fleet, Host
+from .settings import Settings
 
 # Above the range that distributions give to people, so that no one on the host shares it.
 USER_IN_PLACE_OF_ROOT = "61000:61000"
 GIB = 1 << 30
+TCP_TUNING = {
+    # Linux's limits, 4 and 6 MiB, cap a stream on a path that holds more than about 2 MB in flight.
+    "net.ipv4.tcp_rmem": f"4096 131072 {32 << 20}",
+    "net.ipv4.tcp_wmem": f"4096 16384 {32 << 20}",
+    # A job's connections rest during every step, and would then start slowly again.
+    "net.ipv4.tcp_slow_start_after_idle": "0",
+}
 
 
 def chosen_gpus(host: Host, survey: Survey) -> list[Gpu]:
@@ -58,4 +69,14 @@ def node_spec(fleet: Fleet, name: str, survey: Survey, table: Table, *, requirem
         volumes=settings.node_volumes,
         data_dir=settings.node_data_dir,
         recreate=settings.node_recreate,
+        batch=settings.node_wireguard_go_batch,
+        congestion_control=settings.node_congestion_control,
+        sysctls={key: value for key, value in (TCP_TUNING | settings.node_sysctls).items() if value},
+        wireguard_go=_wireguard_go(settings),
     )
+
+
+def _wireguard_go(settings: Settings) -> Download | Literal["auto", "image"]:
+    if "://" in settings.node_wireguard_go:
+        return Download(urls=[settings.node_wireguard_go], sha256=settings.node_wireguard_go_sha256 or "")
+    return "auto" if settings.node_wireguard_go == "auto" else "image"

@@ -8,6 +8,7 @@ from ...module_utils import world
 from ...module_utils.formats import INTERFACE, Participant
 from ...module_utils.state import NODE_DATA
 from .fleet import Fleet, Host
+from .settings import Settings
 
 STORE_PORTS = {"c10d": 29400, "static": 29400, "etcd": 2379}
 
@@ -28,6 +29,16 @@ def participants(
     return world.seat(nodes, nodes)
 
 
+def compression(settings: Settings) -> dict[str, str]:
+    if settings.job_compression == "none":
+        return {}
+    chosen = {"WIRETRAIN_COMPRESSION": settings.job_compression}
+    if settings.job_compression == "powersgd":
+        chosen["WIRETRAIN_POWERSGD_RANK"] = str(settings.job_powersgd_rank)
+        chosen["WIRETRAIN_POWERSGD_START"] = str(settings.job_powersgd_start)
+    return chosen
+
+
 def environment(host: Host) -> dict[str, str]:
     return {
         # Each library would choose eth0, whose address can be the same in every node.
@@ -36,8 +47,12 @@ def environment(host: Host) -> dict[str, str]:
         "TP_SOCKET_IFNAME": INTERFACE,
         "NCCL_NET": "Socket",
         "NCCL_IB_DISABLE": "1",
+        # NCCL chooses these by the NIC's vendor, and so gives wg0 one socket. Its docs suggest 4 and 4.
+        "NCCL_SOCKET_NTHREADS": "4",
+        "NCCL_NSOCKS_PERTHREAD": "4",
         "NCCL_HOSTID": f"{host.settings.mesh_name}-{host.name}",
         "WIRETRAIN_HOST": host.name,
         "WIRETRAIN_OUTPUT_DIR": str(NODE_DATA.current_output),
         **host.settings.job_env,
+        **compression(host.settings),
     }

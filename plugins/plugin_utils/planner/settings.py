@@ -45,6 +45,11 @@ class Settings:
     node_volumes: list[str]
     node_data_dir: str | None
     node_shm_size: int | None
+    node_congestion_control: str
+    node_sysctls: dict[str, str]
+    node_wireguard_go: str
+    node_wireguard_go_sha256: str | None
+    node_wireguard_go_batch: bool
     node_recreate: bool
 
     job_name: str
@@ -66,6 +71,9 @@ class Settings:
     job_recovery_timeout: int
     job_checkpoint_dir: str | None
     job_resume_args: list[str]
+    job_compression: str
+    job_powersgd_rank: int
+    job_powersgd_start: int
     job_wait: bool
     job_timeout: int | None
     job_stop_grace: int
@@ -84,6 +92,8 @@ class Settings:
 
 
 _URL = values.matching(r"(https?|file)://\S+", "a URL")
+_ALGORITHM = values.matching(r"\w{1,15}", "`auto`, `host` or a name such as `bbr`")
+_SHA256 = values.matching("[0-9a-f]{64}", "64 hexadecimal digits")
 
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "host_nvidia_repository": _URL,
@@ -106,6 +116,10 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "node_volumes": values.volumes,
     "node_data_dir": values.matching(r"/[^:]*", "an absolute path on the host, without a colon"),
     "node_shm_size": values.size,
+    "node_congestion_control": lambda text: _ALGORITHM(text.lower()),
+    "node_sysctls": values.sysctls,
+    "node_wireguard_go": values.wireguard_go,
+    "node_wireguard_go_sha256": lambda text: _SHA256(text.lower()),
     "job_name": values.matching(r"\w[\w.-]{0,99}", "up to 100 letters, digits, `.`, `-` or `_`"),
     "job_module": values.matching(r"\w+(\.\w+)*", "a module's dotted name"),
     "job_args": values.arguments,
@@ -120,6 +134,9 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "job_recovery_timeout": values.between(5),
     "job_checkpoint_dir": values.checkpoint_folder,
     "job_resume_args": values.arguments,
+    "job_compression": values.one_of("none", "fp16", "bf16", "powersgd"),
+    "job_powersgd_rank": values.between(1),
+    "job_powersgd_start": values.between(2),
     "job_timeout": values.between(1),
     "job_stop_grace": values.between(0),
     "job_join_timeout": values.between(5),

@@ -10,6 +10,7 @@ from ipaddress import IPv4Address, IPv4Network, ip_address
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from ...module_utils.container import SYSCTLS
 from ...module_utils.state import NODE_DATA, NODE_STATE
 
 HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -170,6 +171,24 @@ def volumes(mounts: list[str]) -> list[str]:
             raise ValueError(f"mounts on {target}, which is wiretrain's. Choose another place, such as /data")
         normal.append(":".join([source, str(path), *options]))
     return normal
+
+
+def sysctls(mapping: Mapping[object, object]) -> dict[str, str]:
+    """An empty value stands for the kernel's own."""
+    for name in map(str, mapping):
+        if not re.fullmatch(r"net(\.[\w-]+)+", name, re.ASCII):
+            raise ValueError(f"has {name!r}, but the names must begin with net. and be a container's own")
+        if name == "net.ipv4.tcp_congestion_control":
+            raise ValueError(f"sets {name}. Set node_congestion_control instead")
+        if name in SYSCTLS:
+            raise ValueError(f"sets {name}, which wiretrain needs as it is. Take it out")
+    texts = {str(name): "" if value is None else _text(value, str(name)) for name, value in mapping.items()}
+    return {name: " ".join(text.split()) for name, text in texts.items()}
+
+
+def wireguard_go(text: str) -> str:
+    check = matching(r"auto|image|(https?|file)://\S+", "`auto`, `image` or a URL")
+    return check(text if "://" in text else text.lower())
 
 
 def arguments(value: object) -> list[str]:

@@ -143,6 +143,7 @@ def _handing_out(run: Run, new: Launch, token: str) -> Result:
     return {
         "launch": new,
         "orders": orders,
+        "lacking_code": [name for name in orders if not run.surveys[name]["holds_code"]],
         "stop_reason": f"{launch.REPLACED} {new['id']}",
         **_watching(run, new["name"], new["id"], list(new["nodes"])),
     }

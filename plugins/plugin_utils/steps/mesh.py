@@ -53,6 +53,9 @@ def probes(run: Run) -> Result:
 def verify(run: Run) -> Result:
     problems, warnings = Problems(), Problems()
     links.warn_of_ipv6(run.fleet, run.available, warnings)
+    for name, result in run.results("node_container").items():
+        for notice in result.get("notices", []):
+            warnings.add(name, notice)
     events.warn(warnings.lines())
     links.check(run.fleet, run.available, problems)
     problems.raise_any()

@@ -21,7 +21,8 @@ WINDOWS_SHELL_ERROR = re.compile("is not recognized as|The system cannot find th
 
 
 def inventory(run: Run, goal: str) -> Result:
-    problems, result = run.inventory.problems, {}
+    problems = run.inventory.problems
+    result: Result = {}
     events.warn(run.inventory.warnings.lines())
     if goal in CHECKED_GOALS:
         fleet.check(run.fleet, problems)
@@ -49,6 +50,7 @@ def inventory(run: Run, goal: str) -> Result:
             "data_dir": host.settings.node_data_dir,
             "volumes": [mount.split(":")[0] for mount in host.settings.node_volumes],
             "job_name": run.fleet.settings.job_name,
+            "code": result.get("source", {}).get("code"),
             "probe_seconds": host.settings.mesh_link_timeout,
         }
         for host in run.fleet.hosts.values()

@@ -77,6 +77,20 @@ argument_specs:
         type: raw
         default: []
         description: Arguments that are added once O(job_checkpoint_dir) holds a checkpoint.
+      job_compression:
+        type: str
+        default: none
+        description: >-
+          V(fp16), V(bf16) or V(powersgd) makes the script's DDP models send fewer bytes, with PyTorch's own
+          hooks. A model that registers a hook keeps it.
+      job_powersgd_rank:
+        type: int
+        default: 4
+        description: The rank of PowerSGD's approximation. A higher one is more exact and sends more.
+      job_powersgd_start:
+        type: int
+        default: 10
+        description: Steps that each attempt takes with whole gradients before PowerSGD begins. At least 2.
       job_wait:
         type: bool
         default: true

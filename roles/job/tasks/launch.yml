@@ -7,6 +7,7 @@
         name: "{{ wiretrain_inventory.name }}"
         state: staged
         source: "{{ wiretrain_inventory.source }}"
+      when: inventory_hostname in job_plan.lacking_code
 
     - name: Stop the earlier job
       wiretrain.fleet.job:

@@ -55,6 +55,31 @@ argument_specs:
       node_shm_size:
         type: str
         description: The size of C(/dev/shm), such as V(16g). By default half of the host's memory.
+      node_congestion_control:
+        type: str
+        default: auto
+        description: >-
+          TCP's, on the mesh. V(auto) is CUBIC for a peer within 5 ms and BBR for others, V(host) is the
+          host's own, and a name such as V(bbr) holds for all peers.
+      node_sysctls:
+        type: dict
+        default: {}
+        description: >-
+          Network settings for the node alone, laid over wiretrain's TCP tuning. Null in place of a value keeps
+          the kernel's own.
+      node_wireguard_go:
+        type: str
+        default: auto
+        description: >-
+          The wireguard-go of a host whose kernel has no WireGuard. V(auto) has the host fetch Debian 13's.
+          V(image) uses the image's own. A URL names another Debian package, or the program itself.
+      node_wireguard_go_sha256:
+        type: str
+        description: The SHA-256 of the file at that URL. A URL needs it.
+      node_wireguard_go_batch:
+        type: bool
+        default: true
+        description: Run wireguard-go under C(SCHED_BATCH), so that it carries more on a host with few free cores.
       node_recreate:
         type: bool
         default: false

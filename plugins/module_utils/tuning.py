@@ -1,0 +1,81 @@
+"""What only makes a node faster. It is worth no running job, and by default no failed run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from . import userspace
+from .commands import succeeds
+from .container import Container
+from .state import NODE_STATE, StateDir, WiretrainError, write_atomically
+
+CONGESTION_CONTROLS = Path("/proc/sys/net/ipv4/tcp_available_congestion_control")
+ADVICE = (
+    "The image's own can be several times slower. Load the kernel's wireguard module, or set "
+    "node_wireguard_go to another URL or to `image`."
+)
+
+
+class TuningSpec(TypedDict, total=False):
+    batch: bool
+    congestion_control: str
+    sysctls: dict[str, str]
+    wireguard_go: userspace.Download | Literal["auto", "image"]
+
+
+class Tuner:
+    def __init__(self, state: StateDir, spec: TuningSpec, warnings: list[str]) -> None:
+        self._algorithm, self._batch = spec.get("congestion_control", "host"), spec.get("batch", False)
+        self.document = {"congestion_control": self._algorithm, "batch": self._batch}  # For the supervisor.
+        self._state, self._spec, self._warnings = state, spec, warnings
+        self._program = b""
+
+    def verified(self, present: Container) -> Container:
+        return present if self._state.wireguard_go.exists() else replace(present, wireguard_go="")
+
+    def tuned(self, plain: Container, present: Container | None, *, is_busy: Callable[[], bool]) -> Container:
+        """The container with as much of its tuning as it can have now."""
+        setting = self._spec.get("wireguard_go", "image")
+        download = userspace.chosen(setting)
+        sysctls = {**self._spec.get("sysctls", {}), **plain.sysctls}
+        wanted = replace(
+            plain, sysctls=sysctls, batch=self._batch, wireguard_go=download["sha256"] if download else ""
+        )
+        if present:
+            as_it_is = replace(
+                wanted, sysctls=present.sysctls, batch=present.batch, wireguard_go=present.wireguard_go
+            )
+            if wanted != as_it_is and is_busy():
+                self._warnings.append("its tuning needs a new container. Provision again after the job.")
+                return as_it_is
+        stored = present.wireguard_go if present else ""
+        if download and wanted.wireguard_go != stored:
+            try:  # In check mode too, where it tells whether there would be a change.
+                self._program = userspace.fetch(download)
+            except WiretrainError as error:
+                if setting != "auto":
+                    raise
+                self._warnings.append(f"{error} {ADVICE}")
+                return replace(wanted, wireguard_go=stored)
+        return wanted
+
+    def install(self, wanted: Container) -> None:
+        """Before the container starts."""
+        if self._program:
+            write_atomically(self._state.wireguard_go, self._program, mode=0o755)
+        elif not wanted.wireguard_go:
+            self._state.wireguard_go.unlink(missing_ok=True)
+
+    def check(self) -> None:
+        """Once the supervisor runs, which has had the kernel load what it can."""
+        version = ("docker", "exec", self._state.root.name, str(NODE_STATE.wireguard_go), "--version")
+        if self._program and not succeeds(*version):
+            self._warnings.append(
+                f"the fetched wireguard-go does not run in node_image; Debian's needs glibc 2.34. {ADVICE}"
+            )
+        name = self._algorithm
+        if name not in ("auto", "host") and name not in CONGESTION_CONTROLS.read_text().split():
+            self._warnings.append(f"its kernel has no congestion control named {name}, and keeps its own.")

@@ -1,0 +1,155 @@
+"""job_compression: on forked ranks with Gloo, and through the shim."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.state import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.collection import supervisor_archive
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, ranks
+from wiretrain_node import compression
+from wiretrain_torch import DiLoCo
+
+from .factories import fleet, provisioned, settings
+from .test_diloco import _dynamo_is_imported, gather, loss_of  # noqa: F401
+from .test_planner_launch import planned
+
+
+def new_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(30, 200), nn.Tanh(), nn.Linear(200, 200), nn.Tanh(), nn.Linear(200, 1))
+
+
+def gradients(folder, method, *, steps=1, wrap=DistributedDataParallel, prepare=lambda model: None):
+    """Of the middle layer after the last step. They must be the same on both ranks."""
+
+    def backward(rank):
+        os.environ.update(ranks.compression(settings(job_compression=method, job_powersgd_start=2)))
+        compression.patch(DistributedDataParallel)
+        model = wrap(new_model(), bucket_cap_mb=0.01)  # PowerSGD hangs on Gloo only with several buckets.
+        prepare(model)
+        for _ in range(steps):
+            model.zero_grad()
+            loss_of(model, 0, rank).backward()
+        return model.module[2].weight.grad
+
+    first, second = gather("aa", folder, backward)
+    assert torch.equal(first, second)
+    return first
+
+
+@pytest.fixture(scope="module")
+def exact():
+    model = new_model()
+    ((loss_of(model, 0, 0) + loss_of(model, 0, 1)) / 2).backward()
+    return model[2].weight.grad
+
+
+@pytest.mark.parametrize(("method", "kind"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_gradients_arrive_in_16_bits_and_the_model_can_still_be_copied(tmp_path, exact, method, kind):
+    found = gradients(tmp_path, method, prepare=copy.deepcopy)
+
+    assert torch.equal(found, found.to(kind).float())
+    assert (found - exact).norm() < 0.01 * exact.norm()
+
+
+def test_powersgd_sends_a_low_rank_from_its_start_on(tmp_path, exact):
+    torch.testing.assert_close(gradients(tmp_path, "powersgd", steps=2), exact)
+
+    found = gradients(tmp_path, "powersgd", steps=30)
+
+    assert torch.linalg.matrix_rank(found) == 4 < torch.linalg.matrix_rank(exact)
+    assert (found - exact).norm() < 0.5 * exact.norm()
+
+
+def own_hook(model):
+    model.register_comm_hook(None, default_hooks.allreduce_hook)
+    with pytest.raises(RuntimeError, match="once"):
+        model.register_comm_hook(None, default_hooks.allreduce_hook)
+
+
+def late_hook(model):
+    loss_of(model, 0, 0).backward()
+    model.register_comm_hook(None, default_hooks.allreduce_hook)
+
+
+def builtin_hook(model):
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+
+
+@pytest.mark.parametrize(
+    "own", [{"prepare": own_hook}, {"prepare": late_hook}, {"prepare": builtin_hook}, {"wrap": DiLoCo}]
+)
+def test_a_model_with_its_own_way_is_left_alone(tmp_path, exact, own):
+    torch.testing.assert_close(gradients(tmp_path, "bf16", **own), exact)
+
+
+@pytest.mark.parametrize("method", ["fp16", "powersgd"])
+def test_sparse_and_zero_gradients_pass(tmp_path, method):
+    def backward(rank):
+        os.environ.update(ranks.compression(settings(job_compression=method, job_powersgd_start=2)))
+        compression.patch(DistributedDataParallel)
+        model = DistributedDataParallel(nn.Sequential(nn.Embedding(4, 64, sparse=True), nn.Linear(64, 64)))
+        for _ in range(5):
+            model.zero_grad()
+            (0 * model(torch.tensor([rank]))).sum().backward()
+        return torch.cat([parameter.grad.to_dense().flatten() for parameter in model.parameters()])
+
+    assert not gather("ab", tmp_path, backward)[0].any()
+
+
+SCRIPT = """
+import builtins, sys
+print("theirs ran:", builtins.theirs, "torch loaded:", "torch" in sys.modules, "name:", __name__)
+import torch, torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+model(torch.ones(1)).backward()
+dist.destroy_process_group()
+"""
+
+
+def test_the_shim_compresses_a_script_that_runs_as_ever(tmp_path):
+    (tmp_path / "supervisor.pyz").write_bytes(supervisor_archive())
+    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.theirs = True")
+    brief = {"command": ["-c", SCRIPT], "folder": "/", "first_rank": 0, "world_size": 1}
+    (tmp_path / "brief.json").write_text(json.dumps(brief))
+    environment = os.environ | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment |= {"PYTHONPATH": str(tmp_path), **ranks.compression(settings(job_compression="FP16"))}
+
+    command = [sys.executable, "-I", "-S", tmp_path / "supervisor.pyz", "shim", tmp_path]
+    status = subprocess.call(command, env=environment)
+
+    output = (tmp_path / "worker0").read_text()
+    assert status == 0, output
+    assert "theirs ran: True torch loaded: False name: __main__" in output
+    assert "wiretrain: job_compression sends gradients as fp16." in output
+
+
+def test_compression_makes_another_job_and_none_keeps_the_released_identity():
+    choices = [{}, {"job_compression": "fp16"}, {"job_compression": "powersgd"}]
+    choices.append({"job_compression": "powersgd", "job_powersgd_rank": 8})
+
+    identities = [planned(fleet(**choice))["identity"] for choice in choices]
+
+    assert len(set(identities)) == len(choices)
+    assert identities[0] == "15c9b588b03431dbc879265e907a848034e414c53cc57779ae8a1d2636bb93f6"
+
+
+def test_a_supervisor_that_cannot_compress_is_named():
+    hosts = fleet(job_compression="fp16")
+    surveys = provisioned(hosts)
+    surveys["b"]["can_compress"] = False
+
+    launch.check_ready(fleet(), surveys, code_bytes=0)
+    with pytest.raises(WiretrainError, match=r"^b: its supervisor is too old for job_compression"):
+        launch.check_ready(hosts, surveys, code_bytes=0)

@@ -1,0 +1,141 @@
+"""Applies job_compression to every DDP model of a script that knows nothing of it.
+
+Workers get this file as their sitecustomize, so it stands alone. It imports torch only when the script
+does: scripts set variables, such as CUDA_VISIBLE_DEVICES, that torch must find as it loads.
+"""
+
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+DDP_MODULE = "torch.nn.parallel.distributed"
+METHOD = "WIRETRAIN_COMPRESSION"
+POWERSGD_RANK = "WIRETRAIN_POWERSGD_RANK"
+POWERSGD_START = "WIRETRAIN_POWERSGD_START"
+
+Hook = Callable[[Any, Any], Any]
+
+
+class Slot:
+    """DDP takes one hook in its life. It gets this one, so that a script can still register its own."""
+
+    def __init__(self, group: Any) -> None:
+        self.taken = self._announced = False
+        self._group, self._method = group, os.environ[METHOD]
+        self._state, self._hook = _torchs_hook(self._method, group)
+
+    def take(self, state: object, hook: Hook) -> None:
+        self.taken, self._announced = True, False
+        self._state, self._hook = state, hook
+
+    def run(self, bucket: Any) -> Any:
+        if not self._announced:
+            self._announced = True
+            _say("leaves a model's own hook alone" if self.taken else f"sends gradients as {self._method}")
+        if bucket.buffer().is_sparse and not self.taken:
+            return _hooks().default_hooks.allreduce_hook(self._group, bucket)
+        return self._hook(self._state, bucket)
+
+
+def _hooks() -> Any:
+    return importlib.import_module("torch.distributed.algorithms.ddp_comm_hooks")
+
+
+def _torchs_hook(method: str, group: Any) -> tuple[object, Hook]:
+    if method != "powersgd":
+        return group, getattr(_hooks().default_hooks, f"{method}_compress_hook")
+    powersgd = _hooks().powerSGD_hook
+    state = powersgd.PowerSGDState(
+        group,
+        matrix_approximation_rank=int(os.environ[POWERSGD_RANK]),
+        start_powerSGD_iter=int(os.environ[POWERSGD_START]),
+        orthogonalization_epsilon=1e-8,  # Without it, a gradient of zeros is divided by zero.
+    )
+
+    def hook(state: object, bucket: Any) -> Any:
+        future = powersgd.powerSGD_hook(state, bucket)
+        # On Gloo, the callbacks of two buckets would start their collectives in no fixed order.
+        if not bucket.buffer().is_cuda or group.name() == "gloo":
+            future.wait()
+        return future
+
+    return state, hook
+
+
+def _say(what: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"wiretrain: job_compression {what}.", file=sys.stderr)
+
+
+def patch(ddp: Any) -> None:
+    slots: WeakKeyDictionary[object, Slot] = WeakKeyDictionary()  # Not in the model, which may be pickled.
+    initialize, register, register_builtin = (
+        ddp.__init__,
+        ddp.register_comm_hook,
+        ddp._register_builtin_comm_hook,
+    )
+
+    @functools.wraps(initialize)
+    def __init__(model: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(model, *args, **kwargs)
+        if getattr(model, "compresses_itself", False):
+            _say("leaves DiLoCo alone, which has its own")
+        elif getattr(model, "_comm_hooks", None):  # DDP's mixed_precision has registered one.
+            _say("leaves a model's own hook alone")
+        elif hasattr(model, "reducer"):
+            slots[model] = Slot(model.process_group)
+            sys.modules["torch.distributed"]._register_comm_hook(model.reducer, slots[model], Slot.run)
+
+    @functools.wraps(register)
+    def register_comm_hook(model: Any, state: object, hook: Hook) -> None:
+        if model in slots and not slots[model].taken:
+            model._check_comm_hook(hook)
+            getattr(model, "_comm_hooks", []).append((hook, state))
+            slots[model].take(state, hook)
+        else:
+            register(model, state, hook)
+
+    @functools.wraps(register_builtin)
+    def _register_builtin_comm_hook(model: Any, comm_hook_type: Any) -> None:
+        if model in slots and not slots[model].taken:
+            hook = getattr(_hooks().default_hooks, f"{comm_hook_type.name.lower()}_hook")
+            slots[model].take(model.process_group, hook)
+        else:
+            register_builtin(model, comm_hook_type)
+
+    ddp.__init__, ddp.register_comm_hook = __init__, register_comm_hook
+    ddp._register_builtin_comm_hook = _register_builtin_comm_hook
+
+
+class PatchOnImport:
+    def find_spec(self, name: str, path: Any, target: object = None) -> "ModuleSpec | None":
+        if name != DDP_MODULE:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            execute(module)
+            patch(module.DistributedDataParallel)
+
+        spec.loader.exec_module = exec_module
+        return spec  # type: ignore[no-any-return]
+
+
+def _run_the_images_own() -> None:
+    sys.path.remove(os.path.dirname(__file__))
+    spec = PathFinder.find_spec(__name__)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, PatchOnImport())
+    _run_the_images_own()
