@@ -33,8 +33,9 @@ lint: .venv/development
 chaos: test-tools  ## Strike one job with 30 faults, and kill the controller in every task of every playbook.
 	$(PYTEST) -m chaos -rP
 
-bench: setup  ## Measure on the lab how fast a job recovers, beside stock torchrun.
+bench: setup  ## Measure wiretrain on the lab beside a set-up made by hand. BENCH picks parts.
 	scripts/need-packages openssh-client
+	$(PIP) -r bench/requirements.txt
 	PYTHONPATH=bench python -m wiretrain_bench $(BENCH)
 
 test-gpu:  ## Train with NCCL over WireGuard on one GPU, without Docker.

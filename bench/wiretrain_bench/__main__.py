@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import json
 import math
+import os
+import platform
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import click
 from rich.console import Console
@@ -14,31 +18,66 @@ from rich.table import Table
 
 from wiretrain_lab import Lab
 
-from . import recovery
+from . import overhead, picture, recovery, training, tunnel
+from .results import Row
+
+# In the order in which they run. Those that enlarge the lab come last.
+PARTS: dict[str, Callable[[Lab, int], Iterator[Row]]] = {
+    "tunnel": tunnel.fast,
+    "shaped": tunnel.shaped,
+    "compression": training.compression,
+    "diloco": training.diloco,
+    "plan": overhead.plan,
+    "start": overhead.start,
+    "idle": overhead.idle,
+    "recovery": recovery.part,
+    "provision": overhead.provision,
+    "growth": overhead.growth,
+}
 
 
-def shown(runs: list[float | None]) -> str:
-    middle = median(math.inf if seconds is None else seconds for seconds in runs)
-    return f"over {recovery.PATIENCE_SECONDS}" if middle == math.inf else f"{middle:.1f}"
+def shown(runs: list[float]) -> str:
+    return "never" if (middle := median(runs)) == math.inf else f"{middle:.4g}"
 
 
-@click.command()
+def table(name: str, rows: Sequence[Row]) -> Table:
+    contenders = list(dict.fromkeys(contender for row in rows for contender in row.runs))
+    result = Table(name, *contenders, "Target")
+    for row in rows:
+        medians = (shown(row.runs[each]) if each in row.runs else "" for each in contenders)
+        result.add_row(row.measure, *medians, str(row.target or ""))
+    return result
+
+
+@click.command(help=f"Run the benchmarks, or only some of: {', '.join(PARTS)}.")
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)), metavar="[PART]...")
 @click.option("--repeats", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--output", type=click.Path(path_type=Path), default="results/bench.json", show_default=True)
-def main(repeats: int, output: Path) -> None:
+def main(parts: tuple[str, ...], repeats: int, output: Path) -> None:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    machine = {
+        "cores": os.cpu_count(),
+        "architecture": platform.machine(),
+        "kernel_wireguard": Path("/sys/module/wireguard").exists(),
+    }
+    document: dict[str, Any] = {"machine": machine, "parts": {}}
     with tempfile.TemporaryDirectory(prefix="wiretrain-bench-") as folder:
         lab = Lab(folder)
         try:
-            lab.up(hosts=3)
-            seconds = recovery.run(lab, repeats=repeats)
+            for name in (name for name in PARTS if name in parts or not parts):
+                rows = list(PARTS[name](lab, repeats))
+                Console().print(table(name, rows))
+                document["parts"][name] = [row.document() for row in rows]
+                if name == "recovery":
+                    document["recovery_seconds"] = {
+                        row["measure"]: row["runs"] for row in document["parts"][name]
+                    }
+                output.write_text(json.dumps(document, indent=2) + "\n")  # A later part may fail.
+                if curves := [row for row in rows if "curves" in row.details]:
+                    picture.draw(curves, output.with_suffix(".png"))
         finally:
             lab.down()
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(json.dumps({"recovery_seconds": seconds}, indent=2) + "\n")
-    table = Table("Seconds to the next step after", *next(iter(seconds.values())))
-    for what, runs in seconds.items():
-        table.add_row(what, *map(shown, runs.values()))
-    Console().print(table)
 
 
-main()
+if __name__ == "__main__":
+    main()

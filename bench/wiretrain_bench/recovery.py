@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 
 from wiretrain_lab import Host, Lab
 
-JOBS = Path(__file__).parent / "jobs"
-STATE = "/var/lib/wiretrain/wiretrain"
+from .results import Row
+from .rig import JOBS, STATE, Rig
+
 PATIENCE_SECONDS = 75  # Stock torchrun would wait half an hour for a silent host.
 
 Context = Callable[[Lab], AbstractContextManager[None]]
@@ -117,3 +118,10 @@ def run(lab: Lab, *, repeats: int) -> dict[str, dict[str, list[float | None]]]:
             for name, launcher in launchers.items():
                 seconds[what][name].append(measure(lab, launcher, fault))
     return seconds
+
+
+def part(lab: Lab, repeats: int) -> Iterator[Row]:
+    with Rig(lab, 3).cleared():
+        seconds = run(lab, repeats=repeats)
+    for fault, launchers in seconds.items():
+        yield Row(fault, {name: [took or math.inf for took in runs] for name, runs in launchers.items()})

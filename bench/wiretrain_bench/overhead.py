@@ -1,0 +1,92 @@
+"""What wiretrain itself costs: on the controller, before the first step, and on an idle node."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import median
+
+from wiretrain_lab import Lab
+
+from .baseline import baseline
+from .memory import peak_megabytes
+from .results import Row, Target, alternate, ratio
+from .rig import JOBS, Metrics, Rig, timed
+
+PLANNED_HOSTS = 1000
+IDLE_SECONDS = 30
+
+
+def provision(lab: Lab, repeats: int) -> Iterator[Row]:
+    for size in (3, 10):
+        rig = Rig(lab, size)
+        with rig.provisioned():
+            runs = _beside_ping(rig, repeats)
+        target = Target(ratio(runs, "wiretrain", "ping"), "x", at_most=4)
+        yield Row(f"provision.yml with nothing to change, {size} hosts, s", runs, target)
+
+
+def growth(lab: Lab, repeats: int) -> Iterator[Row]:
+    for size in (3, 10, 30):
+        rig = Rig(lab, size)
+        with rig.provisioned():
+            runs = _beside_ping(rig, repeats)
+            megabytes = [peak_megabytes(rig.playbook("provision"), lab.folder) for _ in range(repeats)]
+        yield Row(f"provision.yml with nothing to change, {size} hosts, s", runs)
+        yield Row(f"The controller's memory, {size} hosts, MB", {"wiretrain": megabytes})
+
+
+def start(lab: Lab, repeats: int) -> Iterator[Row]:
+    def first_step(train: Callable[..., Metrics]) -> float:
+        began = time.time()  # The lab's hosts share this clock.
+        return train(JOBS / "one_step.py")[0]["clock"] - began
+
+    rig = Rig(lab, 3)
+    with rig.provisioned(), baseline(rig) as by_hand:
+        contenders: dict[str, Callable[[], float]] = {
+            "ping": rig.ping,
+            "baseline": partial(first_step, by_hand.train),
+            "wiretrain": partial(first_step, rig.train),
+        }
+        runs = alternate(contenders, repeats=repeats)
+    allowed = median(runs["baseline"]) + 4 * median(runs["ping"])
+    yield Row("To the first step, 3 hosts, s", runs, Target(median(runs["wiretrain"]), " s", at_most=allowed))
+
+
+def plan(lab: Lab, repeats: int) -> Iterator[Row]:
+    """Neither command contacts a host."""
+    inventory = lab.folder / "planned"
+    hosts = "".join(f"gpu{number} ansible_host=gpu{number}.example\n" for number in range(PLANNED_HOSTS))
+    inventory.write_text(f"[gpus]\n{hosts}[all:vars]\nmesh_subnet=10.100.0.0/16\n")
+    commands = {
+        "ansible-inventory": ["ansible-inventory", "-i", str(inventory), "--list"],
+        "wiretrain": ["wiretrain", "plan", "-i", str(inventory), "--json"],
+    }
+    runs = alternate(
+        {name: partial(timed, command, lab.folder) for name, command in commands.items()}, repeats=repeats
+    )
+    target = Target(ratio(runs, "wiretrain", "ansible-inventory"), "x", at_most=3)
+    yield Row(f"plan, {PLANNED_HOSTS} hosts, s", runs, target)
+    megabytes = [peak_megabytes(commands["wiretrain"], lab.folder) for _ in range(repeats)]
+    yield Row("Its memory, MB", {"wiretrain": megabytes}, Target(median(megabytes), " MB", at_most=500))
+
+
+def idle(lab: Lab, repeats: int) -> Iterator[Row]:
+    rig = Rig(lab, 3)
+    with rig.provisioned():
+        probe = (JOBS / "watch_supervisor.py").read_bytes()
+        command = f"docker exec -i wiretrain python3 -S - {IDLE_SECONDS}"
+        samples = [json.loads(rig.hosts[0].run(command, input=probe).stdout) for _ in range(repeats)]
+    for key, unit, most in (("percent", "% of a core", 1), ("megabytes", " MB", 40)):
+        runs = [sample[key] for sample in samples]
+        yield Row(
+            f"An idle supervisor, {unit.strip()}",
+            {"wiretrain": runs},
+            Target(median(runs), unit, at_most=most),
+        )
+
+
+def _beside_ping(rig: Rig, repeats: int) -> dict[str, list[float]]:
+    return alternate({"ping": rig.ping, "wiretrain": partial(rig.play, "provision")}, repeats=repeats)
