@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from statistics import median
 
 from wiretrain_lab import Lab
@@ -16,26 +17,31 @@ from .results import Row, Target, alternate, ratio
 from .rig import JOBS, Metrics, Rig, timed
 
 PLANNED_HOSTS = 1000
-IDLE_SECONDS = 30
+IDLE_SECONDS = 20
+
+
+@cache
+def _resting(lab: Lab, size: int, repeats: int) -> tuple[Row, Row]:
+    """Two parts report these."""
+    rig = Rig(lab, size)
+    with rig.provisioned():
+        runs = alternate({"ping": rig.ping, "wiretrain": partial(rig.play, "provision")}, repeats=repeats)
+        megabytes = [peak_megabytes(rig.playbook("provision"), lab.folder) for _ in range(repeats)]
+    return (
+        Row(f"provision.yml with nothing to change, {size} hosts, s", runs),
+        Row(f"The controller's memory, {size} hosts, MB", {"wiretrain": megabytes}),
+    )
 
 
 def provision(lab: Lab, repeats: int) -> Iterator[Row]:
     for size in (3, 10):
-        rig = Rig(lab, size)
-        with rig.provisioned():
-            runs = _beside_ping(rig, repeats)
-        target = Target(ratio(runs, "wiretrain", "ping"), "x", at_most=4)
-        yield Row(f"provision.yml with nothing to change, {size} hosts, s", runs, target)
+        row, _ = _resting(lab, size, repeats)
+        yield replace(row, target=Target(ratio(row.runs, "wiretrain", "ping"), "x", at_most=4))
 
 
 def growth(lab: Lab, repeats: int) -> Iterator[Row]:
     for size in (3, 10, 30):
-        rig = Rig(lab, size)
-        with rig.provisioned():
-            runs = _beside_ping(rig, repeats)
-            megabytes = [peak_megabytes(rig.playbook("provision"), lab.folder) for _ in range(repeats)]
-        yield Row(f"provision.yml with nothing to change, {size} hosts, s", runs)
-        yield Row(f"The controller's memory, {size} hosts, MB", {"wiretrain": megabytes})
+        yield from _resting(lab, size, repeats)
 
 
 def start(lab: Lab, repeats: int) -> Iterator[Row]:
@@ -86,7 +92,3 @@ def idle(lab: Lab, repeats: int) -> Iterator[Row]:
             {"wiretrain": runs},
             Target(median(runs), unit, at_most=most),
         )
-
-
-def _beside_ping(rig: Rig, repeats: int) -> dict[str, list[float]]:
-    return alternate({"ping": rig.ping, "wiretrain": partial(rig.play, "provision")}, repeats=repeats)

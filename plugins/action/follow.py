@@ -20,7 +20,7 @@ class ActionModule(Action):
 
     def perform(self, args: dict[str, Any]) -> Result:
         question = {"name": args["name"], **args["job"], "launch": args["launch"], "query": "log"}
-        question["while_starting"] = not args.get("progress")
+        question["while_starting"] = True  # A start that takes long is still shown, at each poll.
         cursor, seen = [0, 0] if args["output"] else None, None
         while True:
             wait = 0 if args["until"] == "now" else POLL_SECONDS
