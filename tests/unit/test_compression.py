@@ -107,6 +107,36 @@ def test_sparse_and_zero_gradients_pass(tmp_path, method):
     assert not gather("ab", tmp_path, backward)[0].any()
 
 
+class Awkward(nn.Module):
+    """It has a scalar, and its last bucket is sparse."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(32, 64, sparse=True), nn.Linear(64, 64)
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, rank):
+        return (self.layer(self.table(torch.arange(16) + 16 * rank)).square() * self.scale).mean()
+
+
+def test_powersgd_takes_any_parameter_and_recovers_from_an_overflow(tmp_path):
+    def backward(rank):
+        os.environ.update(ranks.compression(settings(job_compression="powersgd", job_powersgd_start=2)))
+        compression.patch(DistributedDataParallel)
+        model, found = DistributedDataParallel(Awkward()), []
+        for step in range(6):
+            model.zero_grad()
+            (model(rank) * (torch.inf if (step, rank) == (4, 1) else 1)).backward()
+            found.append(model.module.layer.weight.grad.clone())
+        return found[-2:]
+
+    (overflowed, after), (_, on_the_other) = gather("ab", tmp_path, backward)
+
+    assert not overflowed.isfinite().any()
+    assert torch.equal(after, on_the_other)
+    assert torch.linalg.matrix_rank(after) == 4
+
+
 SCRIPT = """
 import builtins, sys
 print("theirs ran:", builtins.theirs, "torch loaded:", "torch" in sys.modules, "name:", __name__)

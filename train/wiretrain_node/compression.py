@@ -39,15 +39,30 @@ class Slot:
             self._announced = True
             _say("leaves a model's own hook alone" if self.taken else f"sends gradients as {self._method}")
         if bucket.buffer().is_sparse and not self.taken:
+            if self._method == "powersgd":  # It counts steps by their last bucket, which may be this one.
+                self._state.maybe_increase_iter(bucket)
             return _hooks().default_hooks.allreduce_hook(self._group, bucket)
         return self._hook(self._state, bucket)
+
+
+class WithoutScalars:
+    """A bucket for PowerSGD's hook, which takes the first dimension of every gradient."""
+
+    def __init__(self, bucket: Any) -> None:
+        self._bucket = bucket
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bucket, name)
+
+    def gradients(self) -> list[Any]:
+        return [each if each.dim() else each.view(1) for each in self._bucket.gradients()]
 
 
 def _hooks() -> Any:
     return importlib.import_module("torch.distributed.algorithms.ddp_comm_hooks")
 
 
-def _torchs_hook(method: str, group: Any) -> tuple[object, Hook]:
+def _torchs_hook(method: str, group: Any) -> tuple[Any, Hook]:
     if method != "powersgd":
         return group, getattr(_hooks().default_hooks, f"{method}_compress_hook")
     powersgd = _hooks().powerSGD_hook
@@ -58,8 +73,18 @@ def _torchs_hook(method: str, group: Any) -> tuple[object, Hook]:
         orthogonalization_epsilon=1e-8,  # Without it, a gradient of zeros is divided by zero.
     )
 
-    def hook(state: object, bucket: Any) -> Any:
-        future = powersgd.powerSGD_hook(state, bucket)
+    def forget_overflow(index: int, done: Any) -> Any:
+        """GradScaler skips a step that overflows, but PowerSGD would carry it into all later ones."""
+        if not done.value().isfinite().all():
+            for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
+                memory.pop(index, None)
+        return done.value()
+
+    def hook(state: Any, bucket: Any) -> Any:
+        has_begun = state.iter >= state.start_powerSGD_iter
+        future = powersgd.powerSGD_hook(state, WithoutScalars(bucket))
+        if has_begun:
+            future = future.then(functools.partial(forget_overflow, bucket.index()))
         # On Gloo, the callbacks of two buckets would start their collectives in no fixed order.
         if not bucket.buffer().is_cuda or group.name() == "gloo":
             future.wait()
@@ -88,6 +113,8 @@ def patch(ddp: Any) -> None:
             _say("leaves DiLoCo alone, which has its own")
         elif getattr(model, "_comm_hooks", None):  # DDP's mixed_precision has registered one.
             _say("leaves a model's own hook alone")
+        elif getattr(model, "_use_python_reducer", False):
+            _say("has no effect with torch.compile's python_reducer")
         elif hasattr(model, "reducer"):
             slots[model] = Slot(model.process_group)
             sys.modules["torch.distributed"]._register_comm_hook(model.reducer, slots[model], Slot.run)
