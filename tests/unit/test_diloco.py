@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 import threading
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -159,6 +160,18 @@ def test_a_host_trains_on_while_its_exchange_waits_for_a_peer(tmp_path):
         return step
 
     assert gather("ab", tmp_path, train) == [19, 19]
+
+
+def test_a_silent_peer_is_waited_for_no_longer_than_the_timeout(tmp_path):
+    def train(rank):
+        model = DiLoCo(new_model(), every=1, timeout=timedelta(seconds=5))
+        if rank == 0:
+            loss_of(model, 0, rank).backward()
+            with pytest.raises(RuntimeError, match="Timed out"):
+                model.step()
+        dist.barrier()
+
+    gather("ab", tmp_path, train)
 
 
 def test_the_state_carries_the_outer_optimizer_to_another_number_of_hosts(tmp_path):

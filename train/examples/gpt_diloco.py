@@ -70,6 +70,8 @@ def main() -> None:
         gpt.write_metrics(output / "metrics.jsonl", history, mode="w")
 
     def save_checkpoint() -> None:
+        if step == args.steps and not (history and history[-1]["step"] == step):
+            return  # The hosts are still merging their weights, and this would pass for the finished run.
         state = {"model": diloco.state_dict(), "optimizer": optimizer.state_dict(), "history": history}
         if checkpoints.save(step, state) and rank == 0:
             gpt.say(f"saved checkpoint {step}")

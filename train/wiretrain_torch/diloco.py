@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ class DiLoCo(DistributedDataParallel):
     Every `every` steps, the hosts start to average how far each has moved from the weights that they share.
     `overlap` steps later, that mean is the gradient of a Nesterov step on the shared weights. Each host
     goes on from the result, plus half of its newer steps and all that rounding left out of what it sent.
-    For the first `warmup` steps the outer step is a plain mean. Other arguments are DDP's.
+    For the first `warmup` steps the outer step is a plain mean. `timeout` is that of its process groups,
+    which torch does not give the default group's. Other arguments are DDP's.
     """
 
     compresses_itself = True  # So job_compression leaves it alone.
@@ -40,6 +42,7 @@ class DiLoCo(DistributedDataParallel):
         outer_lr: float = 0.8,
         outer_momentum: float = 0.7,
         warmup: int = 150,
+        timeout: timedelta | None = None,
         **ddp_arguments: Any,
     ) -> None:
         overlap = every // 5 if overlap is None else overlap
@@ -52,7 +55,7 @@ class DiLoCo(DistributedDataParallel):
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if not trained:
             raise ValueError("The model has no parameter that requires a gradient.")
-        exchange = Exchange(_ranks_by_host(trained[0].device))
+        exchange = Exchange(_ranks_by_host(trained[0].device), timeout)
         _take_from_rank_0(*module.parameters(), *module.buffers())
         super().__init__(module, process_group=exchange.own_host, **ddp_arguments)
         self.every, self.overlap, self.warmup = every, overlap, warmup

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -29,10 +30,10 @@ class Exchange:
     speaks for it. Every rank must create this, with the same list of each host's ranks.
     """
 
-    def __init__(self, hosts: Sequence[Sequence[int]]) -> None:
+    def __init__(self, hosts: Sequence[Sequence[int]], timeout: timedelta | None) -> None:
         speakers = [ranks[0] for ranks in hosts]
-        self.own_host, _ = dist.new_subgroups_by_enumeration(hosts)  # type: ignore[no-untyped-call]
-        self._across = dist.new_group(speakers)
+        self.own_host, _ = dist.new_subgroups_by_enumeration(hosts, timeout)  # type: ignore[no-untyped-call]
+        self._across = dist.new_group(speakers, timeout)
         self._speaker = next(ranks[0] for ranks in hosts if dist.get_rank() in ranks)
         self._shares = [len(ranks) / dist.get_world_size() for ranks in hosts]
         self._left_out: Tensor | float = 0.0  # By the rounding of the last sum.
