@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -25,7 +26,9 @@ def _resting(lab: Lab, size: int, repeats: int) -> tuple[Row, Row]:
     """Two parts report these."""
     rig = Rig(lab, size)
     with rig.provisioned():
-        runs = alternate({"ping": rig.ping, "wiretrain": partial(rig.play, "provision")}, repeats=repeats)
+        contenders = rig.pings()
+        contenders["wiretrain"] = partial(rig.play, "provision")
+        runs = alternate(contenders, repeats=repeats)
         megabytes = [peak_megabytes(rig.playbook("provision"), lab.folder) for _ in range(repeats)]
     return (
         Row(f"provision.yml with nothing to change, {size} hosts, s", runs),
@@ -45,14 +48,17 @@ def growth(lab: Lab, repeats: int) -> Iterator[Row]:
 
 
 def start(lab: Lab, repeats: int) -> Iterator[Row]:
+    code = shutil.copytree(JOBS, lab.folder / JOBS.name)
+
     def first_step(train: Callable[..., Metrics]) -> float:
         began = time.time()  # The lab's hosts share this clock.
-        return train(JOBS / "one_step.py")[0]["clock"] - began
+        (code / "edited").write_text(str(began))  # So that wiretrain has code to send every time.
+        return train(code / "one_step.py")[0]["clock"] - began
 
     rig = Rig(lab, 3)
     with rig.provisioned(), baseline(rig) as by_hand:
         contenders: dict[str, Callable[[], float]] = {
-            "ping": rig.ping,
+            **rig.pings(),
             "baseline": partial(first_step, by_hand.train),
             "wiretrain": partial(first_step, rig.train),
         }

@@ -7,8 +7,9 @@ import os
 import subprocess
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +66,12 @@ class Rig:
     def play(self, name: str, **variables: Any) -> float:
         return timed(self.playbook(name, **variables), self.lab.folder)
 
-    def ping(self) -> float:
-        return timed(["ansible", "all", "-i", str(self.inventory), "-m", "ping"], self.lab.folder)
+    def ping(self, *arguments: str) -> float:
+        return timed(["ansible", "all", "-i", str(self.inventory), "-m", "ping", *arguments], self.lab.folder)
+
+    def pings(self) -> dict[str, Callable[[], float]]:
+        """As Ansible comes, and with pipelining, which the playbooks turn on for themselves."""
+        return {"ping": self.ping, "pipelined ping": partial(self.ping, "-e", "ansible_pipelining=true")}
 
     def train(self, script: Path, *arguments: str, **variables: Any) -> Metrics:
         """Return the metrics.jsonl of rank 0."""

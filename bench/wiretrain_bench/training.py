@@ -17,8 +17,8 @@ DDP, DILOCO = EXAMPLES / "gpt.py", EXAMPLES / "gpt_diloco.py"
 # 3.2M parameters. The learning rate is the best of four for DDP, on another seed than the default.
 MODEL = ("--width=256", "--layers=4", "--lr=7e-4", "--checkpoint-interval=1000")
 CURVE = ("--log-interval=50", "--eval-interval=50")
-DDP_STEPS = 400
-DILOCO_FLAGS = ("--steps=550", "--every=25", "--overlap=10")
+DDP_STEPS, DILOCO_STEPS = 400, 550
+DILOCO_FLAGS = (f"--steps={DILOCO_STEPS}", "--every=25", "--overlap=10")
 COMPRESSIONS = {"none": None, "fp16": 1.6, "bf16": None, "powersgd": 3}  # With the speed-up to reach.
 POWERSGD_START = 10
 
@@ -86,7 +86,14 @@ def diloco(lab: Lab, repeats: int) -> Iterator[Row]:
                     "curves": {name: _points(curve) for name, curve in shown.items()},
                 },
             )
-    yield Row("Last validation loss", {name: [curve[-1]["val_loss"]] for name, curve in shown.items()})
+    for step in (DDP_STEPS, DILOCO_STEPS):
+        losses = {
+            name: [line["val_loss"]]
+            for name, curve in shown.items()
+            for line in curve
+            if line["step"] == step
+        }
+        yield Row(f"Validation loss after {step} steps", losses)
 
 
 def _reached(curve: Metrics, loss: float) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
 
@@ -21,8 +21,9 @@ def mbit_s(metrics: Metrics) -> float:
     return sum(line["bytes"] for line in metrics) * 8 / 1e6 / sum(line["seconds"] for line in metrics)
 
 
-def rates(rig: Rig, by_hand: Baseline, repeats: int) -> dict[str, list[float]]:
-    contenders = {"baseline": partial(by_hand.train, SCRIPT), "wiretrain": partial(rig.train, SCRIPT)}
+def rates(rig: Rig, by_hand: Baseline, repeats: int, *arguments: str) -> dict[str, list[float]]:
+    launchers: dict[str, Callable[..., Metrics]] = {"baseline": by_hand.train, "wiretrain": rig.train}
+    contenders = {name: partial(train, SCRIPT, *arguments) for name, train in launchers.items()}
     return {name: list(map(mbit_s, runs)) for name, runs in alternate(contenders, repeats=repeats).items()}
 
 
@@ -43,3 +44,6 @@ def shaped(lab: Lab, repeats: int) -> Iterator[Row]:
                 runs = rates(rig, by_hand, repeats)
             target = Target(100 * median(runs["wiretrain"]) / MBIT, "% of the link", at_least=least)
             yield Row(f"All-reduce at {MBIT} Mbit/s, {round_trip} ms round trip, Mbit/s", runs, target)
+        with rig.hosts[0].shaped(Link(mbit=MBIT, delay_ms=25)):
+            runs = rates(rig, by_hand, repeats, "2")
+        yield Row("The same in two halves at once, Mbit/s", runs)
