@@ -138,6 +138,16 @@ def remove(name: str) -> None:
     run("docker", "rm", "--force", "--volumes", name)
 
 
+def try_sysctls(wanted: Container) -> None:
+    """Only the kernel knows which it takes, and a typing error must not cost the node that runs."""
+    flags = [f"--sysctl={key}={value}" for key, value in wanted.sysctls.items()]
+    flags += [f"--network={network}" for network in wanted.networks]
+    try:
+        run("docker", "run", "--rm", *flags, "--entrypoint=python3", wanted.image, "--version", timeout=300)
+    except CommandError as error:
+        raise WiretrainError(f"no container starts with these node_sysctls: {error}") from error
+
+
 def start(name: str, container: Container) -> None:
     """NCCL wants to pin memory without limit, but a restricted host refuses to lift the limit."""
     try:

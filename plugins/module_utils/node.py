@@ -74,9 +74,7 @@ class Node:
         new_network = [key for key, before, after in settings if self._differs(key, before, after)]
         tuner = Tuner(self._state, spec, self.warnings)
         present = tuner.verified(Container.observed(found)) if found else None
-        wanted = tuner.tuned(
-            wanted, present, is_busy=lambda: not spec["recreate"] and bool(self._running_job())
-        )
+        wanted = tuner.tuned(wanted, present, is_busy=lambda: bool(self._running_job()))
         observed = asdict(present) if present else {}
         drift = [key for key, value in asdict(wanted).items() if self._differs(key, observed.get(key), value)]
         if found and (drift or new_network):
@@ -99,6 +97,8 @@ class Node:
             if engine.inspect("image", wanted.image) is None:
                 layer.build(wanted.image)
             if found:
+                if network and "sysctls" in drift:
+                    container.try_sysctls(wanted)
                 self._protect_job(drift or new_network, allowed=spec["recreate"])
                 container.remove(self._name)
             if new_network:

@@ -48,7 +48,7 @@ class Tuner:
             as_it_is = replace(
                 wanted, sysctls=present.sysctls, batch=present.batch, wireguard_go=present.wireguard_go
             )
-            if wanted != as_it_is and is_busy():
+            if wanted != as_it_is == present and is_busy():
                 self._warnings.append("its tuning needs a new container. Provision again after the job.")
                 return as_it_is
         stored = present.wireguard_go if present else ""

@@ -53,7 +53,7 @@ def _renamed(arguments: tuple[str, ...]) -> list[str]:
 def _renamed_in(config: str) -> Iterator[str]:
     patterns = ["*"]
     for line in config.lower().splitlines():
-        keyword, *words = re.findall(r'[^\s="]+', line) or ["#"]
+        keyword, *words = re.findall(r"""[^\s="']+""", line) or ["#"]
         if keyword in ("host", "match"):
             patterns = words if keyword == "host" else ["*"]
         elif not keyword.startswith("#") and RENAMING.search(line):

@@ -27,6 +27,7 @@ MAX_BYTES = 1 << 30
 # .lab holds the lab's SSH key.
 NEVER_SENT = (".git", ".lab", "__pycache__")
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+LATER_EXAMPLES = ("gpt_diloco.py",)
 END = "\0"  # In no file's name.
 
 Rules = list[tuple[Path, GitIgnoreSpec]]
@@ -48,6 +49,12 @@ class Source:
 
 def root_of(settings: Settings) -> Path:
     return Path(settings.job_src).expanduser().resolve() if settings.job_src else EXAMPLES
+
+
+def unused_examples(settings: Settings) -> set[Path]:
+    """An example that came after the first release must not make the older ones' jobs new ones."""
+    named = Path(settings.job_script or f"{settings.job_module}.py").name
+    return set() if settings.job_src else {EXAMPLES / name for name in LATER_EXAMPLES if name != named}
 
 
 def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Source:

@@ -42,7 +42,7 @@ def parse(name: str, value: object) -> Any:
     option = options()[name]
     if isinstance(value, str) and name not in VERBATIM:
         value = value.strip() or None
-    if value is None:
+    if value is None or (name == "job_compression" and value in ([], "[]")):  # As 0.1 took these.
         return _default(name)
     # A float has lost its spelling: 1.10 would become 1.1.
     if option["type"] == "str" and isinstance(value, bool | float | list | dict):

@@ -49,13 +49,15 @@ def test_an_untuned_node_is_tuned_once_its_job_has_ended(fleet):
     assert not is_batch(fleet)
     assert not fleet.inspect("node1")["HostConfig"]["Sysctls"].keys() & kernels_own.keys()
 
-    assert "Provision again after the job" in fleet.play("provision").stderr
+    assert "Provision again after the job" in fleet.play("provision", node_recreate=True).stderr
     await_congestion_control(fleet, "cubic")
     assert_job_advances(fleet)
     release(fleet, *TWO)
 
     forged = fleet.play("provision", node_wireguard_go_sha256="0" * 64, ok=False)
     assert "has the SHA-256" in forged.stdout
+    mistyped = fleet.play("provision", node_sysctls={"net.ipv4.tcp_nosuch": 1}, ok=False)
+    assert "no container starts with these node_sysctls" in mistyped.stdout
     assert tunnel_program(fleet) == "/usr/bin/wireguard-go"
 
     fleet.play("provision")

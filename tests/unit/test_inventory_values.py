@@ -39,6 +39,7 @@ def test_each_documented_variable_is_a_setting_and_null_means_its_default():
         ("node_user", 1000, "1000:1000"),
         ("node_volumes", "/mnt/a b:/data/:ro", ["/mnt/a b:/data:ro"]),
         ("job_wait", "no", False),
+        ("job_compression", [], "none"),
         ("job_args", "--a 'b c' $HOME #d", ["--a", "b c", "$HOME", "#d"]),
         ("job_args", ["--steps", 10, " ", ""], ["--steps", "10", " ", ""]),
         ("job_args", "'[1, 2]'", ["[1, 2]"]),

@@ -16,6 +16,7 @@ NAMES = ("gpu1", "GPU1", "gpu22.example", "other.example", "me@gpu1")
         ("Host git\n  HostName git.example", True),
         ("Host=gpu? !gpu2\nHOSTNAME = %h.example", True),
         ('Host "gpu1"\n  Hostname x.example\nHost *\n  Port 2', True),
+        ("Host 'gpu1'\n  Hostname x.example", True),
         ("HostName %h.example", False),
         ("Host git\n  Port 2\nMatch originalhost gpu*\n  HostName x.example", False),
         ("Host gpu*\n  Include INCLUDED", False),

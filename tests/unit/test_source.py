@@ -8,6 +8,8 @@ import pytest
 from ansible_collections.wiretrain.fleet.plugins.module_utils.state import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils import source
 
+from .factories import settings
+
 
 def make(root, *names, **contents):
     for name, content in (dict.fromkeys(names, "") | contents).items():
@@ -159,3 +161,20 @@ def test_commit_is_marked_once_the_code_has_changed(tmp_path):
     assert source.commit(tmp_path) == head
     make(tmp_path, **{"a.py": "changed"})
     assert source.commit(tmp_path) == f"{head}-dirty"
+
+
+@pytest.mark.parametrize(
+    ("job", "extra"),
+    [
+        ({}, set()),
+        ({"job_script": "minimal.py"}, set()),
+        ({"job_script": "./gpt_diloco.py"}, {"gpt_diloco.py"}),
+        ({"job_module": "gpt_diloco"}, {"gpt_diloco.py"}),
+    ],
+)
+def test_the_first_examples_keep_the_code_that_identifies_their_jobs(job, extra):
+    chosen = settings(**job)
+
+    found = sent(source.root_of(chosen), leave_out=source.unused_examples(chosen))
+
+    assert found == {"gpt.py", "minimal.py"} | extra

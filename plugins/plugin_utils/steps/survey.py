@@ -140,7 +140,8 @@ def _source(run: Run) -> Result:
     inventories = [Path(name).resolve() for name in run.inventory_sources]
     variables = [path.parent / name for path in inventories for name in ("group_vars", "host_vars")]
     results = Path(settings.job_results_dir).expanduser().resolve()
-    scanned = source.scan(root, include=settings.job_include, leave_out={*inventories, *variables, results})
+    leave_out = {*inventories, *variables, results, *source.unused_examples(settings)}
+    scanned = source.scan(root, include=settings.job_include, leave_out=leave_out)
     return {
         "root": str(root),
         "code": scanned.save(),
