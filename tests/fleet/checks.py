@@ -85,3 +85,9 @@ def dropping(host, match=""):
     """Drop the mesh's packets that arrive at a host, before Docker's rules see them."""
     rule = f"PREROUTING -i {host.uplink} -p udp ! --sport 53 {match} -j DROP"
     return host.changed(f"iptables -t raw -I {rule}", f"iptables -t raw -D {rule}")
+
+
+def unbatched(host):
+    """Have it send single packets, as a wire carries them. A veth passes an offloaded batch on whole."""
+    command = f"ip link set {host.uplink} gso_max_segs"
+    return host.changed(f"{command} 1", f"{command} 65535")

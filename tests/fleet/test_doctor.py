@@ -4,7 +4,7 @@ import json
 
 from wiretrain_lab import Link
 
-from .checks import assert_path, dropping, link, release, steady
+from .checks import assert_path, dropping, link, release, steady, unbatched
 from .harness import STATE, wait_for
 
 QUICK = {"doctor_seconds": 1, "mesh_link_timeout": 4}
@@ -48,11 +48,16 @@ def test_a_healthy_fleet_is_measured_but_not_under_a_job(mesh):
 
 
 def test_a_slow_link_a_black_hole_and_another_torch_are_named(mesh):
-    _, node2, node3 = mesh.lab.hosts
+    node1, node2, node3 = mesh.lab.hosts
     version = "/opt/venv/lib/python3.11/site-packages/torch/version.py"
     mesh.node("node1", f"echo '__version__ = \"2.12.1\"' >>{version}")  # A stand-in for another build.
     try:
-        with node3.shaped(Link(mbit=4)), dropping(node2, "-m length --length 1301:65535"):
+        with (
+            node3.shaped(Link(mbit=4)),
+            unbatched(node1),
+            unbatched(node3),
+            dropping(node2, "-m length --length 1301:65535"),
+        ):
             document = examine(mesh, ok=False)
     finally:
         mesh.node("node1", f"sed -i '$d' {version}")

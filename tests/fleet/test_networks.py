@@ -113,7 +113,6 @@ def test_each_pair_gets_the_mtu_of_its_own_path(fleet):
         ]
 
     node1, node2, *_ = fleet.lab.hosts
-    beyond_the_hole = (node1, node2, fleet.lab.services)
     with (
         node1.shaped(Link(mtu=9000)),
         node2.shaped(Link(mtu=9000)),
@@ -127,8 +126,11 @@ def test_each_pair_gets_the_mtu_of_its_own_path(fleet):
             "add chain ip hole out { type filter hook output priority 0; };"
             "add rule ip hole out ip protocol icmp drop'"
         )
-        for host in beyond_the_hole:  # SSH and downloads must get through it.
+        for host in (node1, node2):  # SSH must get through the hole.
             host.run(f"ip route add {net.routers['vpn'].address} dev eth0 advmss 1200")
+        fleet.lab.services.run(
+            f"ip route add {net.routers['vpn'].address} dev eth0 mtu 1300"
+        )  # Downloads too.
         fleet.use(*HOSTS[:4], net=net)
         try:
             fleet.play("provision")
@@ -150,7 +152,7 @@ def test_each_pair_gets_the_mtu_of_its_own_path(fleet):
                 # Only the supervisors' own probes, which go on, arrive in pieces.
                 assert all(int(new) - int(old) < 30 for old, new in zip(before, reassembled(), strict=True))
         finally:
-            for host in beyond_the_hole:
+            for host in (node1, node2, fleet.lab.services):
                 host.run(f"ip route del {net.routers['vpn'].address}")
 
 
