@@ -26,6 +26,7 @@ from .streams import Streams
 from .worker import Account
 
 REAP_SECONDS = 10
+STORE_LOOK_SECONDS = 2  # Each look has the kernel walk the whole machine's table of sockets.
 UNKILLABLE_SECONDS = 20
 
 
@@ -41,7 +42,7 @@ class Runner:
         self._environment = {**order["env"], **secrets}
         self._nodes: world.Nodes = {}
         self._streams = Streams()
-        self._kill_at = self._reaped_at = time.monotonic()
+        self._kill_at = self._reaped_at = self._looked_at = time.monotonic()
         self._reset()
 
     def __enter__(self) -> Runner:
@@ -115,7 +116,12 @@ class Runner:
         return self._why or first or next(filter(None, others), None)
 
     def at_store(self) -> bool:
-        """Whether this node holds the rendezvous store or a connection to it."""
+        """Whether this node holds the rendezvous store or a connection to it, or did so a moment ago."""
+        if time.monotonic() - self._looked_at > STORE_LOOK_SECONDS:
+            self._looked_at, self._at_store = time.monotonic(), self._has_store_socket()
+        return self._at_store
+
+    def _has_store_socket(self) -> bool:
         port, alive = f":{self._launch['store_port']:04X}", ("01", "0A")  # Established, or listening.
         rows = (
             line.split()
@@ -131,6 +137,7 @@ class Runner:
         self._trails: defaultdict[str, Trail] = defaultdict(Trail)
         self._ranks: dict[str, int] = {}
         self._restored: bool | None = None
+        self._looked_at, self._at_store = time.monotonic(), False
         self._why = None
         self._after_stop = "ready"
 
