@@ -20,7 +20,9 @@ class ActionModule(Action):
 
     def perform(self, args: dict[str, Any]) -> Result:
         question = {"name": args["name"], **args["job"], "launch": args["launch"], "query": "log"}
-        question["while_starting"] = True  # A start that takes long is still shown, at each poll.
+        # A call takes CPU time from workers that are loading torch. A long start still shows at each poll.
+        is_watched = args.get("progress") or args["until"] == "running"
+        question["quiet_in"] = ["starting"] if is_watched else ["starting", "running", "restarting"]
         cursor, seen = [0, 0] if args["output"] else None, None
         while True:
             wait = 0 if args["until"] == "now" else POLL_SECONDS

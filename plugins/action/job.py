@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,9 @@ class ActionModule(Action):
         if args["state"] == "started":
             order = {**args.pop("order"), "launch": args.pop("launch")}
             trains = order["launch"]["nodes"][self.host]["procs"]
-            return self.call(
-                "job", **args, order=order, secrets=seal(self.own_settings().job_secrets if trains else {})
-            )
+            secrets = seal(self.own_settings().job_secrets if trains else {})
+            code = _enclosed(scanned) if (scanned := args.pop("source", None)) else {}
+            return self.call("job", **args, **code, order=order, secrets=secrets)
         return self.call("job", **args)
 
     def _stage(self, args: dict[str, Any]) -> Result:
@@ -35,3 +36,10 @@ class ActionModule(Action):
                 self.call("job", **args, blobs=missing, archive=self.send(archive))
         # One of the blobs is the manifest.
         return {"changed": bool(missing), "sent_files": max(0, len(missing) - 1)}
+
+
+def _enclosed(scanned: dict[str, Any]) -> dict[str, Any]:
+    contents = source.blobs(Path(scanned["root"]), scanned["code"])
+    with tempfile.NamedTemporaryFile(dir=constants.DEFAULT_LOCAL_TMP) as archive:
+        source.write_archive(Path(archive.name), contents)
+        return {"blobs": list(contents), "content": base64.b64encode(archive.read()).decode()}

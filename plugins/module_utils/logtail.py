@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
@@ -28,11 +29,11 @@ def tail(
     cursor: list[int] | None,
     seen: str | None,
     wait: float,
-    while_starting: bool = False,
+    quiet_in: Sequence[str] = (),
 ) -> Tail:
     """Wait for new lines, or for the job's detail to differ from `seen`. No cursor asks for no lines.
 
-    `while_starting` waits on through the details of the first start, when the host has better things to do.
+    In the states `quiet_in`, a new detail does not end the wait.
     """
     deadline = time.monotonic() + wait
     while True:
@@ -41,7 +42,7 @@ def tail(
         if job is None or job["launch"] != logs.name:
             job = read_document(logs / "result.json")
         text, after = read(logs, cursor) if cursor else ("", [0, 0])
-        news = job and job["detail"] != seen and not (while_starting and job["state"] == "starting")
+        news = job and job["detail"] != seen and job["state"] not in quiet_in
         if text or news or not is_active(job) or time.monotonic() > deadline:
             return Tail(job=job, text=text, cursor=after, more=bool(text and read(logs, after)[0]))
         time.sleep(0.1 if cursor else 0.5)

@@ -62,8 +62,13 @@ def take(
     probe: dict[str, str] | None,
     probe_seconds: int,
     code: str | None = None,
+    peers: list[str] | None = None,
 ) -> Survey:
     name = state.root.name
+    membership: Membership | None = read_document(state.members)
+    if probe is None and peers is not None and membership:
+        members = membership["table"]["members"]
+        probe, probe_seconds = {peer: members[peer]["address"] for peer in peers if peer in members}, 0
     if probe is None:
         status = supervisor_client.ask(state)
     else:
@@ -72,7 +77,6 @@ def take(
         )
     docker = engine.survey(name, port)
     base_image = None if docker["error"] else engine.inspect("image", image)
-    membership: Membership | None = read_document(state.members)
     node: NodeRecord | None = read_document(state.node)
     data = DataDir(Path(node["data_dir"])) if node else DataDir.of(name, data_dir)
     gpus, no_gpu_reason = machine.gpus()

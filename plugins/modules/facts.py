@@ -22,6 +22,7 @@ options:
   job_name: {description: The job whose last launch to report., type: str, required: true}
   code: {description: The digest of a job's code to look for., type: str}
   probe: {description: "Peers to test, as host name to mesh address.", type: dict}
+  peers: {description: "Without O(probe), members to test once.", type: list, elements: str}
   probe_seconds: {description: How long a link may take to come up., type: int, default: 30}
 """
 
@@ -52,6 +53,7 @@ OPTIONS = {
     "job_name": {"type": "str", "required": True},
     "code": {"type": "str"},
     "probe": {"type": "dict"},
+    "peers": {"type": "list", "elements": "str"},
     "probe_seconds": {"type": "int", "default": 30},
 }
 

@@ -7,7 +7,7 @@ module: job
 short_description: Send code to a node, and start or stop a launch there
 description:
   - Hands a launch to the node's supervisor and returns; the job then needs no controller.
-  - The action plugin of the same name turns O(source) into O(blobs) and O(archive), and supplies O(secrets).
+  - The action plugin of the same name turns O(source) into the files to store, and supplies O(secrets).
 author: The wiretrain maintainers
 extends_documentation_fragment: wiretrain.fleet.common
 attributes:
@@ -21,9 +21,10 @@ options:
     type: str
     choices: [staged, started, stopped]
     required: true
-  source: {description: "For V(staged), the planner's scan of job_src.", type: dict}
+  source: {description: "The planner's scan of job_src. With V(started), it is sent whole.", type: dict}
   blobs: {description: The digests of the files that the code consists of., type: list, elements: str}
   archive: {description: A file on the host that holds the missing ones., type: str}
+  content: {description: "For V(started), an archive of them all in base64.", type: str}
   launch: {description: "For V(started), the launch, from the planner.", type: dict}
   order: {description: "For V(started), this node's part in it.", type: dict}
   secrets: {description: The job's secrets as JSON in base64., type: str}
@@ -39,6 +40,8 @@ RETURN = r"""
 sent_files: {description: How many files the host lacked., returned: when staged, type: int}
 """
 
+import base64
+from pathlib import Path
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
@@ -51,6 +54,7 @@ OPTIONS = {
     "state": {"type": "str", "choices": ["staged", "started", "stopped"], "required": True},
     "blobs": {"type": "list", "elements": "str"},
     "archive": {"type": "str"},
+    "content": {"type": "str", "no_log": True},  # Or the code would be in the host's system log.
     "order": {"type": "dict"},
     "secrets": {"type": "str", "no_log": True},
     "reason": {"type": "str", "default": "on request"},
@@ -63,6 +67,10 @@ def converge(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
         return {"changed": launches.stop(state, params["reason"], check_mode=check_mode)}
     with locked(state, check_mode=check_mode):
         if params["state"] == "started":
+            if params["content"] and not check_mode:
+                archive = Path(module.tmpdir, "code.tar.gz")
+                archive.write_bytes(base64.b64decode(params["content"]))
+                launches.store_blobs(launches.data_dir(state), str(archive), params["blobs"])
             changed = launches.start(state, params["order"], unseal(params["secrets"]), check_mode=check_mode)
             return {"changed": changed, "diff": {"before": {}, "after": params["order"]["launch"]}}
         data = launches.data_dir(state)

@@ -25,7 +25,7 @@ options:
   cursor: {description: What the last call returned. Without it no lines are read., type: list, elements: int}
   seen: {description: The job's last known detail. A different one ends the wait., type: str}
   wait: {description: Seconds to wait for news., type: float, default: 0}
-  while_starting: {description: Ignore O(seen) while the job starts., type: bool, default: false}
+  quiet_in: {description: States in which O(seen) is ignored., type: list, elements: str, default: []}
   pieces: {description: Parts of listed files., type: list, elements: dict}
   target: {description: A new file in the SSH user's temporary folder., type: str}
 """
@@ -63,7 +63,7 @@ OPTIONS = {
     "cursor": {"type": "list", "elements": "int"},
     "seen": {"type": "str"},
     "wait": {"type": "float", "default": 0},
-    "while_starting": {"type": "bool", "default": False},
+    "quiet_in": {"type": "list", "elements": "str", "default": []},
     "pieces": {"type": "list", "elements": "dict"},
     "target": {"type": "str"},
 }
@@ -74,7 +74,7 @@ def read(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
     data, job = DataDir(Path(params["data_dir"])), params["job_name"]
     if params["query"] == "log":
         logs = data.logs(job) / params["launch"]
-        waiting = {key: params[key] for key in ("cursor", "seen", "wait", "while_starting")}
+        waiting = {key: params[key] for key in ("cursor", "seen", "wait", "quiet_in")}
         return dict(logtail.tail(state, logs, **waiting))
     if params["query"] == "files":
         return {"files": artifacts.list_artifacts(data, job)}

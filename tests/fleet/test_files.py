@@ -28,7 +28,7 @@ def test_a_later_sync_sends_only_changes_and_keeps_what_the_job_wrote(mesh):
     mesh.use("node1")
     files = {
         ".gitignore": "*.bin\n",
-        "needed.bin": "1",
+        "needed.bin": "1" * (300 << 10),  # Too much to be sent whole.
         "ignored.bin": "2",
         "old.txt": "3",
         "version.sh": "#!/bin/sh\necho one",

@@ -31,7 +31,7 @@ def complete_despite_crashes(fleet, playbook, crash_in, **variables):
 def test_each_playbook_completes_after_crashes(fleet, crash_in):
     fleet.use("node1", "node2")
     script = "import os, time; open('/job/output/done', 'w'); time.sleep(int(os.environ['SECONDS_TO_RUN']))"
-    job = {"job_src": fleet.code(work=script), "job_script": "work.py"}
+    job = {"job_src": fleet.code(work=script, **{"ballast.txt": "0" * (300 << 10)}), "job_script": "work.py"}
 
     crashes = complete_despite_crashes(fleet, "site", crash_in, **job, job_env={"SECONDS_TO_RUN": 0})
     for task in (

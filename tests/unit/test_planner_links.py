@@ -125,3 +125,22 @@ def test_limited_run_probes_only_links_that_both_ends_have():
 
     assert links.probes(ABC, tables, up="abc", probers="c") == {"c": {"a": "10.100.10.1"}}
     assert list(links.pending("abc", tables)) == ["b <-> c"]
+
+
+def test_the_survey_tries_the_links_that_would_be_tested():
+    hosts = fleet([f"h{number}" for number in range(20)])
+    tables = {name: survey["membership"]["table"] for name, survey in provisioned(hosts).items()}
+
+    due = links.probes(hosts, tables, up=list(tables), probers=list(tables))
+
+    assert links.first_probes(hosts) == {name: list(peers) for name, peers in due.items()}
+
+
+def test_only_a_survey_that_passed_the_very_links_spares_a_second_call():
+    passed, untested = probed(a=0, b=0, c=0)["a"], provisioned(ABC)["c"]
+    del untested["supervisor"]["links"]
+
+    assert links.has_passed(passed, ["b", "c"])
+    assert not links.has_passed(passed, ["b"])
+    assert not links.has_passed(failing("bulk")["a"], ["b"])
+    assert not links.has_passed(untested, [])

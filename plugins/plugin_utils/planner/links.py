@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import combinations
 
 from ...module_utils.formats import Member, Table, listed
@@ -58,6 +58,20 @@ def probes(
         if prober in targets and is_configured(tables, a, b):
             targets[prober][peer] = tables[prober]["members"][peer]["address"]
     return targets
+
+
+def first_probes(fleet: Fleet) -> dict[str, list[str]]:
+    """The peers that `probes` will give each host, if all turn out to be up."""
+    peers: dict[str, list[str]] = {name: [] for name in fleet.hosts}
+    for a, b in pairs(list(fleet.hosts), fleet.leader.name):
+        peers[a].append(b)
+    return peers
+
+
+def has_passed(survey: Survey, peers: Collection[str]) -> bool:
+    """Whether this survey has tested the links to just these peers, and found them working."""
+    tested = (survey["supervisor"] or {}).get("links")
+    return tested is not None and set(tested) == set(peers) and not any(r["failed"] for r in tested.values())
 
 
 def check(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> None:

@@ -16,6 +16,8 @@ from ..run import Run
 
 # Fewer than Ansible's five forks, so that all of them are followed at once.
 HOSTS_SHOWN_LIVE = 4
+# So little code goes with the launch itself, which spares each host five SSH commands.
+ENCLOSED_BYTES = 256 << 10
 
 
 def plan(run: Run) -> Result:
@@ -140,10 +142,15 @@ def _handing_out(run: Run, new: Launch, token: str) -> Result:
         for name in new["nodes"]
         if (node := run.surveys[name]["node"])
     }
+    lacking = [name for name in orders if not run.surveys[name]["holds_code"]]
+    # A job that runs is not stopped before all hosts hold its successor's code.
+    is_idle = not any(is_active(survey["job"]) for survey in run.available.values())
+    encloses = is_idle and run.result("wiretrain_inventory")["source"]["size"] <= ENCLOSED_BYTES
     return {
         "launch": new,
         "orders": orders,
-        "lacking_code": [name for name in orders if not run.surveys[name]["holds_code"]],
+        "code_ahead": [] if encloses else lacking,
+        "code_enclosed": lacking if encloses else [],
         "stop_reason": f"{launch.REPLACED} {new['id']}",
         **_watching(run, new["name"], new["id"], list(new["nodes"])),
     }

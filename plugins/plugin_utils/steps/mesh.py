@@ -47,7 +47,12 @@ def probes(run: Run) -> Result:
         for name, s in run.surveys.items()
         if name in run.in_play or (name in outside and s["supervisor"])
     ]
-    return {"probes": links.probes(run.fleet, tables, up=up, probers=run.in_play)}
+    due = links.probes(run.fleet, tables, up=up, probers=run.in_play)
+    return {
+        "probes": {
+            name: peers for name, peers in due.items() if not links.has_passed(run.surveys[name], peers)
+        }
+    }
 
 
 def verify(run: Run) -> Result:

@@ -9,7 +9,7 @@ from ...module_utils.formats import is_active, listed
 from ...module_utils.state import WiretrainError
 from .. import events, source
 from ..action import Result
-from ..planner import fleet, hosts, launch, members, nodes, status
+from ..planner import fleet, hosts, launch, links, members, nodes, status
 from ..planner.problems import Problems
 from ..run import Run
 
@@ -55,6 +55,9 @@ def inventory(run: Run, goal: str) -> Result:
         }
         for host in run.fleet.hosts.values()
     }
+    if goal == "train" and not run.check_mode:  # Links that pass now need no second call.
+        for host, peers in links.first_probes(run.fleet).items():
+            asks[host]["peers"] = peers
     reads_outside = run.outside_play if goal in PROVISIONING_GOALS else []
     return {**result, "name": name, "asks": asks, "outside": run.outside_play, "read_outside": reads_outside}
 

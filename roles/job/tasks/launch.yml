@@ -7,7 +7,7 @@
         name: "{{ wiretrain_inventory.name }}"
         state: staged
         source: "{{ wiretrain_inventory.source }}"
-      when: inventory_hostname in job_plan.lacking_code
+      when: inventory_hostname in job_plan.code_ahead
 
     - name: Stop the earlier job
       wiretrain.fleet.job:
@@ -23,6 +23,7 @@
         state: started
         launch: "{{ job_plan.launch }}"
         order: "{{ job_plan.orders[inventory_hostname] }}"
+        source: "{{ wiretrain_inventory.source if inventory_hostname in job_plan.code_enclosed else omit }}"
       when: inventory_hostname == job_plan.launch.leader
 
     - name: Start the job on the other nodes
@@ -31,4 +32,5 @@
         state: started
         launch: "{{ job_plan.launch }}"
         order: "{{ job_plan.orders[inventory_hostname] }}"
+        source: "{{ wiretrain_inventory.source if inventory_hostname in job_plan.code_enclosed else omit }}"
       when: inventory_hostname != job_plan.launch.leader
