@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from wiretrain_lab import debian_repository
+from wiretrain_lab import Link, debian_repository
 from wiretrain_lab.cache import cached
 from wiretrain_lab.recipes import NODE_SUITE
 
@@ -71,3 +71,10 @@ def test_etcd_on_the_coordinator_and_the_users_own(lab, fleet):
     assert_trained(fleet.play("train", **job, job_rerun=True, job_rdzv_endpoint=f"{hub.address}:2479").stdout)
     refused = fleet.play("train", **job, job_rerun=True, job_rdzv_endpoint=f"{hub.address}:2579", ok=False)
     assert f"etcd at {hub.address}:2579 does not serve the v2 API" in refused.stdout
+
+
+def test_a_job_on_a_long_link_ends_without_a_stack_trace(mesh):
+    with mesh.lab.host("node2").shaped(Link(delay_ms=100)):
+        mesh.play("train", job_name="far", job_src=mesh.code(bye="print('bye')"), job_script="bye.py")
+
+    assert [line.split()[1:] for line in mesh.log("node2", "far").splitlines()] == [["rank1", "bye"]]

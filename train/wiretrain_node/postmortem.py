@@ -20,6 +20,11 @@ PEER_LOSS = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|remote process exited"
     r"|Failed to recv, got 0 bytes"
 )
+# After a success, the leader's torchrun takes the store with it while the others still want to close it.
+STORE_GONE = re.compile(
+    r"TCPStore\.cpp:\d+\] \[c10d\] \w+ failed|^Exception raised from |^frame #\d+: |^<omitting python|^$"
+    r"|has failed to shutdown the rendezvous"
+)
 
 
 @dataclass

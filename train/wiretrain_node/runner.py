@@ -17,7 +17,7 @@ from pathlib import Path
 from . import programs, workspace, world
 from .formats import Order
 from .journal import Journal
-from .postmortem import Trail
+from .postmortem import STORE_GONE, Trail
 from .programs import CHANNELS, Program
 from .reports import IDLE_PHASES, Suspect, blame
 from .shim import Brief
@@ -181,8 +181,13 @@ class Runner:
         CHANNELS.brief.write_text(json.dumps(brief))
 
     def _record(self, source: str, lines: list[str]) -> None:
+        if source == "torchrun" and self._workers_succeeded():
+            lines = [line for line in lines if not STORE_GONE.search(line)]
         shown = f"rank{self._ranks[source]}" if source in self._ranks else source
         self._trails[source].extend(self._journal.write(shown, lines), time.monotonic())
+
+    def _workers_succeeded(self) -> bool:
+        return sum(self._trails[source].status == 0 for source in self._ranks) == self._procs
 
     def _note(self, lines: list[str]) -> None:
         for line in lines:
