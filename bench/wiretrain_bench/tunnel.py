@@ -14,6 +14,11 @@ from .rig import JOBS, Metrics, Rig
 
 SCRIPT = JOBS / "all_reduce.py"
 MBIT = 100
+OTHER_METHODS = {
+    "halves": "in two halves at once",
+    "both-ways": "as one message each way",
+    "one-way": "as one message, one way",
+}
 
 
 def mbit_s(metrics: Metrics) -> float:
@@ -44,6 +49,7 @@ def shaped(lab: Lab, repeats: int) -> Iterator[Row]:
                 runs = rates(rig, by_hand, repeats)
             target = Target(100 * median(runs["wiretrain"]) / MBIT, "% of the link", at_least=least)
             yield Row(f"All-reduce at {MBIT} Mbit/s, {round_trip} ms round trip, Mbit/s", runs, target)
-        with rig.hosts[0].shaped(Link(mbit=MBIT, delay_ms=25)):
-            runs = rates(rig, by_hand, repeats, "2")
-        yield Row("The same in two halves at once, Mbit/s", runs)
+        for method, words in OTHER_METHODS.items():
+            with rig.hosts[0].shaped(Link(mbit=MBIT, delay_ms=25)):
+                runs = rates(rig, by_hand, repeats, method)
+            yield Row(f"The same {words}, Mbit/s", runs)

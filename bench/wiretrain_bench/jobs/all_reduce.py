@@ -1,19 +1,52 @@
 """All-reduces 32 MiB once to warm up, then for some seconds, and writes how long each took.
 
-An argument cuts the tensor into that many parts, which are reduced at once as DDP's buckets are.
+An argument names one of the other METHODS, which show what limits the all-reduce.
 """
 
 import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 SECONDS = 4
-PARTS = int(sys.argv[1]) if sys.argv[1:] else 1
+
+
+def in_halves(values: torch.Tensor) -> None:
+    """Two all-reduces at once, as of DDP's buckets."""
+    for transfer in [dist.all_reduce(half, async_op=True) for half in values.chunk(2)]:
+        transfer.wait()
+
+
+def one_way(values: torch.Tensor) -> None:
+    """One message to rank 0, whose times count."""
+    if dist.get_rank():
+        dist.send(values, 0)
+    else:
+        dist.recv(values, 1)
+
+
+def both_ways(values: torch.Tensor) -> None:
+    """An all-reduce's bytes, as one message in each direction."""
+    peer = 1 - dist.get_rank()
+    # Receiving comes first, so that the notice of it does not wait behind the data.
+    calls = [dist.P2POp(dist.irecv, torch.empty_like(values), peer), dist.P2POp(dist.isend, values, peer)]
+    for transfer in dist.batch_isend_irecv(calls):
+        transfer.wait()
+    dist.barrier()
+
+
+METHODS: dict[str, Callable[[torch.Tensor], object]] = {
+    "plain": dist.all_reduce,
+    "halves": in_halves,
+    "one-way": one_way,
+    "both-ways": both_ways,
+}
+method = METHODS[sys.argv[1] if sys.argv[1:] else "plain"]
 
 torch.set_num_threads(1)
 dist.init_process_group("gloo")
@@ -23,8 +56,7 @@ took: list[float] = []
 enough = torch.tensor(0)
 while not enough:
     began = time.perf_counter()
-    for transfer in [dist.all_reduce(part, async_op=True) for part in values.chunk(PARTS)]:
-        transfer.wait()
+    method(values)
     took.append(time.perf_counter() - began)
     dist.broadcast(enough.fill_(sum(took) > SECONDS), 0)
 output = Path(os.environ.get("WIRETRAIN_OUTPUT_DIR", "output"))
