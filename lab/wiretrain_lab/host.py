@@ -75,11 +75,10 @@ class Host(SshMachine):
         return str(link["addr_info"][0]["local"])
 
     def _claim(self, address: str) -> str:
-        # The datagram sets off an ARP request, which corrects whoever remembers the address's last holder.
         return f"""
             ip -4 address flush dev {BRIDGE_LINK}
             ip address add {address}/{self.place.network.subnet.prefixlen} broadcast + dev {BRIDGE_LINK}
-            echo >/dev/udp/{self.place.resolver}/9
+            lab-announce {address}
         """
 
     def _options(self) -> list[str]:

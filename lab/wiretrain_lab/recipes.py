@@ -47,7 +47,7 @@ MACHINE = Recipe(
     suite=HOST_SUITE,
     packages=(
         *("docker.io", "docker-cli", "openssh-server", "sudo", "python3", "python3-apt"),
-        *("iproute2", "iptables", "nftables", "procps", "tcpdump"),
+        *("iproute2", "iptables", "iputils-arping", "nftables", "procps", "tcpdump"),
         *("apache2-utils", "dnsmasq-base", "docker-registry", "nginx"),
     ),
     setup=(

@@ -57,6 +57,7 @@ class Router(SshMachine):
             for name in ("udp_timeout", "udp_timeout_stream"):
                 settings[f"net.netfilter.nf_conntrack_{name}"] = self.site.udp_timeout
         variables = {
+            "LAB_ADDRESS": self.address,
             "LAB_WAN": self.place.network.subnet,
             "LAB_LAN": self.site.subnet,
             "LAB_GATEWAY": f"{self.site.gateway}/{self.site.subnet.prefixlen}",

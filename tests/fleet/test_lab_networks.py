@@ -55,6 +55,12 @@ def ask(host, address, port=7000, *, source=0, size=100, patience=5):
     return host.run(f"python3 - {address} {port} {source} {size} {patience}", input=ASK).stdout.split()
 
 
+def slow_to_forget(host):
+    """Stretch the second for which Linux keeps a neighbour against all but a gratuitous ARP."""
+    setting = "sysctl net.ipv4.neigh.eth0.locktime"
+    return host.changed(f"{setting}=60000", f"{setting}=100")
+
+
 def routes(machine):
     listed = json.loads(machine.run("ip -json route").stdout)
     return {
@@ -183,9 +189,19 @@ class TestOneChange:
 
     def test_hosts_take_a_new_address_in_turn(self, lab):
         fixed = lab.hosts[0]
-        for host in lab.hosts[1:3]:
-            with mirror(host):
-                with host.readdressed() as address:
-                    assert host.address not in host.run("hostname -I").stdout.split()
-                    assert ask(fixed, address)[0] == fixed.address
-                assert ask(fixed, host.address)[0] == fixed.address
+        with slow_to_forget(fixed):
+            for host in lab.hosts[1:3]:
+                with mirror(host):
+                    with host.readdressed() as address:
+                        assert host.address not in host.run("hostname -I").stdout.split()
+                        assert ask(fixed, address)[0] == fixed.address
+                    assert ask(fixed, host.address)[0] == fixed.address
+
+    def test_a_router_takes_an_address_that_a_host_had(self, lab):
+        fixed, host = lab.hosts[:2]
+        with slow_to_forget(fixed), mirror(host):
+            with host.readdressed() as address:
+                assert ask(fixed, address)[0] == fixed.address
+            with lab.wired(home=Site(host.name, forward={7999: (host.name, 7000)})) as net:
+                assert net.routers["home"].address == address
+                assert ask(fixed, address, 7999)[0] == fixed.address
