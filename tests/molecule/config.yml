@@ -9,7 +9,7 @@ ansible:
   env:
     ANSIBLE_HOST_KEY_CHECKING: "true"
   playbooks:
-    create: ../shared/create.yml
-    destroy: ../shared/destroy.yml
+    create: ../common/create.yml
+    destroy: ../common/destroy.yml
 scenario:
   test_sequence: [create, converge, idempotence, verify, destroy]
