@@ -22,7 +22,7 @@ def supervisor_archive() -> bytes:
     sources |= {
         f"helpers/{HELPERS.name}/{path.name}": path.read_bytes() for path in sorted(HELPERS.glob("*.py"))
     }
-    sources[COMPRESSION_STARTUP] = sources.pop(f"{SUPERVISOR.name}/compression.py")
+    sources[COMPRESSION_STARTUP] = sources.pop(f"{SUPERVISOR.name}/startup.py")
     sources["__main__.py"] = b"from wiretrain_node.main import main\n\nmain()\n"
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:

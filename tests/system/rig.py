@@ -29,8 +29,7 @@ class Rig:
         env = {**inherited, **self.plan.environment(name)}
         env["WIRETRAIN_OUTPUT_DIR"] = str(self.output_dir(name))  # These nodes have no /job.
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "train"), env.get("PYTHONPATH")]))
-        if "WIRETRAIN_COMPRESSION" in env:  # The shim's part.
-            env["PYTHONPATH"] = f"{self._folder}{os.pathsep}{env['PYTHONPATH']}"
+        env["PYTHONPATH"] = f"{self._folder}{os.pathsep}{env['PYTHONPATH']}"  # The shim's part.
         if not self.plan.fleet.hosts[name].uses_gpus:
             env["CUDA_VISIBLE_DEVICES"] = ""  # Its container would be given none.
         arguments = arguments or self.plan.torchrun_arguments(name)
@@ -56,7 +55,7 @@ def rig_for(plan, folder):
             _configure(node, wgconf.config_of(plan.table, name), key_file)
             # A stand-in for the node's firewall: TCP reaches the peer through the tunnel or not at all.
             node.run("ip", "rule", "add", "to", UPLINK_SUBNET, "ipproto", "tcp", "prohibit")
-        shutil.copy(SUPERVISOR / "compression.py", folder / "sitecustomize.py")
+        shutil.copy(SUPERVISOR / "startup.py", folder / "sitecustomize.py")
         yield Rig(plan, nodes, folder)
 
 

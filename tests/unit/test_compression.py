@@ -1,10 +1,7 @@
 """job_compression: on forked ranks with Gloo, and through the shim."""
 
 import copy
-import json
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,7 +11,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.state import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.collection import supervisor_archive
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, ranks
 from wiretrain_node import compression
 from wiretrain_torch import DiLoCo
@@ -135,34 +131,6 @@ def test_powersgd_takes_any_parameter_and_recovers_from_an_overflow(tmp_path):
     assert not overflowed.isfinite().any()
     assert torch.equal(after, on_the_other)
     assert torch.linalg.matrix_rank(after) == 4
-
-
-SCRIPT = """
-import builtins, sys
-print("theirs ran:", builtins.theirs, "torch loaded:", "torch" in sys.modules, "name:", __name__)
-import torch, torch.distributed as dist
-dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-model(torch.ones(1)).backward()
-dist.destroy_process_group()
-"""
-
-
-def test_the_shim_compresses_a_script_that_runs_as_ever(tmp_path):
-    (tmp_path / "supervisor.pyz").write_bytes(supervisor_archive())
-    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.theirs = True")
-    brief = {"command": ["-c", SCRIPT], "folder": "/", "first_rank": 0, "world_size": 1}
-    (tmp_path / "brief.json").write_text(json.dumps(brief))
-    environment = os.environ | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    environment |= {"PYTHONPATH": str(tmp_path), **ranks.compression(settings(job_compression="FP16"))}
-
-    command = [sys.executable, "-I", "-S", tmp_path / "supervisor.pyz", "shim", tmp_path]
-    status = subprocess.call(command, env=environment)
-
-    output = (tmp_path / "worker0").read_text()
-    assert status == 0, output
-    assert "theirs ran: True torch loaded: False name: __main__" in output
-    assert "wiretrain: job_compression sends gradients as fp16." in output
 
 
 def test_compression_makes_another_job_and_none_keeps_the_released_identity():

@@ -1,20 +1,13 @@
-"""Applies job_compression to every DDP model of a script that knows nothing of it.
-
-Workers get this file as their sitecustomize, so it stands alone. It imports torch only when the script
-does: scripts set variables, such as CUDA_VISIBLE_DEVICES, that torch must find as it loads.
-"""
+"""Applies job_compression to every DDP model of a script that knows nothing of it."""
 
 import functools
-import importlib.util
+import importlib
 import os
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-DDP_MODULE = "torch.nn.parallel.distributed"
 METHOD = "WIRETRAIN_COMPRESSION"
 POWERSGD_RANK = "WIRETRAIN_POWERSGD_RANK"
 POWERSGD_START = "WIRETRAIN_POWERSGD_START"
@@ -138,31 +131,3 @@ def patch(ddp: Any) -> None:
 
     ddp.__init__, ddp.register_comm_hook = __init__, register_comm_hook
     ddp._register_builtin_comm_hook = _register_builtin_comm_hook
-
-
-class PatchOnImport:
-    def find_spec(self, name: str, path: Any, target: object = None) -> "ModuleSpec | None":
-        if name != DDP_MODULE:
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            execute(module)
-            patch(module.DistributedDataParallel)
-
-        spec.loader.exec_module = exec_module
-        return spec  # type: ignore[no-any-return]
-
-
-def _run_the_images_own() -> None:
-    sys.path.remove(os.path.dirname(__file__))
-    spec = PathFinder.find_spec(__name__)
-    if spec and spec.loader:
-        spec.loader.exec_module(importlib.util.module_from_spec(spec))
-
-
-if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, PatchOnImport())
-    _run_the_images_own()

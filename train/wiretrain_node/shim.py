@@ -50,7 +50,7 @@ class Channels:
 
 
 def script_environment() -> dict[str, str]:
-    if "WIRETRAIN_COMPRESSION" not in os.environ:
+    if not os.environ.keys() & {"WIRETRAIN_COMPRESSION", "WIRETRAIN_GLOO_PIECES"}:
         return dict(os.environ)
     startup = (Path(__file__).parents[1] / COMPRESSION_STARTUP).parent
     paths = filter(None, [str(startup), os.environ.get("PYTHONPATH")])

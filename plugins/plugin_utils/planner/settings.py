@@ -74,6 +74,7 @@ class Settings:
     job_compression: str
     job_powersgd_rank: int
     job_powersgd_start: int
+    job_gloo_pieces: int | None  # None: auto.
     job_wait: bool
     job_timeout: int | None
     job_stop_grace: int
@@ -137,6 +138,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "job_compression": values.one_of("none", "fp16", "bf16", "powersgd"),
     "job_powersgd_rank": values.between(1),
     "job_powersgd_start": values.between(2),
+    "job_gloo_pieces": values.word_or("auto", values.between(1, 32)),
     "job_timeout": values.between(1),
     "job_stop_grace": values.between(0),
     "job_join_timeout": values.between(5),

@@ -1,0 +1,204 @@
+"""Applies job_gloo_pieces: cuts a large all-reduce into pieces, which Gloo sends at once.
+
+Gloo sends 1 MiB only when the receiver has said that it is ready, so one all-reduce leaves a long link idle
+for much of the time. Several at once fill each other's gaps.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from .congestion import NEAR_SECONDS
+
+SETTING = "WIRETRAIN_GLOO_PIECES"
+AUTO_COUNT = 8
+LEAST_PIECE_BYTES = 1 << 20
+# This leans on private parts of torch, so `auto` keeps to the releases between those that were tried.
+OLDEST_TORCH, NEWEST_TORCH = (2, 6), (2, 14)
+PINGS = 3
+
+
+class Pieces(dist.Work):
+    """The all-reduces of a tensor's pieces, as one."""
+
+    def __init__(self, tensors: list[torch.Tensor], transfers: list[Any]) -> None:
+        super().__init__()
+        self._tensors, self._transfers = tensors, transfers
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        """To torch, a timeout of 0 is none."""
+        deadline = time.monotonic() + timeout.total_seconds()
+        for transfer in self._transfers:
+            transfer.wait(timeout and timedelta(seconds=max(deadline - time.monotonic(), 0.001)))
+        return True
+
+    def is_completed(self) -> bool:
+        return all(transfer.is_completed() for transfer in self._transfers)
+
+    def is_success(self) -> bool:
+        return all(transfer.is_success() for transfer in self._transfers)
+
+    def result(self) -> list[torch.Tensor]:
+        return self._tensors
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        tensors = self._tensors
+
+        def whole(done: torch.futures.Future[Any]) -> list[torch.Tensor]:
+            done.value()  # Raises what any piece has raised.
+            return tensors
+
+        return torch.futures.collect_all([each.get_future() for each in self._transfers]).then(whole)
+
+
+class ThroughPython(dist.ProcessGroup):
+    """A group for DDP's reducer, which is C++ and would pass by a method that is replaced in Python.
+
+    A hook would do that too, but takes the one place for a hook, and breaks `join`'s division.
+    """
+
+    def __init__(self, group: Any) -> None:
+        super().__init__(group.rank(), group.size())  # type: ignore[call-arg]
+        self._group = group
+
+    def allreduce(self, *args: Any) -> Any:
+        work = self._group.allreduce(*args)
+        if not isinstance(work, Pieces):
+            return work
+        # The C++ of torch 2.6 forgets the methods of a Python object that only it holds.
+        return torch._C._distributed_c10d._create_work_from_future(work.get_future())  # type: ignore[attr-defined]
+
+    def broadcast(self, *args: Any) -> Any:
+        return self._group.broadcast(*args)
+
+    def getBackendName(self) -> str:
+        return str(self._group.name())
+
+
+def _is_gloo_on_the_cpu(group: Any) -> bool:
+    cpu = torch.device("cpu")
+    return cpu in group._device_types and group._get_backend(cpu).name() == "gloo"
+
+
+def _cut(tensors: list[torch.Tensor], most: int) -> Sequence[torch.Tensor]:
+    """No pieces, if it goes whole. That must rest only on what is the same on every rank."""
+    if len(tensors) != 1 or type(tensor := tensors[0]) not in (torch.Tensor, torch.nn.Parameter):
+        return []
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.nbytes < 2 * LEAST_PIECE_BYTES:
+        return []
+    flat = tensor.detach().as_strided([tensor.numel()], [1])  # As Gloo reads it.
+    return flat.chunk(min(most, tensor.nbytes // LEAST_PIECE_BYTES))
+
+
+def _cut_all_reduces(most: int) -> None:
+    groups: Any = dist.ProcessGroup
+    whole = groups.allreduce
+
+    @functools.wraps(whole)
+    def allreduce(group: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch takes a tensor or a list of them, by position or by name."""
+        given = args[0] if args else kwargs.get("tensors", kwargs.get("tensor"))
+        tensors: list[Any] = list(given) if isinstance(given, (list, tuple)) else [given]
+        if not (pieces := _cut(tensors, most)) or not _is_gloo_on_the_cpu(group):
+            return whole(group, *args, **kwargs)
+        options = {name: value for name, value in kwargs.items() if name not in ("tensors", "tensor")}
+        return Pieces(tensors, [whole(group, [piece], *args[1:], **options) for piece in pieces])
+
+    groups.allreduce = allreduce
+
+
+def _cut_buckets(ddp: Any) -> None:
+    groups: WeakKeyDictionary[object, ThroughPython] = WeakKeyDictionary()  # C++ keeps no Python alive.
+    make_reducer = ddp._ddp_init_helper
+
+    @functools.wraps(make_reducer)
+    def _ddp_init_helper(model: Any, *args: Any, **kwargs: Any) -> None:
+        make_reducer(model, *args, **kwargs)
+        if model.device_type == "cpu" and _is_gloo_on_the_cpu(model.process_group):
+            groups[model] = ThroughPython(model.process_group)
+            model.reducer._update_process_group(groups[model])
+
+    ddp._ddp_init_helper = _ddp_init_helper
+
+
+def _is_far(store: Any) -> bool:
+    """If every rank is near the store, all are near each other."""
+
+    def round_trip() -> float:
+        began = time.monotonic()
+        store.check(["wiretrain/ping"])
+        return time.monotonic() - began
+
+    return all(round_trip() >= NEAR_SECONDS for _ in range(PINGS))
+
+
+class Vote:
+    """Ranks must cut alike, yet one may have another torch or an older supervisor, and know nothing of this.
+
+    Each votes before it connects to the others, and counts afterwards. So all count the same votes, and
+    none waits for one.
+    """
+
+    def __init__(self, store: Any, size: int, count: int) -> None:
+        self._store, self._wanted = store, "wiretrain/pieces/wanted"
+        self._able = [f"wiretrain/pieces/{count}/{rank}" for rank in range(size)]
+
+    def cast(self, rank: int, *, wants: bool) -> None:
+        if wants:
+            self._store.set(self._wanted, "")
+        self._store.set(self._able[rank], "")
+        self._store.check([self._wanted])  # Unlike `set`, this waits for the store, which answers in order.
+
+    def has_passed(self) -> bool:
+        return bool(self._store.check([self._wanted, *self._able]))
+
+
+def _is_tried(version: str) -> bool:
+    return OLDEST_TORCH <= tuple(map(int, version.split(".")[:2])) <= NEWEST_TORCH
+
+
+def patch(ddp: Any) -> None:
+    is_auto = os.environ[SETTING] == "auto"
+    if not dist.is_gloo_available() or (is_auto and not _is_tried(torch.__version__)):
+        return
+    count = AUTO_COUNT if is_auto else int(os.environ[SETTING])
+    gloo: Any = dist.ProcessGroupGloo
+    connect, has_voted = gloo.__init__, False
+
+    @functools.wraps(connect)
+    def __init__(backend: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal has_voted
+        interfaces = os.environ.get("GLOO_SOCKET_IFNAME")
+        is_as_torch_calls_it = len(args) == 3 and [name for name in kwargs if kwargs[name]] == ["timeout"]
+        # A lazy group connects later, which would leave the vote open.
+        if not is_as_torch_calls_it or not interfaces or "TORCH_GLOO_LAZY_INIT" in os.environ:
+            connect(backend, *args, **kwargs)
+            return
+        store, rank, size = args
+        options = gloo._Options()
+        options._devices = [gloo.create_device(interface=name) for name in interfaces.split(",")]
+        options._threads = max(count, 2 * len(options._devices))
+        options._timeout = kwargs["timeout"]
+        if has_voted or size == 1 or str(size) != os.environ.get("WORLD_SIZE"):
+            connect(backend, store, rank, size, options)
+            return
+        vote, has_voted = Vote(store, size, count), True
+        vote.cast(rank, wants=not is_auto or _is_far(store))
+        connect(backend, store, rank, size, options)
+        if vote.has_passed():
+            _cut_all_reduces(count)
+            _cut_buckets(ddp)
+            if rank == 0:
+                print(f"wiretrain: Gloo sends large all-reduces in up to {count} pieces.", file=sys.stderr)
+
+    gloo.__init__ = __init__
