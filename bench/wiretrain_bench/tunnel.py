@@ -11,11 +11,13 @@ from wiretrain_lab import Lab, Link
 from .baseline import Baseline, baseline
 from .results import Row, Target, alternate, ratio
 from .rig import JOBS, Metrics, Rig
+from .training import step_seconds
 
 SCRIPT = JOBS / "all_reduce.py"
 MBIT = 100
+LONG_LINK = Link(mbit=MBIT, delay_ms=25)
+WHOLE = "job_gloo_pieces=1"
 OTHER_METHODS = {
-    "halves": "in two halves at once",
     "both-ways": "as one message each way",
     "one-way": "as one message, one way",
 }
@@ -26,9 +28,16 @@ def mbit_s(metrics: Metrics) -> float:
     return sum(line["bytes"] for line in metrics) * 8 / 1e6 / sum(line["seconds"] for line in metrics)
 
 
-def rates(rig: Rig, by_hand: Baseline, repeats: int, *arguments: str) -> dict[str, list[float]]:
-    launchers: dict[str, Callable[..., Metrics]] = {"baseline": by_hand.train, "wiretrain": rig.train}
-    contenders = {name: partial(train, SCRIPT, *arguments) for name, train in launchers.items()}
+def launchers(rig: Rig, by_hand: Baseline, *, also_whole: bool) -> dict[str, Callable[..., Metrics]]:
+    whole = {WHOLE: partial(rig.train, job_gloo_pieces=1)} if also_whole else {}
+    return {"baseline": by_hand.train, "wiretrain": rig.train, **whole}
+
+
+def rates(
+    rig: Rig, by_hand: Baseline, repeats: int, *arguments: str, also_whole: bool = False
+) -> dict[str, list[float]]:
+    trains = launchers(rig, by_hand, also_whole=also_whole)
+    contenders = {name: partial(train, SCRIPT, *arguments) for name, train in trains.items()}
     return {name: list(map(mbit_s, runs)) for name, runs in alternate(contenders, repeats=repeats).items()}
 
 
@@ -46,10 +55,15 @@ def shaped(lab: Lab, repeats: int) -> Iterator[Row]:
     with rig.provisioned(), baseline(rig) as by_hand:
         for round_trip, least in ((0, 88), (50, 80)):
             with rig.hosts[0].shaped(Link(mbit=MBIT, delay_ms=round_trip / 2)):
-                runs = rates(rig, by_hand, repeats)
+                runs = rates(rig, by_hand, repeats, also_whole=round_trip > 0)
             target = Target(100 * median(runs["wiretrain"]) / MBIT, "% of the link", at_least=least)
             yield Row(f"All-reduce at {MBIT} Mbit/s, {round_trip} ms round trip, Mbit/s", runs, target)
         for method, words in OTHER_METHODS.items():
-            with rig.hosts[0].shaped(Link(mbit=MBIT, delay_ms=25)):
+            with rig.hosts[0].shaped(LONG_LINK):
                 runs = rates(rig, by_hand, repeats, method)
             yield Row(f"The same {words}, Mbit/s", runs)
+        with rig.hosts[0].shaped(LONG_LINK):
+            trains = launchers(rig, by_hand, also_whole=True)
+            steps = {name: partial(step_seconds, train, after=2, steps=8) for name, train in trains.items()}
+            runs = alternate(steps, repeats=repeats)
+        yield Row("A step of the GPT with plain DDP on that link, s", runs)

@@ -13,13 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-SECONDS = 4
-
-
-def in_halves(values: torch.Tensor) -> None:
-    """Two all-reduces at once, as of DDP's buckets."""
-    for transfer in [dist.all_reduce(half, async_op=True) for half in values.chunk(2)]:
-        transfer.wait()
+SECONDS = 12  # Longer than BBR's cycle, in which it slows down once to measure the round trip.
 
 
 def one_way(values: torch.Tensor) -> None:
@@ -42,7 +36,6 @@ def both_ways(values: torch.Tensor) -> None:
 
 METHODS: dict[str, Callable[[torch.Tensor], object]] = {
     "plain": dist.all_reduce,
-    "halves": in_halves,
     "one-way": one_way,
     "both-ways": both_ways,
 }
