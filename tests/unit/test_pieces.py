@@ -19,13 +19,14 @@ from .test_checkpoint import DEADLINE, FORK
 from .test_diloco import _dynamo_is_imported, loss_of, on_hosts  # noqa: F401
 
 MIB = 1 << 18  # In floats.
+UNPATCHED_INIT = vars(dist.ProcessGroupGloo)["__init__"]
+UNPATCHED_ALLREDUCE = vars(dist.ProcessGroup)["allreduce"]
 
 
 def run(folder, function, *, choices=("8", "8"), far=(), before=lambda rank: None):
     """Each rank's result. A choice of None is a rank that knows nothing of pieces."""
 
     def saving(rank):
-        os.environ["WORLD_SIZE"] = str(len(choices))
         pieces._is_far = lambda store: rank in far  # A stand-in for a long link.
         before(rank)
         if choices[rank]:
@@ -89,6 +90,23 @@ def test_a_group_that_connects_lazily_is_left_alone(tmp_path):
     assert run(tmp_path, pieces_of_one_sum, before=lazy) == [1, 1]
 
 
+def test_ranks_vote_again_when_they_regroup(tmp_path):
+    def regroup(rank):
+        counts = [pieces_of_one_sum(rank)]
+        dist.destroy_process_group()
+        if rank:
+            dist.ProcessGroupGloo.__init__ = UNPATCHED_INIT
+            dist.ProcessGroup.allreduce = UNPATCHED_ALLREDUCE
+        dist.init_process_group("gloo", init_method=(tmp_path / "again").as_uri())
+        return [*counts, pieces_of_one_sum(rank)]
+
+    assert run(tmp_path, regroup) == [[8, 1], [8, 1]]
+
+
+class Marked(torch.Tensor):
+    pass
+
+
 def test_every_kind_of_all_reduce_gives_what_it_gave_whole(tmp_path):
     def reduce(rank):
         pair, world = dist.new_group([0, 2]), dist.group.WORLD
@@ -99,6 +117,7 @@ def test_every_kind_of_all_reduce_gives_what_it_gave_whole(tmp_path):
             "offset": (odd.clone()[5:], dist.all_reduce),
             "turned": (turned, dist.all_reduce),
             "parameter": (nn.Parameter(odd.clone()), dist.all_reduce),
+            "subclass": (odd.clone().as_subclass(Marked if rank else torch.Tensor), dist.all_reduce),
             "complex": (odd * 1j, dist.all_reduce),
             "largest": (odd.long(), lambda values: dist.all_reduce(values, dist.ReduceOp.MAX)),
             "pair": (odd.clone(), lambda values: rank == 1 or dist.all_reduce(values, group=pair)),
@@ -110,7 +129,9 @@ def test_every_kind_of_all_reduce_gives_what_it_gave_whole(tmp_path):
             "sparse": (odd.relu_().sub(998).relu().to_sparse(), dist.all_reduce),
         }
         counts = {name: collectives(lambda: call(values)) for name, (values, call) in found.items()}  # noqa: B023
-        return counts, {name: values.detach().to_dense() for name, (values, _) in found.items()}
+        return counts, {
+            name: values.detach().to_dense().as_subclass(torch.Tensor) for name, (values, _) in found.items()
+        }
 
     whole = run(tmp_path, reduce, choices=[None] * 3)
     cut = run(tmp_path, reduce, choices=["8"] * 3)
@@ -133,8 +154,10 @@ def test_an_asynchronous_all_reduce_can_be_polled_timed_and_chained(tmp_path):
                 work.wait(timedelta(milliseconds=10))
             polled.set()
         (result,) = work.get_future().wait()
-        assert isinstance(work, dist.Work)
-        assert work.wait()
+        assert isinstance(work, pieces.Pieces)
+        assert work.wait(30.0)
+        work.synchronize()
+        assert work.exception() is None
         assert work.is_completed()
         assert work.result()[0] is result is values
         return values.unique().tolist()
@@ -188,7 +211,29 @@ def compressed(rank):
     return plain(rank)
 
 
-@pytest.mark.parametrize("way", [plain, with_unused, static, copied, uneven, compressed])
+def moved(rank):
+    model = DistributedDataParallel(new_model())
+    model._update_process_group(dist.new_group())
+    model._update_process_group(dist.group.WORLD)
+    train(model, rank)
+    return model
+
+
+def compiled(rank):
+    model = DistributedDataParallel(new_model())
+
+    @torch.compile(backend="eager")
+    def step(size):
+        model(torch.ones(30) * rank).sum().backward()
+        dist.all_reduce(torch.ones(size), async_op=True).wait()
+
+    for size in (5, 3 * MIB, 4 * MIB):
+        step(size)
+    torch.optim.SGD(model.parameters(), lr=0.001).step()
+    return model
+
+
+@pytest.mark.parametrize("way", [plain, with_unused, static, copied, uneven, compressed, moved, compiled])
 def test_ddp_sends_its_buckets_in_pieces_and_learns_the_same(tmp_path, way):
     def learn(rank):
         weights = {}
@@ -201,13 +246,28 @@ def test_ddp_sends_its_buckets_in_pieces_and_learns_the_same(tmp_path, way):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_a_hook_in_cpp_still_works(tmp_path):
+    def learn(rank):
+        model = DistributedDataParallel(new_model())
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        train(model, rank)
+        return pieces_of_one_sum(rank), model.state_dict()
+
+    (cut, found), _ = run(tmp_path, learn)
+    (whole, expected), _ = run(tmp_path, learn, choices=[None, None])
+
+    assert (cut, whole) == (8, 1)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("caller", ["script", "ddp"])
 def test_a_lost_peer_is_an_error(tmp_path, caller):
     def outlive(rank):
-        os.environ.update({"WORLD_SIZE": "2", pieces.SETTING: "8"})
+        os.environ[pieces.SETTING] = "8"
         pieces.patch(DistributedDataParallel)
         dist.init_process_group("gloo")
         model = plain(rank)
+        assert pieces_of_one_sum(rank) == 8
         if rank == 0:
             with pytest.raises(RuntimeError, match=r"by peer|Broken pipe"):
                 train(model, rank) if caller == "ddp" else dist.all_reduce(torch.ones(4 * MIB))

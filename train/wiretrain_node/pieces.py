@@ -10,13 +10,14 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch._compile import _disable_dynamo  # torch.compiler.disable would import dynamo with this module.
 
 from .congestion import NEAR_SECONDS
 
@@ -35,12 +36,20 @@ class Pieces(dist.Work):
         super().__init__()
         self._tensors, self._transfers = tensors, transfers
 
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+    def wait(self, timeout: timedelta | float = 0.0) -> bool:
         """To torch, a timeout of 0 is none."""
-        deadline = time.monotonic() + timeout.total_seconds()
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        deadline = time.monotonic() + seconds
         for transfer in self._transfers:
-            transfer.wait(timeout and timedelta(seconds=max(deadline - time.monotonic(), 0.001)))
+            transfer.wait(seconds and max(deadline - time.monotonic(), 0.001))
         return True
+
+    def synchronize(self) -> None:
+        for transfer in self._transfers:
+            transfer.synchronize()
+
+    def exception(self) -> Any:
+        return next((transfer.exception() for transfer in self._transfers if not transfer.is_success()), None)
 
     def is_completed(self) -> bool:
         return all(transfer.is_completed() for transfer in self._transfers)
@@ -71,6 +80,7 @@ class ThroughPython(dist.ProcessGroup):
         super().__init__(group.rank(), group.size())  # type: ignore[call-arg]
         self._group = group
 
+    @_disable_dynamo
     def allreduce(self, *args: Any) -> Any:
         work = self._group.allreduce(*args)
         if not isinstance(work, Pieces):
@@ -78,9 +88,11 @@ class ThroughPython(dist.ProcessGroup):
         # The C++ of torch 2.6 forgets the methods of a Python object that only it holds.
         return torch._C._distributed_c10d._create_work_from_future(work.get_future())  # type: ignore[attr-defined]
 
+    @_disable_dynamo
     def broadcast(self, *args: Any) -> Any:
         return self._group.broadcast(*args)
 
+    @_disable_dynamo
     def getBackendName(self) -> str:
         return str(self._group.name())
 
@@ -90,45 +102,73 @@ def _is_gloo_on_the_cpu(group: Any) -> bool:
     return cpu in group._device_types and group._get_backend(cpu).name() == "gloo"
 
 
-def _cut(tensors: list[torch.Tensor], most: int) -> Sequence[torch.Tensor]:
+def _cut(tensors: list[Any], most: int) -> Sequence[torch.Tensor]:
     """No pieces, if it goes whole. That must rest only on what is the same on every rank."""
-    if len(tensors) != 1 or type(tensor := tensors[0]) not in (torch.Tensor, torch.nn.Parameter):
+    if len(tensors) != 1 or not isinstance(tensor := tensors[0], torch.Tensor):
         return []
-    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.nbytes < 2 * LEAST_PIECE_BYTES:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return []
-    flat = tensor.detach().as_strided([tensor.numel()], [1])  # As Gloo reads it.
-    return flat.chunk(min(most, tensor.nbytes // LEAST_PIECE_BYTES))
+    with torch._C.DisableTorchFunctionSubclass():
+        count = min(most, tensor.numel() * tensor.element_size() // LEAST_PIECE_BYTES)
+        if count < 2 or not tensor.is_cpu or tensor.layout != torch.strided:
+            return []
+        return tensor.detach().as_strided([tensor.numel()], [1]).chunk(count)  # Flat, as Gloo reads it.
 
 
-def _cut_all_reduces(most: int) -> None:
-    groups: Any = dist.ProcessGroup
-    whole = groups.allreduce
+class Cutter:
+    """Leaves torch's all-reduce and DDP as they are, until the ranks first agree to cut."""
 
-    @functools.wraps(whole)
-    def allreduce(group: Any, *args: Any, **kwargs: Any) -> Any:
-        """torch takes a tensor or a list of them, by position or by name."""
-        given = args[0] if args else kwargs.get("tensors", kwargs.get("tensor"))
-        tensors: list[Any] = list(given) if isinstance(given, (list, tuple)) else [given]
-        if not (pieces := _cut(tensors, most)) or not _is_gloo_on_the_cpu(group):
-            return whole(group, *args, **kwargs)
-        options = {name: value for name, value in kwargs.items() if name not in ("tensors", "tensor")}
-        return Pieces(tensors, [whole(group, [piece], *args[1:], **options) for piece in pieces])
+    def __init__(self, ddp: Any) -> None:
+        self._ddp, self._most, self._is_installed = ddp, 1, False
 
-    groups.allreduce = allreduce
+    def cut_into(self, most: int) -> None:
+        self._most = most
+        if most > 1 and not self._is_installed:
+            self._is_installed = True
+            self._cut_all_reduces()
+            _lead_buckets_through_python(self._ddp)
+
+    def _cut_all_reduces(self) -> None:
+        groups: Any = dist.ProcessGroup
+        whole = groups.allreduce
+
+        @_disable_dynamo
+        @functools.wraps(whole)
+        def allreduce(group: Any, *args: Any, **kwargs: Any) -> Any:
+            """torch takes a tensor or a list of them, by position or by name."""
+            given = args[0] if args else kwargs.get("tensors", kwargs.get("tensor"))
+            tensors: list[Any] = list(given) if isinstance(given, (list, tuple)) else [given]
+            if not (pieces := _cut(tensors, self._most)) or not _is_gloo_on_the_cpu(group):
+                return whole(group, *args, **kwargs)
+            options = {name: value for name, value in kwargs.items() if name not in ("tensors", "tensor")}
+            return Pieces(tensors, [whole(group, [piece], *args[1:], **options) for piece in pieces])
+
+        groups.allreduce = allreduce
 
 
-def _cut_buckets(ddp: Any) -> None:
+def _lead_buckets_through_python(ddp: Any) -> None:
     groups: WeakKeyDictionary[object, ThroughPython] = WeakKeyDictionary()  # C++ keeps no Python alive.
-    make_reducer = ddp._ddp_init_helper
+    register_builtin = ddp._register_builtin_comm_hook
 
-    @functools.wraps(make_reducer)
-    def _ddp_init_helper(model: Any, *args: Any, **kwargs: Any) -> None:
-        make_reducer(model, *args, **kwargs)
-        if model.device_type == "cpu" and _is_gloo_on_the_cpu(model.process_group):
-            groups[model] = ThroughPython(model.process_group)
-            model.reducer._update_process_group(groups[model])
+    def then_lead(set_group: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(set_group)
+        def method(model: Any, *args: Any, **kwargs: Any) -> None:
+            set_group(model, *args, **kwargs)
+            if model.device_type == "cpu" and _is_gloo_on_the_cpu(model.process_group):
+                model.reducer._update_process_group(group := ThroughPython(model.process_group))
+                groups[model] = group
 
-    ddp._ddp_init_helper = _ddp_init_helper
+        return method
+
+    @functools.wraps(register_builtin)
+    def _register_builtin_comm_hook(model: Any, *args: Any, **kwargs: Any) -> None:
+        """A hook in C++ keeps the reducer's group, and reads results that only a real one gives."""
+        model.reducer._update_process_group(model.process_group)
+        register_builtin(model, *args, **kwargs)
+
+    ddp._ddp_init_helper = then_lead(ddp._ddp_init_helper)
+    ddp._update_process_group = then_lead(ddp._update_process_group)
+    ddp._register_builtin_comm_hook = _register_builtin_comm_hook
 
 
 def _is_far(store: Any) -> bool:
@@ -173,11 +213,12 @@ def patch(ddp: Any) -> None:
         return
     count = AUTO_COUNT if is_auto else int(os.environ[SETTING])
     gloo: Any = dist.ProcessGroupGloo
-    connect, has_voted = gloo.__init__, False
+    connect, cutter = gloo.__init__, Cutter(ddp)
 
     @functools.wraps(connect)
     def __init__(backend: Any, *args: Any, **kwargs: Any) -> None:
-        nonlocal has_voted
+        if is_default_group := not dist.is_initialized():
+            cutter.cut_into(1)  # What an earlier one agreed on does not bind these ranks.
         interfaces = os.environ.get("GLOO_SOCKET_IFNAME")
         is_as_torch_calls_it = len(args) == 3 and [name for name in kwargs if kwargs[name]] == ["timeout"]
         # A lazy group connects later, which would leave the vote open.
@@ -189,15 +230,14 @@ def patch(ddp: Any) -> None:
         options._devices = [gloo.create_device(interface=name) for name in interfaces.split(",")]
         options._threads = max(count, 2 * len(options._devices))
         options._timeout = kwargs["timeout"]
-        if has_voted or size == 1 or str(size) != os.environ.get("WORLD_SIZE"):
+        if not is_default_group or size == 1:
             connect(backend, store, rank, size, options)
             return
-        vote, has_voted = Vote(store, size, count), True
+        vote = Vote(store, size, count)
         vote.cast(rank, wants=not is_auto or _is_far(store))
         connect(backend, store, rank, size, options)
         if vote.has_passed():
-            _cut_all_reduces(count)
-            _cut_buckets(ddp)
+            cutter.cut_into(count)
             if rank == 0:
                 print(f"wiretrain: Gloo sends large all-reduces in up to {count} pieces.", file=sys.stderr)
 
