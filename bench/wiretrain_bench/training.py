@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
+from typing import NamedTuple
 
 from wiretrain_lab import Lab, Link
 
@@ -17,10 +18,24 @@ DDP, DILOCO = EXAMPLES / "gpt.py", EXAMPLES / "gpt_diloco.py"
 # 3.2M parameters. The learning rate is the best of four for DDP, on another seed than the default.
 MODEL = ("--width=256", "--layers=4", "--lr=7e-4", "--checkpoint-interval=1000")
 CURVE = ("--log-interval=50", "--eval-interval=50")
-DDP_STEPS, DILOCO_STEPS = 400, 550
-DILOCO_FLAGS = (f"--steps={DILOCO_STEPS}", "--every=25", "--overlap=10")
+DDP_STEPS = 400
 COMPRESSIONS = {"none": None, "fp16": 1.6, "bf16": None, "powersgd": 3}  # With the speed-up to reach.
 POWERSGD_START = 10
+
+
+class SlowLink(NamedTuple):
+    mbit: int
+    least_speed_up: float
+    timed_ddp_steps: int
+    diloco_steps: int
+    diloco_flags: tuple[str, ...]
+
+
+# A faster link allows more exchanges, and so needs fewer steps. These too were chosen on another seed.
+SLOW_LINKS = (
+    SlowLink(100, 4, 6, 500, ("--every=10", "--overlap=2")),
+    SlowLink(20, 15, 2, 550, ("--every=25", "--overlap=10")),
+)
 
 _curves: dict[str, Metrics] = {}
 
@@ -62,15 +77,16 @@ def compression(lab: Lab, repeats: int) -> Iterator[Row]:
 
 def diloco(lab: Lab, repeats: int) -> Iterator[Row]:
     rig = Rig(lab, 2)
-    train = partial(rig.train, DILOCO, *MODEL, *CURVE, *DILOCO_FLAGS)
     with rig.provisioned(), baseline(rig) as by_hand:
-        ddp, control = ddp_curve(rig, "none"), train("--alone")
+        ddp = ddp_curve(rig, "none")
         goal = ddp[-1]["val_loss"]
-        for mbit, least, steps in ((100, 4, 6), (20, 15, 2)):
+        for mbit, least, timed, steps, flags in SLOW_LINKS:
+            train = partial(rig.train, DILOCO, *MODEL, *CURVE, f"--steps={steps}", *flags)
+            control = train("--alone")
             ddp_seconds, curves = [], []
             with rig.hosts[0].shaped(Link(mbit=mbit)):
                 for _ in range(repeats):
-                    ddp_seconds.append(DDP_STEPS * step_seconds(by_hand.train, after=1, steps=steps))
+                    ddp_seconds.append(DDP_STEPS * step_seconds(by_hand.train, after=1, steps=timed))
                     curves.append(train())
             runs = {"baseline": ddp_seconds, "wiretrain": [_reached(curve, goal) for curve in curves]}
             middle = sorted(curves, key=lambda curve: curve[-1]["seconds"])[len(curves) // 2]
@@ -86,14 +102,15 @@ def diloco(lab: Lab, repeats: int) -> Iterator[Row]:
                     "curves": {name: _points(curve) for name, curve in shown.items()},
                 },
             )
-    for step in (DDP_STEPS, DILOCO_STEPS):
-        losses = {
-            name: [line["val_loss"]]
-            for name, curve in shown.items()
-            for line in curve
-            if line["step"] == step
-        }
-        yield Row(f"Validation loss after {step} steps", losses)
+            yield _losses(shown, steps)
+    yield _losses(shown, DDP_STEPS)
+
+
+def _losses(curves: dict[str, Metrics], step: int) -> Row:
+    losses = {
+        name: [line["val_loss"]] for name, curve in curves.items() for line in curve if line["step"] == step
+    }
+    return Row(f"Validation loss after {step} steps", losses)
 
 
 def _reached(curve: Metrics, loss: float) -> float:
