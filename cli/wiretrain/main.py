@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import pkgutil
 import shlex
 import sys
 from pathlib import Path
@@ -11,28 +12,34 @@ from pathlib import Path
 import click
 from rich.console import Console
 
-from wiretrain_lab.cli import lab
-
 from . import report
-from .init import init
 from .logs import LiveLog, MergedLog
 from .options import Target, targeted
 from .playbook import run_playbook
 from .progress import Progress, Quiet
 
 MAX_FOLLOWED_HOSTS = 256
+# These verbs, with paramiko, would nearly double the time that the others take to start.
+SLOW_TO_IMPORT = {"init": "wiretrain.init:init", "lab": "wiretrain_lab.cli:lab"}
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 dry_run = click.option("--check", is_flag=True, help="Change nothing, and show what would change.")
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*self.commands, *SLOW_TO_IMPORT})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.commands:  # Also for a typo, so that click can suggest them.
+            for location in SLOW_TO_IMPORT.values():
+                self.add_command(pkgutil.resolve_name(location))
+        return super().get_command(ctx, cmd_name)
+
+
+@click.group(cls=Verbs, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="wiretrain")
 def main() -> None:
     """Train with PyTorch across GPU hosts on any networks, over WireGuard."""
-
-
-main.add_command(init)
-main.add_command(lab)
 
 
 def _console() -> Console:

@@ -1,0 +1,28 @@
+"""The command's verbs, two of which are imported only on demand."""
+
+import pytest
+
+from .test_inventory import run
+
+
+def test_the_help_lists_the_verbs_that_are_imported_on_demand():
+    listed = run("wiretrain", "--help").stdout.partition("Commands:")[2]
+
+    assert {"init", "lab", "plan"} <= {line.split()[0] for line in listed.strip().splitlines()}
+
+
+@pytest.mark.parametrize(("typo", "verb"), [("ini", "init"), ("labs", "lab"), ("pln", "plan")])
+def test_a_mistyped_verb_is_answered_with_the_right_one(typo, verb):
+    done = run("wiretrain", typo)
+
+    assert done.returncode == 2
+    assert f"'{verb}'" in done.stderr
+
+
+def test_a_playbooks_verb_imports_neither_paramiko_nor_the_lab(monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+
+    imported = run("wiretrain", "status", "--help").stderr.split()
+
+    assert "ansible_runner" in imported
+    assert not {"paramiko", "wiretrain_lab"} & set(imported)
