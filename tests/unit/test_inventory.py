@@ -257,6 +257,32 @@ def test_unedited_inventory_stops_the_bare_playbook_with_advice():
     assert f"[gpus] has no hosts. List your GPU hosts under it in {ROOT}/inventory/gpus" in done.stdout
 
 
+def test_one_host_plans_for_all_and_a_later_play_still_gets_them_all():
+    write("hosts", "[gpus]\ngpu[1:3].example\n")
+    write(
+        "both.yml",
+        """
+        - ansible.builtin.import_playbook: wiretrain.fleet.plan
+        - hosts: gpus
+          gather_facts: false
+          tasks:
+            - ansible.builtin.debug: {msg: afterwards}
+        """,
+    )
+
+    done = run("ansible-playbook", "-i", "hosts", "both.yml")
+
+    assert done.returncode == 0, done.stdout
+    assert (done.stdout.count("Publish the plan"), done.stdout.count("afterwards")) == (1, 3)
+    assert len(plan("-i", "hosts", "--limit", "gpu2.example,gpu3.example")[0]) == 3
+
+
+def test_a_mistake_is_reported_once_and_not_for_each_host_in_turn():
+    write("hosts", "[gpus]\ngpu[1:3].example mesh_port=0\n")
+
+    assert refusal("-i", "hosts").count("mesh_port") == 1
+
+
 def test_example_inventory_plans_once_its_secrets_are_given():
     nodes, warnings = plan(
         "-i", ROOT / "inventory/example.yml", "-e", "vault_registry_password=a vault_hf_token=b"
