@@ -18,6 +18,7 @@ from .results import Row, Target, alternate, ratio
 from .rig import JOBS, Metrics, Rig, timed
 
 PLANNED_HOSTS = 1000
+PLANS_A_REPEAT = 7  # On shared cores, a command of one second can take twice as long as the one before.
 IDLE_SECONDS = 20
 
 
@@ -76,9 +77,8 @@ def plan(lab: Lab, repeats: int) -> Iterator[Row]:
         "ansible-inventory": ["ansible-inventory", "-i", str(inventory), "--list"],
         "wiretrain": ["wiretrain", "plan", "-i", str(inventory), "--json"],
     }
-    runs = alternate(
-        {name: partial(timed, command, lab.folder) for name, command in commands.items()}, repeats=repeats
-    )
+    contenders = {name: partial(timed, command, lab.folder) for name, command in commands.items()}
+    runs = alternate(contenders, repeats=repeats * PLANS_A_REPEAT)
     target = Target(ratio(runs, "wiretrain", "ansible-inventory"), "x", at_most=3)
     yield Row(f"plan, {PLANNED_HOSTS} hosts, s", runs, target)
     megabytes = [peak_megabytes(commands["wiretrain"], lab.folder) for _ in range(repeats)]
