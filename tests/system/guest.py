@@ -16,7 +16,7 @@ PACKAGES = (
     # The kernel insists on a maker of initial RAM disks. None is used, so take the quickest.
     *("linux-image-cloud-amd64", "tiny-initramfs"),
 )
-SECONDS = 300
+SECONDS = 900
 
 # The guest has no network. Its work arrives as a tarball on a second disk, and the result leaves by a
 # second serial port, where the kernel's messages cannot mix with it. Success ends in a reboot and

@@ -20,7 +20,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.state import (
 from .namespaces import linked_nodes
 
 WITH_STATE = Path(__file__).parent / "programs" / "with-state.sh"
-SECONDS = 60
+SECONDS = 240  # Emulated, on a slow and busy processor, the supervisors take a minute to start.
 
 
 class Supervised:
