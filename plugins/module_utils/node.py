@@ -74,7 +74,7 @@ class Node:
         new_network = [key for key, before, after in settings if self._differs(key, before, after)]
         tuner = Tuner(self._state, spec, self.warnings)
         present = tuner.verified(Container.observed(found)) if found else None
-        wanted = tuner.tuned(wanted, present, is_busy=lambda: bool(self._running_job()))
+        wanted = tuner.tuned(wanted, present, is_busy=lambda: bool(self._running_job()), ipv6=ipv6)
         observed = asdict(present) if present else {}
         drift = [key for key, value in asdict(wanted).items() if self._differs(key, observed.get(key), value)]
         if found and (drift or new_network):

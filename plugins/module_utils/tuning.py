@@ -17,6 +17,13 @@ ADVICE = (
     "The image's own can be several times slower. Load the kernel's wireguard module, or set "
     "node_wireguard_go to another URL or to `image`."
 )
+# After a packet over IPv4, it writes only the first four bytes of an IPv6 address.
+# See https://github.com/WireGuard/wireguard-go/pull/135.
+NOT_WITH_IPV6 = (
+    "its node has IPv6, where the fast wireguard-go sends packets to wrong addresses, so it is not fetched. "
+    "The image's own is several times slower or, if as new as Debian 13's, has the same fault. "
+    "Load the kernel's wireguard module, or set node_wireguard_go to `image` to end this warning."
+)
 
 
 class TuningSpec(TypedDict, total=False):
@@ -24,6 +31,7 @@ class TuningSpec(TypedDict, total=False):
     congestion_control: str
     sysctls: dict[str, str]
     wireguard_go: userspace.Download | Literal["auto", "image"]
+    wireguard_go_ipv6: bool
 
 
 class Tuner:
@@ -36,10 +44,15 @@ class Tuner:
     def verified(self, present: Container) -> Container:
         return present if self._state.wireguard_go.exists() else replace(present, wireguard_go="")
 
-    def tuned(self, plain: Container, present: Container | None, *, is_busy: Callable[[], bool]) -> Container:
+    def tuned(
+        self, plain: Container, present: Container | None, *, is_busy: Callable[[], bool], ipv6: bool = False
+    ) -> Container:
         """The container with as much of its tuning as it can have now."""
         setting = self._spec.get("wireguard_go", "image")
         download = userspace.chosen(setting)
+        if download and ipv6 and not self._spec.get("wireguard_go_ipv6"):
+            self._warnings.append(NOT_WITH_IPV6)
+            download = None
         sysctls = {**self._spec.get("sysctls", {}), **plain.sysctls}
         wanted = replace(
             plain, sysctls=sysctls, batch=self._batch, wireguard_go=download["sha256"] if download else ""

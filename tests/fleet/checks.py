@@ -2,6 +2,9 @@
 
 import json
 import re
+import shlex
+
+from wiretrain_node.state import NODE_STATE
 
 from .harness import JOBS, STATE, wait_for
 
@@ -91,3 +94,14 @@ def unbatched(host):
     """Have it send single packets, as a wire carries them. A veth passes an offloaded batch on whole."""
     command = f"ip link set {host.uplink} gso_max_segs"
     return host.changed(f"{command} 1", f"{command} 65535")
+
+
+def unanswered(fleet, host, peers, *, seconds=5):
+    """Ping the peers one after the other, over their direct paths, and return those that did not answer."""
+    addresses = {peer: fleet.members(host)[peer]["address"] for peer in set(peers)}
+    script = (
+        f"import sys; sys.path.insert(0, '{NODE_STATE.supervisor}'); from wiretrain_node import pulse\n"
+        f"for peer in {peers}:\n"
+        f"    if pulse.exchange(pulse.address_of({addresses}[peer]), timeout={seconds}) is None: print(peer)"
+    )
+    return fleet.node(host, f"python3 -c {shlex.quote(script)}").stdout.split()

@@ -7,7 +7,7 @@ import pytest
 
 from wiretrain_lab import Lab, Link, Site
 
-from .checks import assert_job_advances, assert_path, dropping, link, reaches, release, steady
+from .checks import assert_job_advances, assert_path, dropping, link, reaches, release, steady, unanswered
 from .harness import Fleet, holds_for, wait_for, wipe
 
 HOSTS = [f"node{number}" for number in range(1, 6)]
@@ -88,14 +88,22 @@ def test_random_nats_need_a_relay_and_only_relays_forward(fleet):
 
 
 def test_ipv6_where_both_have_it_and_a_relay_where_not(fleet):
-    only_v6, both, _, old_engine, _ = fleet.lab.hosts
+    only_v6, both, _, old_engine, other_v6 = fleet.lab.hosts
     with (
         only_v6.with_ipv6() as first,
         both.with_ipv6() as second,
         old_engine.with_ipv6(engine=False),
+        other_v6.with_ipv6() as fifth,
         dropping(only_v6),
+        dropping(other_v6),
     ):
-        fleet.use(f"node1 mesh_endpoint={first}", f"node2 mesh_endpoint=[{second}]:51820", "node3", "node4")
+        fleet.use(
+            f"node1 mesh_endpoint={first}",
+            f"node2 mesh_endpoint=[{second}]:51820",
+            "node3",
+            "node4",
+            f"node5 mesh_endpoint={fifth}",
+        )
         warnings = " ".join(fleet.play("provision").stderr.split())
         assert "[WARNING]: node4: its Docker engine gives containers no IPv6" in warnings
         assert_path(fleet, "node1", "node2", "direct")
@@ -103,6 +111,10 @@ def test_ipv6_where_both_have_it_and_a_relay_where_not(fleet):
         assert_path(fleet, "node1", "node3", "relayed", "node2")
         assert_path(fleet, "node2", "node3", "lan")
         assert len(fleet.inspect("node1")["HostConfig"]["PortBindings"]) == 1
+
+        # After a packet over IPv4, the fast wireguard-go would send the next to the last IPv6 peer.
+        assert_path(fleet, "node2", "node5", "direct")
+        assert unanswered(fleet, "node2", ["node3", "node1", "node3", "node5"] * 10) == []
 
 
 def test_each_pair_gets_the_mtu_of_its_own_path(fleet):

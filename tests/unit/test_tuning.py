@@ -2,6 +2,7 @@
 
 import hashlib
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -65,6 +66,24 @@ def test_only_a_download_that_the_user_has_named_must_succeed(tmp_path, monkeypa
     assert "cannot get wireguard-go" in warnings[0]
     with pytest.raises(WiretrainError, match="cannot get wireguard-go"):
         tuned(gone)
+
+
+def test_a_node_with_ipv6_gives_up_the_fetched_program_unless_the_user_vouches_for_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(userspace, "chosen", lambda setting: setting)
+    fast, warnings = download(package(tmp_path, "usr/bin/wireguard-go")), []
+    fetched = replace(PLAIN, wireguard_go=fast["sha256"])
+
+    def tuned(present, *, busy=False, **variables):
+        wanted = {"wireguard_go": fast, "wireguard_go_ipv6": spec(variables)["wireguard_go_ipv6"]}
+        tuner = Tuner(StateDir(tmp_path), wanted, warnings)
+        return tuner.tuned(PLAIN, present, is_busy=lambda: busy, ipv6=True)
+
+    assert tuned(None, node_wireguard_go_ipv6=True) == fetched
+    assert not warnings
+    assert tuned(None) == tuned(fetched) == PLAIN
+    assert "its node has IPv6" in warnings[0]
+    assert tuned(fetched, busy=True) == fetched
+    assert "Provision again after the job" in warnings[-1]
 
 
 def test_a_spec_from_before_tuning_gives_the_container_that_it_gave(tmp_path):

@@ -73,6 +73,7 @@ def node_spec(fleet: Fleet, name: str, survey: Survey, table: Table, *, requirem
         congestion_control=settings.node_congestion_control,
         sysctls={key: value for key, value in (TCP_TUNING | settings.node_sysctls).items() if value},
         wireguard_go=_wireguard_go(settings),
+        wireguard_go_ipv6=settings.node_wireguard_go_ipv6,
     )
 
 

@@ -49,6 +49,7 @@ class Settings:
     node_sysctls: dict[str, str]
     node_wireguard_go: str
     node_wireguard_go_sha256: str | None
+    node_wireguard_go_ipv6: bool
     node_wireguard_go_batch: bool
     node_recreate: bool
 

@@ -76,6 +76,12 @@ argument_specs:
       node_wireguard_go_sha256:
         type: str
         description: The SHA-256 of the file at that URL. A URL needs it.
+      node_wireguard_go_ipv6:
+        type: bool
+        default: false
+        description: >-
+          Fetch wireguard-go also for a node that has IPv6. Debian 13's misaddresses IPv6 packets, so this is for
+          a build that has the fix.
       node_wireguard_go_batch:
         type: bool
         default: true
