@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 from typing import IO, Self
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Notice
+
 from .loglines import Line, parse
-from .playbook import Event
 from .progress import Quiet
 
 
@@ -27,7 +28,7 @@ class LiveLog(Quiet):
     def __exit__(self, *_: object) -> None:
         pass
 
-    def on_message(self, message: Event) -> None:
+    def on_message(self, message: Notice) -> None:
         super().on_message(message)
         if message["kind"] == "log":
             self._take(message["host"], message["text"])

@@ -202,8 +202,8 @@ def logs(target: Target, follow: bool, hosts: tuple[str, ...], ranks: tuple[int,
 @click.argument("command", nargs=-1)
 def exec_(target: Target, root: bool, host: str, command: tuple[str, ...]) -> None:
     """Run COMMAND, by default bash, in HOST's node as a worker would: wiretrain exec HOST -- COMMAND"""
-    access = run_playbook("access", target.plus("--limit", host), Quiet()).get("wiretrain_access", {})
-    if access.get("host") != host:
+    access = run_playbook("access", target.plus("--limit", host), Quiet()).get("wiretrain_access")
+    if access is None or access["host"] != host:
         raise click.ClickException(f"{host} is not the name of one host in the fleet.")
     terminal = sys.stdin.isatty() and sys.stdout.isatty()
     docker = ["docker", "exec", "-it" if terminal else "-i", access["container"]]

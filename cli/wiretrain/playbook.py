@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shlex
 import signal
@@ -11,17 +10,24 @@ import sys
 import sysconfig
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import ansible_runner
 import click
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import (
+    LISTENER,
+    Notice,
+    Published,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import parse
+
 from .options import Target
 
-Event = dict[str, Any]
+Event = Mapping[str, Any]  # As ansible-runner makes it.
 
 # No one would see this question. `wiretrain init` asks it properly.
 UNKNOWN_HOST_KEY = {r"continue connecting \(yes/no.*\?\s*$": "no"}
@@ -30,11 +36,11 @@ UNKNOWN_HOST_KEY = {r"continue connecting \(yes/no.*\?\s*$": "no"}
 class Observer(Protocol):
     def on_ansible(self, event: Event) -> None: ...
 
-    def on_message(self, message: Event) -> None:
+    def on_message(self, message: Notice) -> None:
         """A note, a warning or a piece of log from one of the collection's actions."""
 
 
-def run_playbook(name: str, target: Target, observer: Observer, *, enough: str = "") -> dict[str, Any]:
+def run_playbook(name: str, target: Target, observer: Observer, *, enough: str = "") -> Published:
     """Return what the playbook has published. Exits if it fails, unless it has published `enough`."""
     run = _Run(observer, verbose=target.verbosity > 0)
     with (
@@ -56,7 +62,7 @@ def run_playbook(name: str, target: Target, observer: Observer, *, enough: str =
                     ),
                     # ansible-core 2.19 imports it from cryptography, which would say so in every run.
                     "PYTHONWARNINGS": "ignore:DSA is deprecated",
-                    "WIRETRAIN_EVENTS": str(socket),
+                    LISTENER: str(socket),
                 },
                 passwords={**UNKNOWN_HOST_KEY, **target.answers},
                 settings={"suppress_output_file": True, "pexpect_timeout": 0.5},
@@ -81,7 +87,7 @@ def _forget_command(status: Event, runner_config: Any) -> None:
 
 class _Run:
     def __init__(self, observer: Observer, *, verbose: bool) -> None:
-        self.published: dict[str, Any] = {}
+        self.published = Published()
         self.interrupted = self.must_kill = False
         self._observer, self._verbose = observer, verbose
         self._pid: int | None = None
@@ -90,7 +96,7 @@ class _Run:
         if event["event"] == "playbook_on_start":
             self._pid = event["pid"]
         elif event["event"] == "playbook_on_stats":
-            self.published = event["event_data"].get("artifact_data", {})
+            self.published = cast(Published, event["event_data"].get("artifact_data", {}))
         if self._verbose and event.get("stdout"):
             click.echo(event["stdout"], err=True)
         elif not self.interrupted:
@@ -123,7 +129,7 @@ class _Run:
         class Handler(socketserver.StreamRequestHandler):
             def handle(self) -> None:
                 try:
-                    run._observer.on_message(json.loads(self.rfile.readline()))
+                    run._observer.on_message(parse(Notice, self.rfile.readline()))
                 except BrokenPipeError:  # As in `wiretrain logs -f | head`.
                     run.interrupt()
 

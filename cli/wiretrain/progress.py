@@ -12,6 +12,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Notice
+
 from .loglines import parse
 from .playbook import Event
 
@@ -46,7 +48,7 @@ class Quiet:
         elif kind in ("verbose", "error", "warning") and not NOISE.fullmatch(event["stdout"]):
             self.errors.print(Text.from_ansi(event["stdout"].strip(), style="yellow"))
 
-    def on_message(self, message: Event) -> None:
+    def on_message(self, message: Notice) -> None:
         if message["kind"] == "warning":
             self.errors.print(Text(f"Warning: {message['text']}", "yellow"))
 
@@ -91,7 +93,7 @@ class Progress(Quiet):
             if (changed and self._show_diffs) or ((changed or ours) and not self._console.is_terminal):
                 self._console.print(Text(f"{host}: {task}: {'changed' if changed else 'ok'}"))
 
-    def on_message(self, message: Event) -> None:
+    def on_message(self, message: Notice) -> None:
         super().on_message(message)
         if message["kind"] == "note":
             self._console.print(Text(message["text"], "" if "\n" in message["text"] else "bold"))

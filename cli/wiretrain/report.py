@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,9 +11,12 @@ from rich import box, filesize
 from rich.table import Column, Table
 from rich.text import Text
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.formats import describe_restart
-
-Document = dict[str, Any]
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, describe_restart
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import (
+    FleetPlan,
+    FleetStatus,
+    UnknownJob,
+)
 
 JOB_STATES = ("starting", "running", "restarting", "succeeded", "failed", "stopped", "unknown")
 STATE_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "unknown": "yellow"}
@@ -22,20 +24,20 @@ STATE_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "unkno
 SESSION_SECONDS = 180
 
 
-def plan_table(plan: Document) -> Table:
+def plan_table(plan: FleetPlan) -> Table:
     table = _table("Host", "Rank", "Address", "Endpoint")
     for node in plan["nodes"]:
         table.add_row(*_cells(node["host"], node["node_rank"], node["address"], node["endpoint"]))
     return table
 
 
-def status_table(status: Document) -> Table:
+def status_table(status: FleetStatus) -> Table:
     table = _table("Host", "Rank", "Address", "Node", "GPUs", "Handshakes", "Paths", "In / out")
     for node in status["nodes"]:
         peers = node["peers"].values()
         ages = [peer["handshake_age_s"] for peer in peers if peer["handshake_age_s"] is not None]
         fresh = sum(age < SESSION_SECONDS for age in ages)
-        traffic = (sum(peer[key] for peer in peers) for key in ("received_bytes", "sent_bytes"))
+        traffic = sum(peer["received_bytes"] for peer in peers), sum(peer["sent_bytes"] for peer in peers)
         table.add_row(
             *_cells(node["host"], node["node_rank"], node["address"]),
             Text(node["wireguard"] or "no tunnel", "green" if node["wireguard"] else "red")
@@ -49,7 +51,7 @@ def status_table(status: Document) -> Table:
     return table
 
 
-def job_line(job: Document | None) -> Text:
+def job_line(job: JobRecord | UnknownJob | None) -> Text:
     if job is None:
         return Text("No job has run yet.")
     state = (job["state"], STATE_STYLES.get(job["state"], ""))
@@ -64,14 +66,14 @@ def job_line(job: Document | None) -> Text:
     )
 
 
-def metrics(status: Document) -> str:
+def metrics(status: FleetStatus) -> str:
     registry = CollectorRegistry()
     registry.register(_StatusCollector(status))
     return generate_latest(registry).decode()
 
 
 class _StatusCollector(Collector):
-    def __init__(self, status: Document) -> None:
+    def __init__(self, status: FleetStatus) -> None:
         self._status = status
 
     def collect(self) -> list[Metric]:
@@ -101,8 +103,9 @@ class _StatusCollector(Collector):
                 age.add_metric([*labels, name], float("inf") if seconds is None else seconds)
                 received.add_metric([*labels, name], peer["received_bytes"])
                 sent.add_metric([*labels, name], peer["sent_bytes"])
-        for name in JOB_STATES if job else ():
-            state.add_metric([mesh, job["name"] or "", name], job["state"] == name)
+        if job:
+            for name in JOB_STATES:
+                state.add_metric([mesh, job["name"] or "", name], job["state"] == name)
         return [reachable, up, gpus, age, received, sent, state]
 
 

@@ -32,7 +32,6 @@
       when: inventory_hostname == ansible_play_hosts[0]
       ignore_unreachable: true
       failed_when: false
-      register: wiretrain_outside
 
     - name: Check the hosts
       wiretrain.fleet.plan:

@@ -18,7 +18,6 @@
         ask: "{{ wiretrain_inventory.asks[inventory_hostname] }}"
         probe: "{{ wiretrain_links.probes[inventory_hostname] }}"
       when: not ansible_check_mode and inventory_hostname in wiretrain_links.probes
-      register: wiretrain_probe
 
     - name: Check links, clocks and versions
       wiretrain.fleet.plan:

@@ -3,61 +3,64 @@
 from __future__ import annotations
 
 import time
-from typing import Any
 
-from ansible.errors import AnsibleConnectionFailure
-
-from ..module_utils.formats import JobRecord, is_active
-from ..plugin_utils import events
-from ..plugin_utils.action import Action, Result
+from ..module_utils.contract.jobs import JobRecord, is_active
+from ..module_utils.contract.schema import expect
+from ..module_utils.contract.transfers import Tail, Watch
+from ..plugin_utils.adapter import events
+from ..plugin_utils.adapter.action import Action, Arguments, Result, Unreachable
 
 POLL_SECONDS = 15
 RECONNECT_SECONDS = 60
 
 
-class ActionModule(Action):
-    _VALID_ARGS = frozenset({"name", "job", "launch", "until", "output", "progress", "pause"})
+class ActionModule(Action, options=("name", "job", "launch", "until", "output", "progress", "pause")):
+    def perform(self, args: Arguments) -> Result:
+        followed = self.record.followed[self.host]
+        followed.write(None)  # If the host is lost meanwhile, the summary must not take that for a success.
+        job = self._follow(args)
+        followed.write(job)
+        return {"job": job}
 
-    def perform(self, args: dict[str, Any]) -> Result:
-        question = {"name": args["name"], **args["job"], "launch": args["launch"], "query": "log"}
-        # A call takes CPU time from workers that are loading torch. A long start still shows at each poll.
+    def _follow(self, args: Arguments) -> JobRecord | None:
+        watch = expect(Watch, args["job"], "the job")
+        question = {"name": args["name"], **watch, "launch": args["launch"], "query": "log"}
+        # Each call takes CPU time from workers that are loading torch, so a job's start is shown only when
+        # a poll ends anyway.
         is_watched = args.get("progress") or args["until"] == "running"
         question["quiet_in"] = ["starting"] if is_watched else ["starting", "running", "restarting"]
         cursor, seen = [0, 0] if args["output"] else None, None
         while True:
             wait = 0 if args["until"] == "now" else POLL_SECONDS
             answer = self._ask({**question, "cursor": cursor, "seen": seen, "wait": wait})
-            job: JobRecord | None = answer["job"]
+            job = answer["job"]
             if answer["text"]:
                 cursor = answer["cursor"]
                 events.log(self.host, answer["text"])
             if job and is_active(job) and job["detail"] != seen and args.get("progress"):
                 events.say(f"Job '{job['name']}' is {job['state']}: {job['detail']}.")
-            seen = job and job["detail"]
+            seen = job["detail"] if job else None
             if args["until"] == "running" and job and job["state"] == "running":
-                return {"job": job}
+                return job
             if not is_active(job) or args["until"] == "now":
                 if not answer["more"]:
-                    return {"job": job}
+                    return job
             elif answer["text"] and not answer["more"]:
                 time.sleep(float(args.get("pause", 0)))  # Each call costs the host some CPU.
 
-    def _ask(self, question: dict[str, Any]) -> Result:
-        """A job may run for days.
-
-        A lapse of SSH says nothing about it, and it may outlive its node's restart.
-        """
+    def _ask(self, question: Arguments) -> Tail:
+        """Ask again for a while if SSH fails or the node restarts, as the job may outlive either."""
         deadline = None
         while True:
             late = deadline is not None and time.monotonic() > deadline
             try:
-                answer = self.call("job_info", **question)
+                answer = self.call("job_info", Tail, **question)
                 job = answer["job"]
                 if late or not (
                     question["wait"] and job and job["state"] == "unknown" and job["restarts_left"]
                 ):
                     return answer
-            except AnsibleConnectionFailure:
+            except Unreachable:
                 if late:
                     raise
             deadline = deadline or time.monotonic() + RECONNECT_SECONDS

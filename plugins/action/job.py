@@ -5,41 +5,42 @@ from __future__ import annotations
 import base64
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from ansible import constants
-
-from ..plugin_utils import source
-from ..plugin_utils.action import Action, Result, seal
+from ..module_utils.contract.jobs import Order
+from ..module_utils.contract.messages import Empty
+from ..module_utils.contract.schema import expect
+from ..module_utils.contract.transfers import Code, Staged
+from ..plugin_utils.adapter.action import Action, Arguments, Result, seal, without
+from ..plugin_utils.transfer import source
 
 
 class ActionModule(Action):
-    def perform(self, args: dict[str, Any]) -> Result:
+    def perform(self, args: Arguments) -> Result:
         if args["state"] == "staged":
-            return self._stage(args)
+            return self._stage(self._contents(args), without(args, "source"))
         if args["state"] == "started":
-            order = {**args.pop("order"), "launch": args.pop("launch")}
+            order = expect(Order, {**args["order"], "launch": args["launch"]}, "the order")
             trains = order["launch"]["nodes"][self.host]["procs"]
             secrets = seal(self.own_settings().job_secrets if trains else {})
-            code = _enclosed(scanned) if (scanned := args.pop("source", None)) else {}
-            return self.call("job", **args, **code, order=order, secrets=secrets)
-        return self.call("job", **args)
+            code = self._enclosed(self._contents(args)) if args.get("source") else {}
+            others = without(args, "order", "launch", "source")
+            return self.call("job", Empty, **others, **code, order=order, secrets=secrets)
+        return self.call("job", Empty, **args)
 
-    def _stage(self, args: dict[str, Any]) -> Result:
-        scanned = args.pop("source")
-        contents = source.blobs(Path(scanned["root"]), scanned["code"])
-        missing = self.call("job", **args, blobs=list(contents))["missing"]
-        if missing and not self._task.check_mode:
-            with tempfile.TemporaryDirectory(dir=constants.DEFAULT_LOCAL_TMP) as folder:
+    def _contents(self, args: Arguments) -> dict[str, Path]:
+        return source.blobs(expect(Code, args["source"], "the source"), saved_in=self.record.folder)
+
+    def _stage(self, contents: dict[str, Path], args: Arguments) -> Result:
+        missing = self.call("job", Staged, **args, blobs=list(contents))["missing"]
+        if missing and not self.check_mode:
+            with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
                 archive = Path(folder, "code.tar.gz")
                 source.write_archive(archive, {digest: contents[digest] for digest in missing})
-                self.call("job", **args, blobs=missing, archive=self.send(archive))
+                self.call("job", Staged, **args, blobs=missing, archive=self.send(archive))
         # One of the blobs is the manifest.
         return {"changed": bool(missing), "sent_files": max(0, len(missing) - 1)}
 
-
-def _enclosed(scanned: dict[str, Any]) -> dict[str, Any]:
-    contents = source.blobs(Path(scanned["root"]), scanned["code"])
-    with tempfile.NamedTemporaryFile(dir=constants.DEFAULT_LOCAL_TMP) as archive:
-        source.write_archive(Path(archive.name), contents)
-        return {"blobs": list(contents), "content": base64.b64encode(archive.read()).decode()}
+    def _enclosed(self, contents: dict[str, Path]) -> Arguments:
+        with tempfile.NamedTemporaryFile(dir=self.scratch) as archive:
+            source.write_archive(Path(archive.name), contents)
+            return {"blobs": list(contents), "content": base64.b64encode(archive.read()).decode()}

@@ -4,36 +4,39 @@ from __future__ import annotations
 
 import base64
 import fcntl
-from pathlib import Path
-from typing import Any
 
-from ansible import constants
-
-from ..module_utils import engine
 from ..module_utils.commands import run
-from ..module_utils.image import SLOW_SECONDS
-from ..module_utils.state import WiretrainError
-from ..plugin_utils.action import Action, Result, seal
-from ..plugin_utils.collection import supervisor_archive
+from ..module_utils.contract.errors import WiretrainError
+from ..module_utils.contract.nodes import NodeOutcome
+from ..module_utils.host import engine
+from ..module_utils.host.image import SLOW_SECONDS
+from ..plugin_utils.adapter.action import Action, Arguments, Result, seal, without
+from ..plugin_utils.transfer.collection import supervisor_archive
 
 
 class ActionModule(Action):
-    def perform(self, args: dict[str, Any]) -> Result:
-        present_digest = args.pop("image_digest", None)
+    def perform(self, args: Arguments) -> Result:
+        present_digest = args.get("image_digest")
+        args = without(args, "image_digest")
         if args.get("state", "present") != "present":
-            return self.call("node", **args)
+            return self.call("node", NodeOutcome, **args)
         settings = self.own_settings()
         login = {"username": settings.node_registry_username, "password": settings.node_registry_password}
         archive = None
         if settings.node_image_source == "controller":
             archive = self._ship(args["spec"]["image"], present_digest)
-        return self.call(
+        outcome = self.call(
             "node",
+            NodeOutcome,
             **args,
             supervisor=base64.b64encode(supervisor_archive()).decode(),
             login=seal(login if login["username"] else {}),
             archive=archive,
         )
+        self.record.nodes[self.host].write(
+            NodeOutcome(changed=outcome["changed"], changes=outcome["changes"], notices=outcome["notices"])
+        )
+        return outcome
 
     def _ship(self, name: str, present_digest: str | None) -> str | None:
         image = engine.inspect("image", name)
@@ -44,8 +47,8 @@ class ActionModule(Action):
         digest = engine.image_digest(image)
         if digest == present_digest:
             return None
-        archive = Path(constants.DEFAULT_LOCAL_TMP, f"image-{digest}.tar")
-        if self._task.check_mode:
+        archive = self.scratch / f"image-{digest}.tar"
+        if self.check_mode:
             return archive.name
         with archive.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # The first host's process saves it for all.

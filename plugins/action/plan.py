@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
-from ..plugin_utils.action import Action, Result
-from ..plugin_utils.run import Run
-from ..plugin_utils.steps import doctor, job, mesh, survey
+from ..module_utils.contract.published import Published
+from ..plugin_utils.adapter.action import Action, Arguments, Result, publishing
+from ..plugin_utils.run import doctor, job, mesh, survey
+from ..plugin_utils.run.context import Run
 
 
-class ActionModule(Action):
-    _VALID_ARGS = frozenset({"step", "goal"})
-    _requires_connection = False
-
-    def perform(self, args: dict[str, Any]) -> Result:
+class ActionModule(Action, options=("step", "goal"), connects=False):
+    def perform(self, args: Arguments) -> Result:
         step, goal = args["step"], args.get("goal", "")
         steps: dict[str, Callable[[Run], Result]] = {
             "inventory": lambda run: survey.inventory(run, goal),
@@ -33,7 +31,6 @@ class ActionModule(Action):
             "diagnosis": doctor.diagnosis,
         }
         with_endpoints = step == "table" or goal in survey.CHECKED_GOALS
-        result = steps[step](Run(self.task_vars, self._templar, with_endpoints=with_endpoints))
-        if published := result.pop("publish", None):
-            result["ansible_stats"] = {"data": published, "per_host": False, "aggregate": False}
-        return result
+        result = dict(steps[step](self.whole_run(with_endpoints=with_endpoints)))
+        published = cast(Published | None, result.pop("publish", None))
+        return {**result, **publishing(published)} if published else result

@@ -24,7 +24,7 @@ from typing import Any
 
 from ansible.plugins.lookup import LookupBase
 
-from ..plugin_utils.inventory import group_names
+from ..plugin_utils.adapter.inventory import group_names
 
 
 class LookupModule(LookupBase):

@@ -1,4 +1,4 @@
-"""Running the docker, wg, ip and iptables commands. The supervisor shares this file."""
+"""Running the docker, wg, ip and iptables commands, for the modules and the supervisor alike."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import shlex
 import subprocess
 from collections.abc import Mapping
 
-from .state import WiretrainError
+from .contract.errors import WiretrainError
 
 ERROR_LINES = 25
 

@@ -37,13 +37,13 @@ foreign_system: {description: What the host runs instead of Linux., returned: el
 """
 
 import platform
-from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils import survey
-from ..module_utils.module import run_module
-from ..module_utils.state import StateDir
+from ..module_utils.contract.state import StateDir
+from ..module_utils.contract.survey import Facts
+from ..module_utils.host import survey
+from ..module_utils.host.module import Result, run_module
 
 OPTIONS = {
     "port": {"type": "int", "required": True},
@@ -58,10 +58,10 @@ OPTIONS = {
 }
 
 
-def read(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
+def read(module: AnsibleModule, state: StateDir) -> Result:
     if platform.system() != "Linux":
-        return {"foreign_system": platform.system()}
-    return {"survey": survey.take(state, **{key: module.params[key] for key in OPTIONS})}
+        return Facts(foreign_system=platform.system())
+    return Facts(survey=survey.take(state, **{key: module.params[key] for key in OPTIONS}))
 
 
 if __name__ == "__main__":

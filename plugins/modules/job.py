@@ -42,13 +42,14 @@ sent_files: {description: How many files the host lacked., returned: when staged
 
 import base64
 from pathlib import Path
-from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils import launches
-from ..module_utils.module import locked, run_module, unseal
-from ..module_utils.state import StateDir
+from ..module_utils.contract.jobs import Order
+from ..module_utils.contract.schema import expect
+from ..module_utils.contract.state import StateDir
+from ..module_utils.host import launches
+from ..module_utils.host.module import Result, locked, run_module, unseal
 
 OPTIONS = {
     "state": {"type": "str", "choices": ["staged", "started", "stopped"], "required": True},
@@ -61,18 +62,19 @@ OPTIONS = {
 }
 
 
-def converge(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
+def converge(module: AnsibleModule, state: StateDir) -> Result:
     params, check_mode = module.params, module.check_mode
     if params["state"] == "stopped":  # Needs no lock, and must not wait for one.
         return {"changed": launches.stop(state, params["reason"], check_mode=check_mode)}
     with locked(state, check_mode=check_mode):
         if params["state"] == "started":
+            order = expect(Order, params["order"], "the order")
             if params["content"] and not check_mode:
                 archive = Path(module.tmpdir, "code.tar.gz")
                 archive.write_bytes(base64.b64decode(params["content"]))
                 launches.store_blobs(launches.data_dir(state), str(archive), params["blobs"])
-            changed = launches.start(state, params["order"], unseal(params["secrets"]), check_mode=check_mode)
-            return {"changed": changed, "diff": {"before": {}, "after": params["order"]["launch"]}}
+            changed = launches.start(state, order, unseal(params["secrets"]), check_mode=check_mode)
+            return {"changed": changed, "diff": {"before": {}, "after": order["launch"]}}
         data = launches.data_dir(state)
         if params["archive"]:
             launches.store_blobs(data, params["archive"], params["blobs"])

@@ -47,13 +47,14 @@ packed: {description: Whether each piece was copied., returned: for a pack, type
 
 import os
 from pathlib import Path
-from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils import artifacts, logtail
-from ..module_utils.module import run_module
-from ..module_utils.state import DataDir, StateDir
+from ..module_utils.contract.schema import expect
+from ..module_utils.contract.state import DataDir, StateDir
+from ..module_utils.contract.transfers import Listing, Packed, Piece
+from ..module_utils.host import artifacts, logtail
+from ..module_utils.host.module import Result, run_module
 
 OPTIONS = {
     "data_dir": {"type": "str", "required": True},
@@ -69,20 +70,19 @@ OPTIONS = {
 }
 
 
-def read(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
+def read(module: AnsibleModule, state: StateDir) -> Result:
     params = module.params
     data, job = DataDir(Path(params["data_dir"])), params["job_name"]
     if params["query"] == "log":
-        logs = data.logs(job) / params["launch"]
         waiting = {key: params[key] for key in ("cursor", "seen", "wait", "quiet_in")}
-        return dict(logtail.tail(state, logs, **waiting))
+        return logtail.tail(state, data.launch(job, params["launch"]), **waiting)
     if params["query"] == "files":
-        return {"files": artifacts.list_artifacts(data, job)}
-    target = Path(params["target"])
+        return Listing(files=artifacts.list_artifacts(data, job))
+    pieces, target = expect(list[Piece], params["pieces"], "pieces"), Path(params["target"])
     target.unlink(missing_ok=True)
     with target.open("xb") as stream:
         os.fchown(stream.fileno(), target.parent.stat().st_uid, -1)  # SFTP reads it, without become.
-        return {"packed": artifacts.pack(data, job, params["pieces"], stream)}
+        return Packed(packed=artifacts.pack(data, job, pieces, stream))
 
 
 if __name__ == "__main__":

@@ -37,15 +37,14 @@ next_public_key: {description: The key that a rotation has staged., returned: un
 """
 
 import shutil
-from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils import keys, machine, supervisor_client
-from ..module_utils.formats import Membership
-from ..module_utils.module import locked, run_module
-from ..module_utils.state import StateDir, WiretrainError, encode_document, read_document, write_atomically
-from ..module_utils.survey import config_text
+from ..module_utils.contract.mesh import Membership
+from ..module_utils.contract.schema import expect
+from ..module_utils.contract.state import StateDir
+from ..module_utils.host import keys, members
+from ..module_utils.host.module import Result, locked, run_module
 
 OPTIONS = {
     "state": {"type": "str", "choices": ["present", "rotating", "absent"], "default": "present"},
@@ -54,7 +53,7 @@ OPTIONS = {
 }
 
 
-def converge(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
+def converge(module: AnsibleModule, state: StateDir) -> Result:
     check_mode = module.check_mode
     with locked(state, check_mode=check_mode):
         if module.params["state"] == "absent":
@@ -62,53 +61,14 @@ def converge(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
             if existed and not check_mode:
                 shutil.rmtree(state.mesh)
             return {"changed": existed}
-        result = ensure_keys(state, rotate=module.params["state"] == "rotating", check_mode=check_mode)
-        if membership := module.params["membership"]:
-            diff = store(state, membership, revision=module.params["revision"], check_mode=check_mode)
-            result.update(changed=result["changed"] or bool(diff), diff=diff)
-        return result
-
-
-def ensure_keys(state: StateDir, *, rotate: bool, check_mode: bool) -> dict[str, Any]:
-    missing = [path for path in ([state.key, state.next_key] if rotate else [state.key]) if not path.exists()]
-    if not check_mode:
-        state.mesh.mkdir(mode=0o700, exist_ok=True)
-        for path in missing:
-            keys.create(path)
-    next_key, key = (
-        keys.public_key(path)
-        or (f"(a new {path.stem} key {machine.identity()[:12]})" if path in missing else None)
-        for path in (state.next_key, state.key)
-    )
-    return {
-        "changed": bool(missing),
-        "public_key": key,
-        "next_public_key": None if next_key == key else next_key,
-    }
-
-
-def store(
-    state: StateDir, membership: Membership, *, revision: int | None, check_mode: bool
-) -> list[dict[str, str]]:
-    stored: Membership | None = read_document(state.members)
-    if stored and stored != membership and stored["table"]["revision"] != revision:
-        raise WiretrainError("another run changed the member table while this one was planning. Run again.")
-    diff = []
-    # wg0.conf first: the supervisor acts on a staged key only while wg0.conf has the one that it follows.
-    for path, text in (
-        (state.config, config_text(membership)),
-        (state.members, encode_document(membership).decode()),
-    ):
-        before = path.read_text(errors="replace") if path.exists() else ""
-        if before != text:
-            diff.append(
-                {"before_header": str(path), "after_header": str(path), "before": before, "after": text}
-            )
-            if not check_mode:
-                write_atomically(path, text.encode())
-    if diff and not check_mode:
-        supervisor_client.ask(state, reconcile=True)
-    return diff
+        public, created = keys.ensure(
+            state, rotate=module.params["state"] == "rotating", check_mode=check_mode
+        )
+        if not module.params["membership"]:
+            return {**public, "changed": created}
+        membership = expect(Membership, module.params["membership"], "membership")
+        diff = members.store(state, membership, revision=module.params["revision"], check_mode=check_mode)
+        return {**public, "changed": created or bool(diff), "diff": diff}
 
 
 if __name__ == "__main__":

@@ -41,13 +41,14 @@ notices: {description: Why the node is slower than it could be., returned: succe
 """
 
 import base64
-from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.module import locked, run_module, unseal
-from ..module_utils.node import Node
-from ..module_utils.state import StateDir
+from ..module_utils.contract.nodes import NodeSpec
+from ..module_utils.contract.schema import expect
+from ..module_utils.contract.state import StateDir
+from ..module_utils.host.module import Result, locked, run_module, unseal
+from ..module_utils.host.node import Node
 
 OPTIONS = {
     "state": {"type": "str", "choices": ["present", "absent", "purged"], "default": "present"},
@@ -58,13 +59,13 @@ OPTIONS = {
 }
 
 
-def converge(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
+def converge(module: AnsibleModule, state: StateDir) -> Result:
     params, node = module.params, Node(state, check_mode=module.check_mode)
     with locked(state, check_mode=module.check_mode):
         if params["state"] == "present":
             supervisor = base64.b64decode(params["supervisor"])
             node.converge(
-                params["spec"],
+                expect(NodeSpec, params["spec"], "spec"),
                 supervisor=supervisor,
                 login=unseal(params["login"]),
                 archive=params["archive"],

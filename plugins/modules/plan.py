@@ -4,8 +4,9 @@ DOCUMENTATION = r"""
 module: plan
 short_description: Run one step of the planner for the whole fleet
 description:
-  - Runs on the controller, once for all hosts. It reads the inventory and the results that earlier
-    tasks have registered, and returns the orders for the next tasks.
+  - Runs on the controller, once for all hosts. It reads the inventory and what this collection's other
+    actions have found earlier in the run, and returns the orders for the next tasks.
+  - The step V(inventory) begins a run, and forgets what was found before it.
   - It fails with all the problems that it finds, each with its hosts and its remedy.
 author: The wiretrain maintainers
 attributes:

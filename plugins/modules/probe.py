@@ -34,28 +34,33 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils import container, supervisor_client
-from ..module_utils.module import run_module
-from ..module_utils.state import StateDir, WiretrainError, read_document
+from ..module_utils.contract.errors import WiretrainError
+from ..module_utils.contract.messages import BANDWIDTH, FINISH_COLLECTIVE, PROBE, START_COLLECTIVE, Call
+from ..module_utils.contract.schema import expect
+from ..module_utils.contract.state import StateDir
+from ..module_utils.host import container, supervisor_client
+from ..module_utils.host.module import Result, run_module
 
+CALLS: dict[str, Call[Any, Any]] = {
+    "links": PROBE,
+    "bandwidth": BANDWIDTH,
+    "start_collective": START_COLLECTIVE,
+    "finish_collective": FINISH_COLLECTIVE,
+}
 OPTIONS = {
-    "test": {
-        "type": "str",
-        "choices": ["links", "bandwidth", "start_collective", "finish_collective"],
-        "required": True,
-    },
+    "test": {"type": "str", "choices": list(CALLS), "required": True},
     "request": {"type": "dict", "required": True},
 }
 MARGIN_SECONDS = 120
 
 
-def run_test(module: AnsibleModule, state: StateDir) -> dict[str, Any]:
-    test, request = module.params["test"], module.params["request"]
-    op = "probe" if test == "links" else test
-    answer = supervisor_client.ask(state, op, timeout=request["seconds"] + MARGIN_SECONDS, **request)
+def run_test(module: AnsibleModule, state: StateDir) -> Result:
+    call = CALLS[module.params["test"]]
+    request = expect(call.request, module.params["request"], "the request")
+    answer = supervisor_client.ask(state, call, request, timeout=request["seconds"] + MARGIN_SECONDS)
     if answer is None:
         raise WiretrainError("its supervisor does not answer. Run provision.yml.")
-    if test == "links" and (node := read_document(state.node)):
+    if call is PROBE and (node := state.node.read()):
         answer["software"] = container.versions(state.root.name, node["user"])
     return {"answer": answer}
 

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 
-from wiretrain_node.state import NODE_STATE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE
 
 from .harness import JOBS, STATE, wait_for
 
@@ -100,7 +100,7 @@ def unanswered(fleet, host, peers, *, seconds=5):
     """Ping the peers one after the other, over their direct paths, and return those that did not answer."""
     addresses = {peer: fleet.members(host)[peer]["address"] for peer in set(peers)}
     script = (
-        f"import sys; sys.path.insert(0, '{NODE_STATE.supervisor}'); from wiretrain_node import pulse\n"
+        f"import sys; sys.path.insert(0, '{NODE_STATE.supervisor}'); from wiretrain_node.mesh import pulse\n"
         f"for peer in {peers}:\n"
         f"    if pulse.exchange(pulse.address_of({addresses}[peer]), timeout={seconds}) is None: print(peer)"
     )

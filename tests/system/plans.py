@@ -5,10 +5,10 @@ from subprocess import check_output
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.adapter.variables import settings_from
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import fleet, launch, members, ranks
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.problems import Problems
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.variables import settings_from
 
 from .namespaces import UPLINK_ADDRESSES, UPLINK_MTU
 

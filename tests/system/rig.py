@@ -6,9 +6,13 @@ import shutil
 import sys
 from contextlib import contextmanager
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils import wgconf
-from ansible_collections.wiretrain.fleet.plugins.module_utils.formats import INTERFACE
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.collection import ROOT, SUPERVISOR
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import (
+    INTERFACE,
+    own_interface,
+    own_member,
+    peers_of,
+)
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.collection import ROOT, STARTUP
 
 from .namespaces import UPLINK_SUBNET, linked_nodes
 
@@ -52,10 +56,10 @@ def rig_for(plan, folder):
             key_file.touch(mode=0o600)
             key_file.write_text(plan.keys[name].private)
             _create_device(node)
-            _configure(node, wgconf.config_of(plan.table, name), key_file)
+            _configure(node, {"host": name, "table": plan.table}, key_file)
             # A stand-in for the node's firewall: TCP reaches the peer through the tunnel or not at all.
             node.run("ip", "rule", "add", "to", UPLINK_SUBNET, "ipproto", "tcp", "prohibit")
-        shutil.copy(SUPERVISOR / "startup.py", folder / "sitecustomize.py")
+        shutil.copy(STARTUP, folder / "sitecustomize.py")
         yield Rig(plan, nodes, folder)
 
 
@@ -66,11 +70,11 @@ def _create_device(node):
         node.run(program, INTERFACE)
 
 
-def _configure(node, config, key_file):
-    (peer,) = config.peers
+def _configure(node, membership, key_file):
+    (peer,) = peers_of(membership).values()
     node.run(
-        *("wg", "set", INTERFACE, "private-key", key_file, "listen-port", config.port),
-        *("peer", peer.public_key, "allowed-ips", peer.allowed_ips, "endpoint", peer.endpoint),
+        *("wg", "set", INTERFACE, "private-key", key_file, "listen-port", own_member(membership)["port"]),
+        *("peer", peer["public_key"], "allowed-ips", peer["address"], "endpoint", peer["endpoint"]),
     )
-    node.run("ip", "address", "add", config.address, "dev", INTERFACE)
-    node.run("ip", "link", "set", INTERFACE, "mtu", config.mtu, "up")
+    node.run("ip", "address", "add", own_interface(membership), "dev", INTERFACE)
+    node.run("ip", "link", "set", INTERFACE, "mtu", membership["table"]["mtu"], "up")

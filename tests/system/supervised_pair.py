@@ -8,14 +8,11 @@ import json
 import sys
 from pathlib import Path
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils import supervisor_client
-from ansible_collections.wiretrain.fleet.plugins.module_utils.formats import INTERFACE
-from ansible_collections.wiretrain.fleet.plugins.module_utils.state import (
-    NODE_STATE,
-    StateDir,
-    read_document,
-    write_atomically,
-)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import write_atomically
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import INTERFACE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import PROBE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE, StateDir
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host import supervisor_client
 
 from .namespaces import linked_nodes
 
@@ -35,20 +32,19 @@ class Supervised:
         assert status, f"{self._node.hostname} has not {what} after {SECONDS} s"
 
     def stage(self, staged):
-        for name in ("next_key", "members", "config"):
-            write_atomically(getattr(self._state, name), getattr(staged, name).read_bytes())
+        write_atomically(self._state.next_key, staged.next_key.read_bytes())
+        self._state.members.write(staged.members.require())
 
     def wait_for_switch(self):
         self.wait_for("switched keys", lambda _: not self._state.next_key.exists())
 
     def observe(self):
         """Probe the peer, then ask the kernel what it has."""
-        membership = read_document(self._state.members)
+        membership = self._state.members.require()
         members = membership["table"]["members"]
         peers = {name: member["address"] for name, member in members.items() if name != membership["host"]}
-        status = supervisor_client.ask(
-            self._state, "probe", timeout=2 * SECONDS, addresses=peers, seconds=SECONDS
-        )
+        request = {"addresses": peers, "seconds": SECONDS}
+        status = supervisor_client.ask(self._state, PROBE, request, timeout=2 * SECONDS)
         (link,) = json.loads(self._node.run("ip", "-json", "-details", "link", "show", INTERFACE))
         routes = map(str.split, self._node.run("wg", "show", INTERFACE, "allowed-ips").splitlines())
         return {
@@ -74,7 +70,7 @@ def watch(pair, folder):
 def main():
     folder = Path(sys.argv[1]).resolve()
     states = {path.name: StateDir(path) for path in sorted((folder / "state").iterdir())}
-    members = read_document(states["a"].members)["table"]["members"]
+    members = states["a"].members.require()["table"]["members"]
     with linked_nodes([members[name]["hostname"] for name in states]) as nodes:
         pair = {name: Supervised(node, states[name]) for name, node in zip(states, nodes, strict=True)}
         try:

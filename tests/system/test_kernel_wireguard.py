@@ -8,15 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils import wgconf
-from ansible_collections.wiretrain.fleet.plugins.module_utils.state import (
-    NODE_STATE,
-    StateDir,
-    write_atomically,
-    write_document,
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import write_atomically
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import StateDir
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.collection import (
+    ROOT,
+    supervisor_archive,
 )
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.collection import ROOT, supervisor_archive
-from wiretrain_node.probe import BULK_BYTES
+from wiretrain_node.mesh.probe import BULK_BYTES
 
 from . import guest
 from .namespaces import kernel_has_wireguard
@@ -56,8 +54,7 @@ def seen(plan, next_keys, tmp_path_factory):
 
 def write_mesh(state, table, name):
     state.mesh.mkdir(parents=True)
-    write_document(state.members, {"host": name, "table": table})
-    state.config.write_text(wgconf.render(wgconf.config_of(table, name), key_file=str(NODE_STATE.key)))
+    state.members.write({"host": name, "table": table})
 
 
 def run_here(folder):

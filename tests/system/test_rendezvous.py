@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.ranks import STORE_PORTS
-from wiretrain_node import names
+from wiretrain_node.mesh import names
 
 from ..fleet.harness import wait_for
 from .namespaces import Node

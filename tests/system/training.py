@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.collection import EXAMPLES
-from wiretrain_node import names
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.collection import EXAMPLES
+from wiretrain_node.mesh import names
 
 GPT_STEPS = 20
 

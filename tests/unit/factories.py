@@ -7,9 +7,10 @@ from functools import cache
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.formats import JobRecord, NodeRecord
-from ansible_collections.wiretrain.fleet.plugins.module_utils.survey import Survey
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils import variables
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.nodes import NodeRecord
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.survey import Survey
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.adapter import variables
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.fleet import Fleet, Host
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.members import plan_table
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.problems import Problems

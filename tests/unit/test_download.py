@@ -7,14 +7,11 @@ import shutil
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils import artifacts
-from ansible_collections.wiretrain.fleet.plugins.module_utils.state import (
-    DataDir,
-    WiretrainError,
-    file_digest,
-    write_document,
-)
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils import download
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import file_digest
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host import artifacts
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import download
 
 PACK_BYTES = 10
 

@@ -2,10 +2,10 @@
 
 import pytest
 
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.adapter.variables import settings_from
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import hosts
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.fleet import Fleet, Host
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.problems import Problems
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.variables import settings_from
 
 TOOLKIT = "install the NVIDIA Container Toolkit"
 FOLDER = {"exists": True, "writable": True, "free_bytes": 1 << 40}

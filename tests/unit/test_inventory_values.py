@@ -2,7 +2,7 @@ from dataclasses import fields
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils import variables
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.adapter import variables
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.settings import Settings
 
 from . import factories

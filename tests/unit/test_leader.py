@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wiretrain_node import world
-from wiretrain_node.leader import Leader
-from wiretrain_node.postmortem import Trail
-from wiretrain_node.reports import SHORT_GRACE_SECONDS
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from wiretrain_node.launch.leader import Leader
+from wiretrain_node.launch.postmortem import Trail
+from wiretrain_node.launch.verdicts import SHORT_GRACE_SECONDS
 
 from .factories import job
 

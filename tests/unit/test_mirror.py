@@ -10,9 +10,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from wiretrain_node import mirror
-from wiretrain_node.intact import is_whole
-from wiretrain_node.state import WiretrainError
+from wiretrain_node.programs.mirror import server
+from wiretrain_node.programs.mirror.conductor import Conductor
+from wiretrain_node.programs.mirror.intact import is_whole
 
 
 def archive(text):
@@ -60,15 +60,16 @@ class Trainers:
                 "cut_short": True,
                 **places,
             }
-            server = self.running.enter_context(mirror.serve(mirror.Replica(plan), addresses[host]))
-            self.running.callback(server.shutdown)
-        self.conductor = mirror.Conductor(plan)
-        self.conductor.restore()
+            self.running.callback(self.running.enter_context(server.serve(plan)).shutdown)
+        self._plan, self.said = plan, []
+        self._conductor = Conductor(plan, say=self.said.append)
+        server.carry_out(self._conductor.restore(), plan)
         assert all(self.files(host) == self.files(hosts[0]) for host in hosts)
         return self.files(hosts[0])
 
     def snapshot(self):
-        self.conductor.take(self.conductor.look())
+        for _ in ("sees the change", "sees that it rests"):
+            server.carry_out(self._conductor.watch(0), self._plan)
 
 
 @pytest.fixture
@@ -104,8 +105,8 @@ def test_a_half_written_file_replaces_nothing_and_is_set_aside(trainers, name, m
     trainers.write("a", name, make("good"))
     trainers.snapshot()
     trainers.write("a", name, make("next")[:-3])
-    with pytest.raises(WiretrainError, match=f"{name} on a is half-written"):
-        trainers.snapshot()
+    trainers.snapshot()
+    assert f"{name} on a is half-written" in trainers.said[-1]
     assert trainers.restart("abc") == {name: make("good")}
     assert list(trainers.files("a", "store/set-aside").values()) == [make("next")[:-3]]
 

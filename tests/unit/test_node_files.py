@@ -6,11 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils import logtail
-from wiretrain_node import journal, names, workspace
-from wiretrain_node.state import DataDir, WiretrainError, read_document, write_document
-from wiretrain_node.streams import Streams
-from wiretrain_node.sync import sync
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir, LaunchDir
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host import logtail
+from wiretrain_node.launch import workspace
+from wiretrain_node.mesh import names
+from wiretrain_node.process import journal
+from wiretrain_node.process.streams import Streams
+from wiretrain_node.programs.sync import sync
 
 
 @pytest.fixture
@@ -69,10 +71,10 @@ def test_each_job_name_keeps_its_own_working_folder(tmp_path):
 
 
 def test_a_reader_skips_dropped_segments_and_misses_nothing_else(tmp_path):
-    log = journal.Journal(tmp_path, limit=8000, secrets=["first\nsecond", "no"])
+    log = journal.Journal(LaunchDir(tmp_path), limit=8000, secrets=["first\nsecond", "no"])
     log.write("rank0", ["no first, no second", *map(str, range(1000))])
     lines, cursor = [], [0, 0]
-    while (batch := logtail.read(tmp_path, cursor))[0]:
+    while (batch := logtail.read(LaunchDir(tmp_path), cursor))[0]:
         lines += [line.split(" ", 2)[2] for line in batch[0].splitlines()]
         cursor = batch[1]
     assert lines[0] == "no ********, no ********"
@@ -109,14 +111,3 @@ def test_names_lead_to_the_mesh_in_both_forms(tmp_path):
         ["10.100.10.1", "mesh-a"],
         ["::ffff:10.100.10.1", "mesh-a"],
     ]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"), [('{"format": 2}', "newer wiretrain"), ('{"form', "is damaged")]
-)
-def test_a_document_that_cannot_be_trusted_is_named(tmp_path, content, message):
-    write_document(tmp_path / "state.json", {"a": 1})
-    assert read_document(tmp_path / "state.json") == {"a": 1}
-    (tmp_path / "state.json").write_text(content)
-    with pytest.raises(WiretrainError, match=message):
-        read_document(tmp_path / "state.json")

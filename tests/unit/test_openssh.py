@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils import openssh
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.adapter import openssh
 
 NAMES = ("gpu1", "GPU1", "gpu22.example", "other.example", "me@gpu1")
 

@@ -32,7 +32,7 @@ def test_the_collection_builds_and_documents_every_module_and_role(tmp_path):
     run("ansible-galaxy", "collection", "build", ROOT)
     run("ansible-galaxy", "collection", "install", "--offline", next(tmp_path.glob("*.tar.gz")))
     installed = tmp_path / "ansible_collections/wiretrain/fleet"
-    assert "class StateDir" in (installed / "train/wiretrain_node/state.py").read_text()
+    assert (installed / "train/wiretrain_node/launch/leader.py").is_file()
 
     modules = json.loads(run("ansible-doc", "--json", *(f"wiretrain.fleet.{name}" for name in MODULES)))
     assert len(modules) == len(MODULES)
@@ -69,7 +69,7 @@ def test_the_wheel_holds_wiretrain_torch_to_import_and_to_send_to_nodes(tmp_path
                 assert wheel.read(f"{parent}wiretrain_torch/{source.name}") == source.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["facts", "job", "job_info", "mesh", "node"])
+@pytest.mark.parametrize("name", ["facts", "job", "job_info", "mesh", "node", "probe"])
 def test_a_module_documents_the_options_that_it_takes(name):
     module = import_module(f"ansible_collections.wiretrain.fleet.plugins.modules.{name}")
     documented = yaml.safe_load(module.DOCUMENTATION)["options"]

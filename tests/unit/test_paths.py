@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wiretrain_node import endpoints, pathmtu, peering
-from wiretrain_node.paths import Paths
+from wiretrain_node.mesh import endpoints, pathmtu, peering
+from wiretrain_node.mesh.paths import Paths
 
 from .factories import fleet, provisioned
 

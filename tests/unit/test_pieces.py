@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import ranks
-from wiretrain_node import compression, pieces
+from wiretrain_node.patches import compression, pieces
 
 from .factories import fleet, settings
 from .test_checkpoint import DEADLINE, FORK

@@ -2,10 +2,10 @@ from itertools import combinations
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils import findings
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import links
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.doctor import Doctor
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.problems import Problems
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.report import findings
 
 from .factories import fleet, provisioned
 

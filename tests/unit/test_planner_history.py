@@ -7,8 +7,8 @@ from random import Random
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils import wgconf
-from ansible_collections.wiretrain.fleet.plugins.module_utils.state import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host import wgconf
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import links
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.fleet import Fleet
 

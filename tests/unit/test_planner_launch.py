@@ -1,6 +1,6 @@
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.state import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch
 
 from .factories import GIB, fleet, folder, job, provisioned, settings, with_job

@@ -1,6 +1,6 @@
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.state import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import members
 
 from .factories import fleet, key, provisioned, survey, table, with_job

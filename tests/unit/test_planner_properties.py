@@ -3,7 +3,7 @@ from ipaddress import IPv4Address
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils import wgconf
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host import wgconf
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import links, members, ranks
 
 from . import factories

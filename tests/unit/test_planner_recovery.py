@@ -1,7 +1,7 @@
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils import world
-from ansible_collections.wiretrain.fleet.plugins.module_utils.state import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, recovery
 
 from .factories import fleet, job, provisioned, settings

@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 from matplotlib.image import imread
 
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils import plot
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.report import plot
 
 
 @pytest.fixture

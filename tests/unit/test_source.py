@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.state import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils import source
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import source
 
 from .factories import settings
 

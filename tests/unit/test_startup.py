@@ -1,12 +1,12 @@
 """The patches reach a real script through the shim, and it runs as ever."""
 
-import json
 import os
 import subprocess
 import sys
 
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.collection import supervisor_archive
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Channels
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import ranks
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.collection import supervisor_archive
 
 from .factories import settings
 
@@ -42,7 +42,7 @@ print("Gloo ran the callback")
 def through_the_shim(folder, script, variables):
     (folder / "supervisor.pyz").write_bytes(supervisor_archive())
     brief = {"command": ["-c", script], "folder": "/", "first_rank": 0, "world_size": 1}
-    (folder / "brief.json").write_text(json.dumps(brief))
+    Channels(folder).brief.write(brief)
     environment = os.environ | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     environment |= {"PYTHONPATH": str(folder), **variables}
 

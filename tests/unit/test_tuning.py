@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils import userspace
-from ansible_collections.wiretrain.fleet.plugins.module_utils.container import Container
-from ansible_collections.wiretrain.fleet.plugins.module_utils.state import StateDir, WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.module_utils.tuning import Tuner
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import StateDir
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host import userspace
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host.container import Container
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host.tuning import Tuner
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import ranks
-from wiretrain_node import congestion
-from wiretrain_node.paths import Paths
+from wiretrain_node.mesh import congestion
+from wiretrain_node.mesh.paths import Paths
 
 from .factories import fleet, provisioned
 from .test_planner_nodes import spec

@@ -1,4 +1,5 @@
 """What wiretrain runs in a node: the supervisor and the programs that it starts.
 
-Standard library only, except for torch in the patches that `startup` loads into a script.
+It runs in the user's image, on Python 3.9 or later, with only the standard library.
+`patches` alone uses torch.
 """

@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 from importlib import import_module
 
-# Only the one that is asked for is imported, as some stand between a launch and its first step.
+# Only the one that is asked for is imported, as their start-up time delays a job's first step.
 PROGRAMS = {
     "supervise": ("supervisor", "main"),
-    "sync": ("sync", "main"),
-    "shim": ("shim", "main"),
-    "exec": ("worker", "enter"),
-    "mirror": ("mirror", "main"),
-    "check-etcd": ("etcd", "check"),
+    "exec": ("process.account", "enter"),
+    "sync": ("programs.sync", "main"),
+    "shim": ("programs.shim", "main"),
+    "mirror": ("programs.mirror.server", "main"),
+    "check-etcd": ("programs.etcd", "check"),
 }
 
 

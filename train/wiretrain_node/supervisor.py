@@ -8,17 +8,38 @@ import shutil
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import names, probe, programs, protocol, worker
-from .collective import Collective
-from .formats import JobRecord, Order, is_active
-from .job import Job
-from .protocol import Message
-from .state import NODE_STATE, file_digest, read_document
-from .tunnel import Tunnel
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import file_digest
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, Order, is_active
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
+    ACCEPTS,
+    BANDWIDTH,
+    DRAIN,
+    ECHO,
+    FINISH_COLLECTIVE,
+    FLOOD,
+    PROBE,
+    REPORT,
+    SIGHTINGS,
+    START_COLLECTIVE,
+    STATUS,
+    ProbeRequest,
+    Refused,
+    Status,
+    StatusRequest,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Heartbeat, Lease
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE
+
+from . import rpc
+from .launch import commands
+from .launch.collective import Collective
+from .launch.driver import Driver
+from .mesh import probe
+from .mesh.tunnel import Tunnel
+from .process.account import adopt_orphans
 
 log = logging.getLogger(__name__)
 
@@ -29,41 +50,24 @@ class Supervisor:
     def __init__(self) -> None:
         self._version = file_digest(NODE_STATE.supervisor)
         self._tunnel = Tunnel(NODE_STATE)
-        self._job: Job | None = None
+        self._driver: Driver | None = None
         self._wake = threading.Event()
 
     def run(self) -> None:
-        worker.adopt_orphans()
-        programs.unpack()
+        adopt_orphans()
+        commands.unpack()
         self._tunnel.reconcile()
         self._take_order()
         for loop in self._tunnel.loops:
             _keep(loop)
-        protocol.serve_mesh(
-            {
-                "echo": probe.echo,
-                "accepts": self._accepts,
-                "sightings": self._sightings,
-                "report": self._report,
-            },
-            {"drain": probe.drain, "flood": probe.flood},
-        )
-        collective = Collective()
-        protocol.serve_host(
-            NODE_STATE.socket,
-            {
-                "status": self._status,
-                "probe": self._probe,
-                "bandwidth": lambda request: probe.bandwidth(request["address"], seconds=request["seconds"]),
-                "start_collective": collective.start,
-                "finish_collective": collective.finish,
-            },
-        )
+        rpc.serve_mesh(self._routes_for_peers())
+        rpc.serve_host(NODE_STATE.socket, self._routes_for_host())
         while True:
             self._wake.clear()
-            self._publish_names()
-            if self._job is not None and not self._job.ended:
-                self._job.run()
+            with suppress(OSError):  # A full disk; the job will name it.
+                self._tunnel.publish_names({})
+            if self._driver is not None:
+                self._driver.run()
             if file_digest(NODE_STATE.supervisor) != self._version:
                 # Only between jobs. The tunnel lives outside this process and carries on.
                 log.info("supervisor: restarting with new code")
@@ -73,41 +77,50 @@ class Supervisor:
             if not self._take_order():
                 self._wake.wait(IDLE_SECONDS)
 
+    def _routes_for_peers(self) -> rpc.Routes:
+        routes = rpc.Routes()
+        routes.add(ECHO, probe.echo)
+        routes.add(ACCEPTS, self._tunnel.accepts)
+        routes.add(SIGHTINGS, self._tunnel.sightings)
+        routes.add(REPORT, self._report)
+        routes.add_transfer(DRAIN, probe.drain)
+        routes.add_transfer(FLOOD, probe.flood)
+        return routes
+
+    def _routes_for_host(self) -> rpc.Routes:
+        routes, collective = rpc.Routes(), Collective()
+        routes.add(STATUS, self._status)
+        routes.add(PROBE, self._probe)
+        routes.add(BANDWIDTH, probe.bandwidth)
+        routes.add(START_COLLECTIVE, collective.start)
+        routes.add(FINISH_COLLECTIVE, collective.finish)
+        return routes
+
     def _take_order(self) -> bool:
-        order: Order | None = read_document(NODE_STATE.order)
-        if order is None:
+        """Return whether there is a new launch to run."""
+        if (order := NODE_STATE.order.read()) is None:
             return False
-        record = self._job.record if self._job else read_document(NODE_STATE.job)
+        record = self._driver.job.record if self._driver else NODE_STATE.job.read()
         if record and (record["launch"] != order["launch"]["id"] or _is_recalled(record, order)):
             record = None
-        elif self._job is not None:
+        elif self._driver is not None:
             return False
-        self._job = Job(order, record, self._tunnel)
+        self._driver = Driver(order, record, self._tunnel)
         return True
 
-    def _publish_names(self) -> None:
-        if self._tunnel.membership is not None:
-            with suppress(OSError):  # A full disk; the job will name it.
-                names.publish(self._tunnel.membership["table"], {})
+    def _report(self, heartbeat: Heartbeat) -> Lease:
+        if self._driver is None:
+            raise Refused("it has no launch")
+        return self._driver.job.answer(heartbeat)
 
-    def _accepts(self, request: Message) -> Message:
-        return {"accepts": self._tunnel.accepts(request["key"])}
-
-    def _sightings(self, request: Message) -> Message:
-        paths = self._tunnel.pathfinder.paths
-        return {"sightings": paths.sightings_of(request["of"], time.monotonic()) if paths else {}}
-
-    def _report(self, request: Message) -> Message:
-        return self._job.hear(request) if self._job else {"refused": "it has no launch"}
-
-    def _status(self, request: Message) -> Message:
-        self._wake.set()  # A module that has written something asks next.
+    def _status(self, request: StatusRequest) -> Status:
+        self._wake.set()  # A module asks for the status after each write, so there may be a new order.
         if request.get("reconcile"):
             self._tunnel.reconcile()
-        job = self._job.record if self._job else None
-        return {"version": self._version, "tunnel": self._tunnel.status(), "job": job}
+        job = self._driver.job.record if self._driver else None
+        return Status(version=self._version, tunnel=self._tunnel.status(), job=job)
 
-    def _probe(self, request: Message) -> Message:
+    def _probe(self, request: ProbeRequest) -> Status:
         self._tunnel.reconcile()
         pathfinder = self._tunnel.pathfinder
         if request.get("measure"):
@@ -116,13 +129,13 @@ class Supervisor:
         links = probe.probe_links(
             request["addresses"], seconds=request["seconds"], bulk=request.get("bulk", True)
         )
-        pathfinder.measure()  # Paths that the probe has waited for.
+        pathfinder.measure()  # The probe may have waited for paths that are not measured yet.
         shm_bytes = shutil.disk_usage("/dev/shm").free
         return {**self._status({"reconcile": True}), "links": links, "shm_bytes": shm_bytes}
 
 
 def _is_recalled(record: JobRecord, order: Order) -> bool:
-    """A follower that gave up on its leader is handed the launch again."""
+    """Whether this is a follower that gave up on its leader, and has been handed the launch again."""
     return not is_active(record) and record["issued"] != order["issued"] and order["host"] != record["leader"]
 
 

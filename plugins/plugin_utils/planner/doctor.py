@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median
-from typing import Any, TypedDict
 
-from ...module_utils.formats import WIREGUARD_OVERHEAD, listed
-from ...module_utils.survey import Survey
+from ...module_utils.contract.errors import listed
+from ...module_utils.contract.mesh import WIREGUARD_OVERHEAD
+from ...module_utils.contract.messages import BandwidthRequest, CollectiveRequest, LinkResult, WorkerResult
+from ...module_utils.contract.published import AllReduce, Diagnosis, Estimate, Finding, LinkReport, NodeReport
+from ...module_utils.contract.survey import Survey
 from . import launch, links, pairs, ranks
 from .fleet import Fleet
 from .pairs import Ends
@@ -22,21 +24,10 @@ BYTES_A_PARAMETER = 4
 MTU_SLACK = 16
 
 Pair = tuple[str, str]
-Document = dict[str, Any]
 
-LinkReport = TypedDict(
-    "LinkReport",
-    {
-        "from": str,
-        "to": str,
-        "ok": bool,
-        "path": str,
-        "relay": "str | None",
-        "rtt_ms": "float | None",
-        "mbit_s": "float | None",
-        "mtu": "int | None",
-    },
-)
+
+class Measurement(BandwidthRequest):
+    peer: str
 
 
 @dataclass(frozen=True)
@@ -45,14 +36,15 @@ class Doctor:
     surveys: Mapping[str, Survey]  # Of the hosts that answer, as examined.
 
     @property
-    def probed(self) -> dict[Pair, Document]:
+    def probed(self) -> dict[Pair, LinkResult]:
         return {
             (name, peer): result
             for name, survey in self.surveys.items()
-            for peer, result in (survey["supervisor"] or {}).get("links", {}).items()
+            if survey["supervisor"]
+            for peer, result in survey["supervisor"].get("links", {}).items()
         }
 
-    def rounds(self) -> list[dict[str, Document]]:
+    def rounds(self) -> list[dict[str, Measurement]]:
         """For each round, what each host that has a part in it measures."""
         ends, seconds = Ends(self.surveys), self.fleet.settings.doctor_seconds
         needs = {pair: self._needs(pair) for pair, result in self.probed.items() if not result["failed"]}
@@ -64,8 +56,8 @@ class Doctor:
             for group in pairs.rounds(needs)
         ]
 
-    def collective(self) -> dict[str, Document]:
-        """Nothing, where a link or a node is already known to be broken."""
+    def collective(self) -> dict[str, CollectiveRequest]:
+        """Each trainer's part in the all-reduce. There is none if a link is already known to be broken."""
         nodes = {name: survey["node"] for name, survey in self.surveys.items() if survey["supervisor"]}
         trainers = [(host, node) for host in self.fleet.trainers if (node := nodes.get(host.name))]
         if not trainers or any(result["failed"] for result in self.probed.values()):
@@ -78,7 +70,7 @@ class Doctor:
             "WORLD_SIZE": str(len(seats)),
         }
         seconds = self.fleet.settings.doctor_timeout
-        requests: dict[str, Document] = {
+        requests: dict[str, CollectiveRequest] = {
             host.name: {"user": node["user"], "seconds": seconds, "workers": []} for host, node in trainers
         }
         for rank, (host, local) in enumerate(seats):
@@ -87,8 +79,12 @@ class Doctor:
         return requests
 
     def diagnose(
-        self, *, rates: Mapping[Pair, float | None], reduced: Mapping[str, list[Document]], errors: Problems
-    ) -> Document:
+        self,
+        *,
+        rates: Mapping[Pair, float | None],
+        reduced: Mapping[str, list[WorkerResult]],
+        errors: Problems,
+    ) -> Diagnosis:
         warnings, reports = Problems(), list(self._links(rates))
         links.check(self.fleet, self.surveys, errors)
         launch.check_nodes(self.fleet, self.surveys, errors, code_bytes=0)
@@ -98,14 +94,14 @@ class Doctor:
         _check_rates(rates, errors, warnings)
         _check_collective(reduced, self.fleet.settings.doctor_timeout, errors)
         nodes = [self._node(name, survey, warnings) for name, survey in self.surveys.items()]
-        problems = [
+        problems: list[Finding] = [
             {"severity": severity, "hosts": hosts, "message": f"{listed(hosts)}: {text}" if hosts else text}
             for severity, found in (("error", errors), ("warning", warnings))
             for hosts, text in found.items()
         ]
         workers = [worker for each in reduced.values() for worker in each]
         took = [worker["seconds"] for worker in workers if worker["state"] == "ok"]
-        summary = {
+        summary: AllReduce = {
             "ok": len(took) == len(workers),
             "workers": len(workers),
             "seconds": max(took, default=None),
@@ -120,7 +116,7 @@ class Doctor:
         }
 
     def _needs(self, pair: Pair) -> set[str]:
-        """Hosts behind one router share its uplink, and are seen from outside at one address."""
+        """The hosts and uplinks that a test of this pair loads. An outside address stands for its uplink."""
         ends = Ends(self.surveys)
         view = ends.view(*pair)
         relay = view and view["relay"]
@@ -180,9 +176,9 @@ class Doctor:
                 "To use more, raise the MTU of the routers and VPNs on the way.",
             )
 
-    def _node(self, name: str, survey: Survey, warnings: Problems) -> Document:
-        status, node = survey["supervisor"] or {}, survey["node"]
-        shm_bytes = status.get("shm_bytes")
+    def _node(self, name: str, survey: Survey, warnings: Problems) -> NodeReport:
+        status, node = survey["supervisor"], survey["node"]
+        shm_bytes = status.get("shm_bytes") if status else None
         if shm_bytes is not None and shm_bytes < LEAST_SHM_BYTES and self.fleet.hosts[name].trains:
             warnings.add(name, f"only {shm_bytes >> 20} MiB of shared memory is free. Raise node_shm_size.")
         ahead = [
@@ -193,15 +189,15 @@ class Doctor:
         return {
             "host": name,
             "wireguard": status["tunnel"]["implementation"] if status else None,
-            "torch": node and node["torch"],
-            "nccl": node and node["nccl"],
-            "gpus": node and node["visible_gpus"],
+            "torch": node["torch"] if node else None,
+            "nccl": node["nccl"] if node else None,
+            "gpus": node["visible_gpus"] if node else None,
             "shm_free_bytes": shm_bytes,
             "disk_free_bytes": survey["data_dir"]["free_bytes"],
             "clock_ahead_s": round(median(ahead), 3) if ahead else None,
         }
 
-    def _estimate(self, reports: list[LinkReport]) -> Document | None:
+    def _estimate(self, reports: list[LinkReport]) -> Estimate | None:
         """A ring all-reduce sends an nth of the gradients 2(n-1) times, at the slowest link's pace."""
         names, by_pair = (
             [host.name for host in self.fleet.trainers],
@@ -239,7 +235,7 @@ def _check_rates(rates: Mapping[Pair, float | None], errors: Problems, warnings:
         )
 
 
-def _check_collective(reduced: Mapping[str, list[Document]], deadline: int, errors: Problems) -> None:
+def _check_collective(reduced: Mapping[str, list[WorkerResult]], deadline: int, errors: Problems) -> None:
     """A worker that fails makes the others wait for it, so they are named only if none has failed."""
     bad = [
         (name, worker) for name, workers in reduced.items() for worker in workers if worker["state"] != "ok"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...module_utils.formats import listed
+from ...module_utils.contract.errors import listed
 from . import recovery
 from .problems import Problems, grouped, shared
 from .settings import JOB_WIDE, MESH_WIDE, Settings

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from ipaddress import IPv4Network
 from typing import TypedDict
 
-from ...module_utils.formats import listed
-from ...module_utils.survey import Survey
+from ...module_utils.contract.errors import listed
+from ...module_utils.contract.survey import Survey
 from .fleet import Fleet, Host
 from .nodes import chosen_gpus
 from .problems import Problems, shared

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from posixpath import isabs, normpath
 from typing import Literal
 
-from ...module_utils.formats import FINAL_STATES, JobRecord, Launch, NodeRecord, is_active
-from ...module_utils.state import WiretrainError, digest_of
-from ...module_utils.survey import Survey
+from ...module_utils.contract.errors import WiretrainError
+from ...module_utils.contract.files import digest_of
+from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, Launch, is_active
+from ...module_utils.contract.nodes import NodeRecord
+from ...module_utils.contract.survey import Survey
 from . import links, ranks
 from .fleet import Fleet
 from .problems import Problems

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import combinations
 
-from ...module_utils.formats import Member, Table, listed
-from ...module_utils.survey import Survey
+from ...module_utils.contract.errors import listed
+from ...module_utils.contract.jobs import is_active
+from ...module_utils.contract.mesh import Member, Table
+from ...module_utils.contract.survey import Survey
 from .fleet import Fleet
 from .nodes import wants_ipv6
 from .pairs import Ends, check_keys
@@ -70,7 +72,7 @@ def first_probes(fleet: Fleet) -> dict[str, list[str]]:
 
 def has_passed(survey: Survey, peers: Collection[str]) -> bool:
     """Whether this survey has tested the links to just these peers, and found them working."""
-    tested = (survey["supervisor"] or {}).get("links")
+    tested = survey["supervisor"].get("links") if survey["supervisor"] else None
     return tested is not None and set(tested) == set(peers) and not any(r["failed"] for r in tested.values())
 
 
@@ -122,6 +124,18 @@ def check_software(fleet: Fleet, surveys: Mapping[str, Survey], problems: Proble
         problems.add(
             versions[version], f"has {version}, but {listed(hosts)} has {expected}. Use one node_image."
         )
+
+
+def warn_of_other_releases(surveys: Mapping[str, Survey], version: str, warnings: Problems) -> None:
+    """Such a supervisor works with the others, but lacks the fixes of this release."""
+    for name, survey in surveys.items():
+        if (status := survey["supervisor"]) and status["version"] != version:
+            remedy = (
+                "Provisioning replaces it once its job has ended."
+                if is_active(status["job"])
+                else "Run provision.yml to replace it."
+            )
+            warnings.add(name, f"its supervisor is from another release of wiretrain. {remedy}")
 
 
 def warn_of_ipv6(fleet: Fleet, surveys: Mapping[str, Survey], warnings: Problems) -> None:

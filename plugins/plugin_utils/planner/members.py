@@ -6,9 +6,11 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from ipaddress import IPv4Address
 
-from ...module_utils.formats import WIREGUARD_OVERHEAD, Member, Table, is_active, listed
-from ...module_utils.state import digest_of
-from ...module_utils.survey import Survey
+from ...module_utils.contract.errors import listed
+from ...module_utils.contract.files import digest_of
+from ...module_utils.contract.jobs import is_active
+from ...module_utils.contract.mesh import WIREGUARD_OVERHEAD, Member, Table
+from ...module_utils.contract.survey import Survey
 from .fleet import MAX_HOSTS, Fleet, Host
 from .problems import Problems, shared
 
@@ -78,7 +80,7 @@ def warnings(fleet: Fleet, table: Table) -> list[str]:
 
 
 def hostname(mesh_name: str, host: str) -> str:
-    """Never the inventory's own name, which may also be the endpoint that peers must resolve."""
+    """The container's host name. It differs from the inventory's, which peers may resolve as an endpoint."""
     plain = f"{mesh_name}-{host}"
     label = re.sub(r"[^a-z0-9]+", "-", plain.lower())[:56].strip("-")
     return label if label == plain else f"{label}-{digest_of(plain)[:6]}"
@@ -139,7 +141,7 @@ def _claims(
 
 
 def _known_members(claims: Iterable[tuple[str, Member]], revoked: Mapping[str, str]) -> dict[str, Member]:
-    """Grant each claim that takes nothing from an earlier one."""
+    """Keep each host's first entry whose address and keys no earlier entry has."""
     known: dict[str, Member] = {}
     taken = set(revoked)
     for name, member in claims:
@@ -208,7 +210,7 @@ def _addresses(
             problems.add(name, f"mesh_address {pin} belongs to {holders[pin]}. Choose another.")
 
     addresses = {name: address for address, name in holders.items()}
-    # A pin is spoken for, even if its host cannot move to it in this run.
+    # No other host gets a pinned address, even if its own host cannot move to it in this run.
     taken = {*holders, *pins.values()}
     free = (address for address in map(str, subnet.hosts()) if address not in taken)
     for name in fleet.hosts:

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from ...module_utils.container import gpus_flag
-from ...module_utils.formats import Table
-from ...module_utils.machine import Gpu
-from ...module_utils.node import NodeSpec
-from ...module_utils.survey import Survey
-from ...module_utils.userspace import Download
+from ...module_utils.contract.mesh import Table
+from ...module_utils.contract.nodes import Download, NodeSpec, gpus_flag
+from ...module_utils.contract.survey import Gpu, Survey
 from .fleet import Fleet, Host
 from .settings import Settings
 
@@ -35,7 +32,7 @@ def chosen_gpus(host: Host, survey: Survey) -> list[Gpu]:
 
 
 def wants_ipv6(host: Host, survey: Survey, table: Table) -> bool:
-    """Only where it is called for: Docker then turns on IPv6 forwarding, and some hosts lose their route."""
+    """Only where needed: Docker then turns on IPv6 forwarding, which costs some hosts their route."""
     if not any(":" in address for address in survey["local_addresses"]):
         return False
     if host.settings.mesh_ipv6 is not None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
 
-from ...module_utils.formats import Member, PeerStatus, listed
-from ...module_utils.survey import Survey
+from ...module_utils.contract.errors import listed
+from ...module_utils.contract.mesh import Member, PeerStatus
+from ...module_utils.contract.messages import LinkResult
+from ...module_utils.contract.survey import Survey
 from .problems import Problems
 
 RECENT_SECONDS = 12  # A lost peer is dialled more often than this.
@@ -20,8 +21,7 @@ class Ends:
 
     def view(self, host: str, peer: str) -> PeerStatus | None:
         status = self.surveys[host]["supervisor"] if host in self.surveys else None
-        view: PeerStatus | None = status["tunnel"]["peers"].get(peer) if status else None
-        return view
+        return status["tunnel"]["peers"].get(peer) if status else None
 
     def member(self, host: str, *, seen_by: str) -> Member:
         membership = self.surveys[seen_by]["membership"]
@@ -61,7 +61,7 @@ class Ends:
             )
         return f"Allow inbound UDP {self.port(dialled, seen_by=name)} on {dialled}, or set mesh_endpoint."
 
-    def explain(self, name: str, peer: str, result: Mapping[str, Any], *, waited: int) -> str:
+    def explain(self, name: str, peer: str, result: LinkResult, *, waited: int) -> str:
         """Why the probe from `name` to `peer` failed."""
         view = self.view(name, peer)
         if result["failed"] == "bulk":

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TypeVar
 
-from ...module_utils.formats import listed
-from ...module_utils.state import WiretrainError
+from ...module_utils.contract.errors import WiretrainError, listed
 
 K = TypeVar("K", bound=Hashable)
 

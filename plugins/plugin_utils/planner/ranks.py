@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...module_utils import world
-from ...module_utils.formats import INTERFACE, Participant
-from ...module_utils.state import NODE_DATA
+from ...module_utils.contract import world
+from ...module_utils.contract.jobs import Participant
+from ...module_utils.contract.mesh import INTERFACE
+from ...module_utils.contract.state import NODE_DATA
 from .fleet import Fleet, Host
 from .settings import Settings
 

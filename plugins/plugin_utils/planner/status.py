@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
-from ...module_utils.survey import Survey
+from ...module_utils.contract.published import FleetPlan, FleetStatus, NodeStatus, UnknownJob
+from ...module_utils.contract.survey import Survey
 from .fleet import Fleet
 from .launch import best_record
 from .members import plan_table
@@ -13,7 +13,7 @@ from .nodes import chosen_gpus
 from .problems import Problems
 
 
-def fresh_plan(fleet: Fleet) -> dict[str, Any]:
+def fresh_plan(fleet: Fleet) -> FleetPlan:
     members = plan_table(fleet, {}, changing=fleet.hosts, problems=Problems())["members"]
     return {
         "nodes": [
@@ -28,10 +28,10 @@ def fresh_plan(fleet: Fleet) -> dict[str, Any]:
     }
 
 
-def fleet_status(fleet: Fleet, surveys: Mapping[str, Survey]) -> dict[str, Any]:
+def fleet_status(fleet: Fleet, surveys: Mapping[str, Survey]) -> FleetStatus:
     tables = [survey["membership"]["table"] for survey in surveys.values() if survey["membership"]]
     members = max(tables, key=lambda table: table["revision"])["members"] if tables else {}
-    nodes = []
+    nodes: list[NodeStatus] = []
     for name, host in fleet.hosts.items():
         survey, member = surveys.get(name), members.get(name)
         status = survey["supervisor"] if survey else None
@@ -41,13 +41,13 @@ def fleet_status(fleet: Fleet, surveys: Mapping[str, Survey]) -> dict[str, Any]:
                 "reachable": survey is not None,
                 "address": member["address"] if member else None,
                 "node_rank": fleet.node_ranks.get(name),
-                "public_key": survey["public_key"] if survey else member and member["public_key"],
+                "public_key": survey["public_key"] if survey else member["public_key"] if member else None,
                 "running": status is not None,
                 "wireguard": status["tunnel"]["implementation"] if status else None,
                 "gpus": [gpu["name"] for gpu in chosen_gpus(host, survey)] if survey else [],
                 "peers": status["tunnel"]["peers"] if status else {},
             }
         )
-    unknown = None if surveys else {"name": None, "state": "unknown", "launch": None, "attempt": None}
+    unknown = None if surveys else UnknownJob(name=None, state="unknown", launch=None, attempt=None)
     job = best_record({name: survey["job"] for name, survey in surveys.items()})
     return {"mesh": fleet.settings.mesh_name, "job": job or unknown, "nodes": nodes}

@@ -10,8 +10,8 @@ from ipaddress import IPv4Address, IPv4Network, ip_address
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from ...module_utils.container import SYSCTLS
-from ...module_utils.state import NODE_DATA, NODE_STATE
+from ...module_utils.contract.nodes import SYSCTLS
+from ...module_utils.contract.state import NODE_DATA, NODE_STATE
 
 HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 # Linux passes no longer string to a program.

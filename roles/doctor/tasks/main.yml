@@ -12,7 +12,6 @@
     request: "{{ doctor_examination.requests[inventory_hostname] }}"
   when: inventory_hostname in doctor_examination.requests
   failed_when: false
-  register: doctor_links
 
 - name: Plan the load
   wiretrain.fleet.plan:
@@ -41,4 +40,3 @@
     request: "{{ doctor_plan.collective[inventory_hostname] }}"
   when: inventory_hostname in doctor_plan.collective
   failed_when: false
-  register: doctor_collective

@@ -6,8 +6,3 @@
     request: "{{ doctor_plan.rounds[doctor_round][inventory_hostname] }}"
   when: inventory_hostname in doctor_plan.rounds[doctor_round]
   failed_when: false
-  register: doctor_rate
-
-- name: Keep the rates
-  ansible.builtin.set_fact:
-    "doctor_rate_{{ doctor_round }}": "{{ doctor_rate }}" # noqa: var-naming[no-jinja]

@@ -8,7 +8,6 @@
   when:
     - job_plan.wait | default(true)
     - inventory_hostname in job_plan.watch
-  register: job_fetched
 
 - name: Sum up
   wiretrain.fleet.plan:

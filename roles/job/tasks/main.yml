@@ -22,7 +22,6 @@
     - job_plan.action != 'nothing'
     - inventory_hostname in job_plan.watch
     - not ansible_check_mode
-  register: job_progress
 
 - name: Collect the results
   ansible.builtin.import_tasks: collect.yml

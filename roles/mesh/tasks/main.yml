@@ -3,7 +3,6 @@
   wiretrain.fleet.mesh:
     name: "{{ wiretrain_inventory.name }}"
   when: wiretrain_facts.survey.public_key is none
-  register: mesh_keys
 
 - name: Plan the member table
   wiretrain.fleet.plan:

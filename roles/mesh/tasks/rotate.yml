@@ -3,7 +3,6 @@
   wiretrain.fleet.mesh:
     name: "{{ wiretrain_inventory.name }}"
     state: rotating
-  register: mesh_keys
 
 - name: Plan a table with both keys
   wiretrain.fleet.plan:

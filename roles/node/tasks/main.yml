@@ -4,4 +4,3 @@
     name: "{{ wiretrain_inventory.name }}"
     spec: "{{ wiretrain_hosts.nodes[inventory_hostname] }}"
     image_digest: "{{ wiretrain_facts.survey.image_digest }}"
-  register: node_container

@@ -1,0 +1,127 @@
+"""A launch, the order that hands it to a node, and the record of how far it has come."""
+
+import time
+from typing import Literal, Optional, TypedDict
+
+from .documents import Format
+from .errors import listed
+
+# A node never reports `unknown`. Its host does, when the node is not running.
+JobState = Literal["starting", "running", "restarting", "succeeded", "failed", "stopped", "unknown"]
+FINAL_STATES = ("succeeded", "failed", "stopped")
+
+
+class Participant(TypedDict):
+    address: str
+    alias: str  # What torchrun advertises: the address, or a name that sorts in rank order.
+    node_rank: Optional[int]  # None on the coordinator.
+    first_rank: int
+    procs: int
+
+
+class Launch(TypedDict):
+    """One launch of a job, the same on every node."""
+
+    id: str
+    number: int
+    name: str
+    identity: str
+    terms: str  # Digest of the other settings that all nodes must share.
+    follows_success: bool  # The last launch of this name succeeded.
+    code: str  # Digest of the manifest of job_src.
+    command: list[str]  # Python's arguments.
+    setup: Optional[str]
+    leader: str
+    nodes: dict[str, Participant]  # All nodes that may take part, with the ranks that they have if all do.
+    rendezvous: str
+    rdzv_endpoint: Optional[str]  # The user's own etcd or file.
+    rdzv_conf: dict[str, str]
+    store_port: int
+    torchrun_args: list[str]
+    min_nodes: Optional[int]  # None: all.
+    max_restarts: int
+    recovery_timeout: int
+    checkpoint_dir: Optional[str]
+    resume_args: list[str]
+    timeout: Optional[int]
+    join_timeout: int
+    peer_timeout: int
+    stop_grace: int
+    log_limit: int
+    started_by: str
+    commit: Optional[str]
+
+
+class Order(TypedDict):
+    """A launch, with the settings of one node."""
+
+    launch: Launch
+    host: str
+    user: str
+    issued: str  # Differs each time that the launch is handed out.
+    env: dict[str, str]
+
+
+class Failure(TypedDict):
+    host: str
+    rank: Optional[int]
+    message: str
+    output: str
+
+
+class Restart(TypedDict):
+    attempt: int  # The attempt that follows the restart.
+    at: float
+    cause: str
+    members: list[str]  # That attempt's trainers in rank order, once it has begun.
+
+
+class JobRecord(TypedDict):
+    """How far a launch has come, as one node knows it."""
+
+    name: str
+    launch: str
+    number: int
+    identity: str
+    terms: str
+    issued: str
+    hosts: list[str]
+    leader: str
+    state: JobState
+    attempt: int
+    nodes: dict[str, Participant]  # The members of that attempt.
+    detail: str
+    warning: Optional[str]
+    failure: Optional[Failure]
+    restarts: list[Restart]
+    restarts_left: int
+    started_by: str
+    commit: Optional[str]
+    started_at: float
+    ended_at: Optional[float]
+
+
+class StopRequest(TypedDict):
+    launch: str
+    reason: str
+
+
+class Secrets(TypedDict):
+    secrets: dict[str, str]
+
+
+LAUNCH = Format(Launch, mode=0o644)
+ORDER = Format(Order)
+JOB_RECORD = Format(JobRecord, mode=0o644)
+STOP_REQUEST = Format(StopRequest)
+SECRETS = Format(Secrets)
+
+
+def is_active(job: Optional[JobRecord]) -> bool:
+    return job is not None and job["state"] not in (*FINAL_STATES, "unknown")
+
+
+def describe_restart(restart: Restart) -> str:
+    at = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(restart["at"]))
+    members = f" on {listed(restart['members'])}" if restart["members"] else ""
+    return f"Restart at {at}, for attempt {restart['attempt']}{members}. Cause: {restart['cause']}"

@@ -1,0 +1,172 @@
+"""The calls that a supervisor answers: from its peers on wg0, and from its host on a Unix socket.
+
+Each call is one line of JSON each way. To change a message, add an optional key, so that both releases
+understand it. A change that cannot be made that way needs a new PROTOCOL, which each side refuses by name.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, Literal, Optional, TypedDict, TypeVar
+
+from .errors import WiretrainError
+from .jobs import JobRecord
+from .mesh import Sighting, TunnelStatus
+from .nodes import Software
+from .reports import Heartbeat, Lease
+from .schema import Invalid, parse, validate
+
+PROTOCOL = 1
+OTHER_RELEASE = "its supervisor is from another release. Run provision.yml with the newest wiretrain."
+
+Q = TypeVar("Q", bound=Mapping[str, object])
+A = TypeVar("A", bound=Mapping[str, object])
+
+
+class Refused(WiretrainError):
+    """The other side has answered, but not with what was asked for."""
+
+
+class Envelope(TypedDict):
+    version: int
+    op: str
+
+
+class Refusal(TypedDict):
+    refused: str
+
+
+@dataclass(frozen=True)
+class Call(Generic[Q, A]):
+    op: str
+    request: type[Q]
+    answer: type[A]
+
+    def encode(self, request: Q) -> bytes:
+        return line_of({**Envelope(version=PROTOCOL, op=self.op), **request})
+
+    def decode(self, line: bytes) -> A:
+        if not line.endswith(b"\n"):
+            raise ConnectionError("the reply was cut short")
+        try:
+            answer = parse(dict, line)
+            if "refused" in answer:
+                raise Refused(validate(Refusal, answer)["refused"])
+            return validate(self.answer, answer)
+        except Invalid as error:
+            raise Refused(f"its supervisor's answer to `{self.op}` is not valid: {error}.") from error
+
+
+def line_of(message: Mapping[str, object]) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+class Empty(TypedDict):
+    pass
+
+
+class Echo(TypedDict, total=False):
+    payload: Optional[str]
+
+
+class Echoed(Echo):
+    clock: float  # The time of day on the node that answers.
+
+
+class Key(TypedDict):
+    key: str
+
+
+class Accepts(TypedDict):
+    accepts: bool
+
+
+class LostPeers(TypedDict):
+    of: list[str]
+
+
+class Sightings(TypedDict):
+    sightings: dict[str, Sighting]
+
+
+class Duration(TypedDict):
+    seconds: float
+
+
+# Between supervisors.
+ECHO = Call("echo", Echo, Echoed)
+ACCEPTS = Call("accepts", Key, Accepts)
+SIGHTINGS = Call("sightings", LostPeers, Sightings)
+REPORT = Call("report", Heartbeat, Lease)
+# These two are followed by a stream of bytes in place of an answer.
+DRAIN = Call("drain", Duration, Empty)
+FLOOD = Call("flood", Duration, Empty)
+
+
+class StatusRequest(TypedDict, total=False):
+    reconcile: bool  # Apply the host's files to the tunnel first.
+
+
+class _LinkFigures(TypedDict, total=False):
+    error: str
+    clock_ahead_s: float
+    rtt_ms: float
+
+
+class LinkResult(_LinkFigures):
+    failed: Optional[Literal["connect", "bulk"]]  # The step that did not work.
+
+
+class _Probed(TypedDict, total=False):
+    links: dict[str, LinkResult]
+    shm_bytes: int
+    software: Software  # Added by the probe module.
+
+
+class Status(_Probed):
+    version: str  # Digest of the supervisor's archive.
+    tunnel: TunnelStatus
+    job: Optional[JobRecord]
+
+
+class _ProbeOptions(Duration, total=False):
+    bulk: bool
+    measure: bool  # Measure each path's MTU again.
+
+
+class ProbeRequest(_ProbeOptions):
+    addresses: dict[str, str]
+
+
+class BandwidthRequest(Duration):
+    address: str
+
+
+# Megabits a second in each direction, or None where the transfer stalled.
+Rates = TypedDict("Rates", {"out": Optional[float], "in": Optional[float]})
+
+
+class CollectiveRequest(Duration):
+    user: str
+    workers: list[dict[str, str]]  # The environment of each.
+
+
+class _WorkerDetails(TypedDict, total=False):
+    seconds: float
+    output: str
+
+
+class WorkerResult(_WorkerDetails):
+    state: Literal["ok", "failed", "hung"]
+
+
+class Reduced(TypedDict):
+    workers: list[WorkerResult]
+
+
+# From the host's modules.
+STATUS = Call("status", StatusRequest, Status)
+PROBE = Call("probe", ProbeRequest, Status)
+BANDWIDTH = Call("bandwidth", BandwidthRequest, Rates)
+START_COLLECTIVE = Call("start_collective", CollectiveRequest, Empty)
+FINISH_COLLECTIVE = Call("finish_collective", Duration, Reduced)

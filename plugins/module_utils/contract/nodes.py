@@ -1,0 +1,86 @@
+"""The container that a host should run, and the record of the one that it does."""
+
+from typing import Literal, Optional, TypedDict, Union
+
+from .documents import Format
+
+SYSCTLS = {
+    # For relays. The firewall decides whether this node is one.
+    "net.ipv4.ip_forward": "1",
+    "net.ipv4.conf.all.send_redirects": "0",
+    "net.ipv4.conf.default.send_redirects": "0",
+    # Docker lets any user bind any port. Supervisors recognise each other by ports that only root can bind.
+    "net.ipv4.ip_unprivileged_port_start": "1024",
+}
+
+
+class Download(TypedDict):
+    urls: list[str]  # Mirrors of one file: a Debian package, or the program itself.
+    sha256: str
+
+
+class TuningSpec(TypedDict, total=False):
+    batch: bool
+    congestion_control: str
+    sysctls: dict[str, str]
+    wireguard_go: Union[Download, Literal["auto", "image"]]
+    wireguard_go_ipv6: bool
+
+
+class NodeSpec(TuningSpec):
+    image: str
+    packages: list[str]
+    requirements: Optional[str]
+    hostname: str
+    subnet: str
+    port: int
+    network_mtu: int
+    ipv6: bool
+    gpus: Optional[str]  # The value of --gpus.
+    gpu_minors: list[int]
+    shm_bytes: int
+    user: str
+    volumes: list[str]
+    data_dir: Optional[str]
+    recreate: bool
+
+
+class Software(TypedDict):
+    """What a worker finds when it imports torch."""
+
+    torch: str
+    nccl: Optional[str]
+    visible_gpus: int
+
+
+class NodeRecord(Software):
+    """What a host's container was made from, and what is in it."""
+
+    container: str
+    image: str
+    image_digest: str
+    recipe: str  # Digest of the base image and of all that is layered on it.
+    architecture: str
+    user: str
+    data_dir: str
+    gpus: int
+    writable_mounts: list[str]
+    memlock: bool
+
+
+class NodeOutcome(TypedDict):
+    """What the node module returns."""
+
+    changed: bool
+    changes: list[str]
+    notices: list[str]
+
+
+NODE_RECORD = Format(NodeRecord)
+
+
+def gpus_flag(count: int, devices: Optional[list[str]]) -> Optional[str]:
+    """Docker reads the value as CSV, so a list of devices needs the quotes."""
+    if devices:
+        return f'"device={",".join(devices)}"'
+    return {-1: "all", 0: None}.get(count, str(count))

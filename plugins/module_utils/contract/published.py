@@ -1,0 +1,135 @@
+"""What the playbooks publish, and the wiretrain command prints. Users' programs read these keys."""
+
+from typing import Literal, Optional, TypedDict, Union
+
+from .jobs import JobRecord
+from .mesh import PathKind, PeerStatus
+
+# This environment variable names a Unix socket that takes one Notice for each connection.
+LISTENER = "WIRETRAIN_EVENTS"
+
+
+class _Origin(TypedDict, total=False):
+    host: str  # Of a piece of log.
+
+
+class Notice(_Origin):
+    """From an action to the wiretrain command, while a task runs."""
+
+    kind: Literal["note", "warning", "log"]
+    text: str
+
+
+class PlannedNode(TypedDict):
+    host: str
+    address: str
+    node_rank: Optional[int]
+    endpoint: Optional[str]
+
+
+class FleetPlan(TypedDict):
+    nodes: list[PlannedNode]
+
+
+class NodeStatus(TypedDict):
+    host: str
+    reachable: bool
+    address: Optional[str]
+    node_rank: Optional[int]
+    public_key: Optional[str]
+    running: bool
+    wireguard: Optional[str]
+    gpus: list[str]
+    peers: dict[str, PeerStatus]
+
+
+class UnknownJob(TypedDict):
+    """In place of a record, when no host answers."""
+
+    name: None
+    state: Literal["unknown"]
+    launch: None
+    attempt: None
+
+
+class FleetStatus(TypedDict):
+    mesh: str
+    job: Union[JobRecord, UnknownJob, None]
+    nodes: list[NodeStatus]
+
+
+LinkReport = TypedDict(
+    "LinkReport",
+    {
+        "from": str,
+        "to": str,
+        "ok": bool,
+        "path": PathKind,
+        "relay": Optional[str],
+        "rtt_ms": Optional[float],
+        "mbit_s": Optional[float],
+        "mtu": Optional[int],
+    },
+)
+
+
+class NodeReport(TypedDict):
+    host: str
+    wireguard: Optional[str]
+    torch: Optional[str]
+    nccl: Optional[str]
+    gpus: Optional[int]
+    shm_free_bytes: Optional[int]
+    disk_free_bytes: int
+    clock_ahead_s: Optional[float]
+
+
+class AllReduce(TypedDict):
+    ok: bool
+    workers: int
+    seconds: Optional[float]
+
+
+class Estimate(TypedDict):
+    parameters: int
+    seconds: float
+    slowest: list[str]
+
+
+class Finding(TypedDict):
+    severity: str  # error or warning
+    hosts: list[str]
+    message: str
+
+
+class Diagnosis(TypedDict):
+    ok: bool
+    links: list[LinkReport]
+    nodes: list[NodeReport]
+    all_reduce: Optional[AllReduce]
+    estimate: Optional[Estimate]
+    problems: list[Finding]
+
+
+class Access(TypedDict):
+    """The words of the command that leads into a node."""
+
+    host: str
+    ssh: list[str]
+    become: str
+    container: str
+    as_worker: list[str]
+
+
+class Teardown(TypedDict):
+    question: str
+    confirmed: bool
+
+
+class Published(TypedDict, total=False):
+    wiretrain_plan: FleetPlan
+    wiretrain_status: FleetStatus
+    wiretrain_job: Optional[JobRecord]
+    wiretrain_doctor: Diagnosis
+    wiretrain_access: Access
+    wiretrain_teardown: Teardown

@@ -1,0 +1,49 @@
+"""The files through which a supervisor and the programs that it starts for a launch talk to each other."""
+
+import json
+from pathlib import Path
+from typing import Optional, TypedDict
+
+from .documents import Format
+
+# Where the supervisor's archive keeps the sitecustomize that applies patches to a script.
+STARTUP_FILE = "startup/sitecustomize.py"
+
+
+class Brief(TypedDict):
+    """What each worker's shim is to run."""
+
+    command: list[str]
+    folder: str
+    first_rank: Optional[int]  # None where the rendezvous gives the ranks.
+    world_size: int
+
+
+class Event(TypedDict, total=False):
+    """From a shim as its worker starts and ends, or from the mirror once the checkpoint is in place."""
+
+    local_rank: int
+    rank: int
+    status: int
+    signalled: bool
+    restored: bool  # Whether there was a checkpoint.
+
+
+BRIEF = Format(Brief, mode=0o644)
+
+
+class Channels:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.brief = BRIEF.at(root / "brief.json")
+        self.events = root / "events"
+
+    def output(self, source: str) -> Path:
+        return self.root / source
+
+    def worker(self, local_rank: int) -> str:
+        return f"worker{local_rank}"
+
+    def tell(self, event: Event) -> None:
+        with self.events.open("a") as stream:
+            stream.write(json.dumps(event) + "\n")

@@ -1,0 +1,76 @@
+"""The ranks of one attempt, and the torchrun arguments that bring them about."""
+
+from collections.abc import Collection, Mapping
+from typing import Optional
+
+from .jobs import Launch, Participant
+
+# torchrun must wait longer than the supervisors, as only they can name the node that is missing.
+TORCHRUN_PATIENCE_SECONDS = 60
+
+Nodes = Mapping[str, Participant]
+
+
+def trainers(nodes: Nodes) -> list[str]:
+    """The nodes that have workers, in rank order."""
+    return sorted((host for host in nodes if nodes[host]["procs"]), key=lambda h: (nodes[h]["node_rank"], h))
+
+
+def size(nodes: Nodes) -> int:
+    return sum(node["procs"] for node in nodes.values())
+
+
+def seat(nodes: Nodes, present: Collection[str]) -> dict[str, Participant]:
+    """Give ranks to the nodes that are present, keeping their order."""
+    ranked = [host for host in trainers(nodes) if host in present]
+    # c10d ignores --node_rank and sorts the nodes by --local_addr as text, where .10 comes before .2.
+    addresses = [nodes[host]["address"] for host in ranked]
+    addresses_sort = addresses == sorted(addresses)
+    seated, first_rank = {}, 0
+    for rank, (host, address) in enumerate(zip(ranked, addresses)):
+        alias = address if addresses_sort else f"r{rank:04d}-{address.replace('.', '-')}"
+        procs = nodes[host]["procs"]
+        seated[host] = Participant(
+            address=address, alias=alias, node_rank=rank, first_rank=first_rank, procs=procs
+        )
+        first_rank += procs
+    for host in present:
+        if host not in seated:
+            seated[host] = {**nodes[host], "first_rank": first_rank}
+    return seated
+
+
+def store_host(launch: Launch, nodes: Nodes) -> Optional[str]:
+    """The node on which the others meet, unless they meet outside the mesh."""
+    if launch["rdzv_endpoint"]:
+        return None
+    return trainers(nodes)[0] if launch["rendezvous"] == "static" else launch["leader"]
+
+
+def endpoint(launch: Launch, nodes: Nodes) -> str:
+    host = store_host(launch, nodes)
+    return f"{nodes[host]['address']}:{launch['store_port']}" if host else str(launch["rdzv_endpoint"])
+
+
+def torchrun_arguments(launch: Launch, nodes: Nodes, host: str, *, attempt: int) -> list[str]:
+    node, backend, meeting = nodes[host], launch["rendezvous"], endpoint(launch, nodes)
+    patience = launch["join_timeout"] + TORCHRUN_PATIENCE_SECONDS
+    name = f"{launch['id']}-{attempt}"  # A finished rendezvous stays closed.
+    conf: dict[str, object] = {"timeout": patience}
+    if backend == "c10d":
+        # torchrun looks for the endpoint only among its host name's addresses, and advertises that name.
+        # Neither need lead to the mesh, hence is_host and --local_addr.
+        conf = {"is_host": int(host == launch["leader"]), "read_timeout": patience, "join_timeout": patience}
+        meeting += f".{name}" if launch["rdzv_conf"].get("store_type") == "file" else ""
+    return [
+        f"--nnodes={len(trainers(nodes))}",
+        f"--nproc_per_node={node['procs']}",
+        "--max_restarts=0",
+        f"--rdzv_backend={backend}",
+        f"--rdzv_endpoint={meeting}",
+        f"--rdzv_id={name}",
+        f"--rdzv_conf={','.join(f'{key}={value}' for key, value in {**conf, **launch['rdzv_conf']}.items())}",
+        f"--local_addr={node['alias']}",
+        *([f"--node_rank={node['node_rank']}"] if backend == "static" else []),
+        *launch["torchrun_args"],
+    ]

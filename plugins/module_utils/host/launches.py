@@ -1,0 +1,135 @@
+"""Hands code and launches to a node's supervisor, and stops them."""
+
+from __future__ import annotations
+
+import shutil
+import tarfile
+from pathlib import Path
+
+from ..contract.errors import WiretrainError
+from ..contract.files import file_digest
+from ..contract.jobs import Order, is_active
+from ..contract.messages import Status
+from ..contract.state import DataDir, StateDir
+from ..contract.transfers import Manifest
+from . import supervisor_client
+
+ACCEPT_SECONDS = 30
+STOP_MARGIN_SECONDS = 30
+
+
+def missing_blobs(data: DataDir, digests: list[str]) -> list[str]:
+    return [digest for digest in digests if not (data.blobs / digest).exists()]
+
+
+def holds_code(data: DataDir, code: str) -> bool:
+    return not missing_blobs(data, list(_blobs_of(data, code)))
+
+
+def store_blobs(data: DataDir, archive: str, digests: list[str]) -> None:
+    """The archive names each file by its digest."""
+    data.blobs.mkdir(exist_ok=True)
+    data.blobs.chmod(0o755)
+    partial, expected = data.blobs / "partial", set(digests)
+    with tarfile.open(archive, "r|gz") as tar:
+        for member in tar:
+            content = tar.extractfile(member)
+            if content is None or member.name not in expected:
+                raise WiretrainError(f"the code archive holds the unexpected entry {member.name!r}.")
+            with partial.open("wb") as stream:
+                shutil.copyfileobj(content, stream)
+            if file_digest(partial) != member.name:
+                raise WiretrainError("a file in job_src changed while it was being sent. Run again.")
+            partial.chmod(0o644)
+            partial.rename(data.blobs / member.name)
+
+
+def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode: bool) -> bool:
+    launch = order["launch"]
+    previous = state.order.read()
+    if previous and previous["issued"] == order["issued"]:
+        return False
+    if check_mode:
+        return True
+    status = supervisor_client.wait_for(
+        state, lambda status: _has_taken(status, previous), seconds=ACCEPT_SECONDS
+    )
+    if status is None:
+        raise WiretrainError("its node is not running. Run provision.yml.")
+    job = status["job"]
+    if previous and previous["launch"]["id"] == launch["id"]:
+        if is_active(job):  # Hosts are joining a running launch. Nothing else about it may change.
+            previous["launch"]["nodes"].update(launch["nodes"])
+            state.order.write({**previous, "issued": order["issued"]})
+            return True
+        if order["host"] == launch["leader"]:
+            raise WiretrainError(f"the job '{launch['name']}' has meanwhile ended. Run again.")
+    elif job and is_active(job):
+        raise WiretrainError(
+            f"{job['started_by']} has meanwhile launched the job '{job['name']}'. Run again to attach to it."
+        )
+    _keep_only(data_dir(state), launch["code"])
+    state.stop.delete()
+    state.secrets.write({"secrets": secrets})
+    state.order.write(order)
+    if not supervisor_client.wait_for(
+        state,
+        lambda status: status["job"] and status["job"]["issued"] == order["issued"],
+        seconds=ACCEPT_SECONDS,
+    ):
+        state.secrets.delete()
+        raise WiretrainError(
+            f"its supervisor did not take the launch in {ACCEPT_SECONDS} s. "
+            f"See `docker logs {state.root.name}`."
+        )
+    return True
+
+
+def stop(state: StateDir, reason: str, *, check_mode: bool) -> bool:
+    order = state.order.read()
+    status = supervisor_client.status(state)
+    if order is None or (status is not None and _has_ended(status, order)):
+        return False
+    if not check_mode:
+        state.stop.write({"launch": order["launch"]["id"], "reason": reason})
+    if status is None:  # No process of the job can be left, but its secrets can.
+        if not check_mode:
+            state.secrets.delete()
+        return False
+    if not check_mode:
+        seconds = order["launch"]["stop_grace"] + STOP_MARGIN_SECONDS
+        if not supervisor_client.wait_for(state, lambda status: _has_ended(status, order), seconds=seconds):
+            raise WiretrainError(
+                f"the job has not ended {seconds} s after SIGTERM. Look for a stuck GPU or disk."
+            )
+    return True
+
+
+def data_dir(state: StateDir) -> DataDir:
+    node = state.node.read()
+    if node is None:
+        raise WiretrainError("it has no node yet. Run provision.yml.")
+    return DataDir(Path(node["data_dir"]))
+
+
+def _has_taken(status: Status, order: Order | None) -> bool:
+    job = status["job"]
+    return order is None or (job is not None and job["launch"] == order["launch"]["id"])
+
+
+def _has_ended(status: Status, order: Order) -> bool:
+    return _has_taken(status, order) and not is_active(status["job"])
+
+
+def _blobs_of(data: DataDir, code: str) -> set[str]:
+    manifest = data.manifest(code).read() or Manifest(files={})
+    return {code, *(entry["digest"] for entry in manifest["files"].values() if entry["digest"])}
+
+
+def _keep_only(data: DataDir, code: str) -> None:
+    needed = _blobs_of(data, code)
+    stored = {path.name for path in data.blobs.iterdir()}
+    if needed - stored:
+        raise WiretrainError("another launch has meanwhile replaced the code that was sent. Run again.")
+    for name in stored - needed:
+        (data.blobs / name).unlink()

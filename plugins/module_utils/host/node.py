@@ -1,0 +1,238 @@
+"""Brings a host's image, network, container and supervisor to the desired state."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from dataclasses import asdict
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Any
+
+from ..commands import run
+from ..contract.errors import WiretrainError
+from ..contract.files import write_atomically
+from ..contract.jobs import JobRecord, is_active
+from ..contract.nodes import NodeRecord, NodeSpec
+from ..contract.state import NODE_DATA, NODE_STATE, DataDir, StateDir
+from . import container, engine, image, supervisor_client
+from .container import Container
+from .tuning import Tuner
+
+START_SECONDS = 60
+
+
+class Node:
+    def __init__(self, state: StateDir, *, check_mode: bool) -> None:
+        self.before: dict[str, object] = {}
+        self.after: dict[str, object] = {}
+        self.warnings: list[str] = []
+        self._state, self._name, self._check_mode = state, state.root.name, check_mode
+
+    def converge(
+        self, spec: NodeSpec, *, supervisor: bytes, login: dict[str, str], archive: str | None
+    ) -> None:
+        if self._check_mode and engine.survey(self._name, spec["port"])["error"]:
+            self._differs("container", "absent", "running")  # The host role has yet to bring Docker.
+            return
+        base = self._base_image(spec["image"], login, archive)
+        layer = image.Layer(spec["image"], spec["packages"], spec["requirements"])
+        recipe = layer.recipe(base) if base else "of an image that is still to come"
+        data = DataDir.of(self._name, spec["data_dir"])
+        wanted = self._wanted(spec, f"{image.repository(self._name)}:{recipe[:16]}", data)
+        found, network = self._own("container"), self._own("network")
+
+        mtu = network and int(network["Options"].get(container.MTU_OPTION, 0))
+        had_ipv6 = bool(network and network["EnableIPv6"])
+        # IPv6 stays on once it is on: a host may lose its address briefly, and a change remakes the node.
+        ipv6 = had_ipv6 or (spec["ipv6"] and engine.translates_ipv6())
+        settings = (("network_mtu", mtu, spec["network_mtu"]), ("network_ipv6", had_ipv6, ipv6))
+        new_network = [key for key, before, after in settings if self._differs(key, before, after)]
+        tuner = Tuner(self._state, spec, self.warnings)
+        present = tuner.verified(Container.observed(found)) if found else None
+        wanted = tuner.tuned(wanted, present, is_busy=lambda: bool(self._running_job()), ipv6=ipv6)
+        observed = asdict(present) if present else {}
+        drift = [key for key, value in asdict(wanted).items() if self._differs(key, observed.get(key), value)]
+        if found and (drift or new_network):
+            self._protect_job(drift or new_network, allowed=spec["recreate"])
+        stored = self._state.supervisor.read_bytes() if self._state.supervisor.exists() else None
+        new_code = self._differs("supervisor", stored and _digest(stored), _digest(supervisor))
+        idle = self._differs("container", found["State"]["Status"] if found else "absent", "running")
+        policy = self._differs("restart", found and found["HostConfig"]["RestartPolicy"]["Name"], "always")
+        new_tuning = self._differs("tuning", self._state.tuning.read(), tuner.document)
+        if self._check_mode:
+            record = self._state.node.read()
+            self._differs("user", record and record["user"], spec["user"])
+            return
+
+        self._make_folders(data)
+        if new_tuning:
+            self._state.tuning.write(tuner.document)
+        if new_code:
+            write_atomically(self._state.supervisor, supervisor, mode=0o644)
+        if drift or new_network:
+            if engine.inspect("image", wanted.image) is None:
+                layer.build(wanted.image)
+            if found:
+                if network and "sysctls" in drift:
+                    container.try_sysctls(wanted)
+                self._protect_job(drift or new_network, allowed=spec["recreate"])
+                container.remove(self._name)
+            if new_network:
+                self._replace_network(spec, ipv6=ipv6, exists=network is not None)
+            tuner.install(wanted)
+            container.start(self._name, wanted)
+            image.remove_layers(self._name, keep=wanted.image)
+            found = self._own("container")
+        elif idle or policy:
+            run("docker", "update", "--restart=always", self._name)
+            run("docker", "unpause" if found["State"]["Paused"] else "start", self._name)
+        self._await_supervisor(_digest(supervisor))
+        tuner.check()
+        self._record(spec, found, base, recipe, data)
+
+    def remove(self, *, data_dir: str | None, purge: bool) -> None:
+        record = self._state.node.read()
+        data = Path(record["data_dir"]) if record else DataDir.of(self._name, data_dir).root
+        has_engine = shutil.which("docker") is not None
+        if has_engine and self._own("container"):
+            self._differs("container", "present", "absent")
+            if not self._check_mode:
+                container.remove(self._name)
+        if has_engine and self._own("network"):
+            self._differs("network", "present", "absent")
+            if not self._check_mode:
+                image.remove_layers(self._name)
+                run("docker", "network", "rm", self._name)
+        for path in (self._state.control, self._state.runtime, *([data] if purge else [])):
+            if path.exists() and self._differs(str(path), "present", "absent") and not self._check_mode:
+                shutil.rmtree(path)
+        if not self._check_mode:
+            self._state.node.delete()
+
+    def _differs(self, key: str, before: object, after: object) -> bool:
+        if before != after:
+            self.before[key], self.after[key] = before, after
+        return before != after
+
+    def _own(self, kind: str) -> Any:
+        found = engine.inspect(kind, self._name)
+        if found is None or found["Name"].lstrip("/") != self._name:  # Docker also matches an id's prefix.
+            return None
+        mounts = [mount["Source"] for mount in found.get("Mounts", [])]
+        labels = found.get("Config", found)["Labels"] or {}
+        if engine.MESH_LABEL not in labels and str(self._state.mesh) not in mounts:
+            raise WiretrainError(
+                f"a {kind} named {self._name} exists and is not wiretrain's. Change mesh_name."
+            )
+        return found
+
+    def _base_image(self, name: str, login: dict[str, str], archive: str | None) -> Any:
+        base = engine.inspect("image", name)
+        if base is not None and archive is None:
+            return base
+        self._differs("node_image", base and "outdated", name)
+        if self._check_mode:
+            return None
+        if archive is None:
+            image.pull(name, login)
+        else:
+            image.load(archive)
+        return engine.inspect("image", name)
+
+    def _wanted(self, spec: NodeSpec, tag: str, data: DataDir) -> Container:
+        if spec["gpus"] and not self._check_mode:
+            container.create_gpu_devices()
+        own_mounts = [
+            f"{self._state.mesh}:{NODE_STATE.mesh}:z",
+            f"{self._state.control}:{NODE_STATE.control}:z",
+            f"{self._state.runtime}:{NODE_STATE.runtime}:ro,z",
+            f"{data.root}:{NODE_DATA.root}:z",
+        ]
+        return Container(
+            image=tag,
+            hostname=spec["hostname"],
+            networks=[self._name],
+            ports=[f"{spec['port']}:{spec['port']}/udp"],
+            mounts=sorted(own_mounts + spec["volumes"]),
+            devices=sorted(["/dev/net/tun", *container.gpu_devices(spec["gpu_minors"])]),
+            gpus=spec["gpus"],
+            shm_bytes=spec["shm_bytes"],
+        )
+
+    def _running_job(self) -> JobRecord | None:
+        job = supervisor_client.current_job(self._state, supervisor_client.status(self._state))
+        return job if is_active(job) else None
+
+    def _protect_job(self, changes: list[str], *, allowed: bool) -> None:
+        if not allowed and (job := self._running_job()):
+            raise WiretrainError(
+                f"changing {', '.join(changes)} needs a new container, which would end the running job "
+                f"'{job['name']}'. Stop the job first, or set node_recreate=true."
+            )
+
+    def _make_folders(self, data: DataDir) -> None:
+        # The parent keeps the host's other users out; the node's workers must get in.
+        data.root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder, mode in ((self._state.control, 0o700), (self._state.runtime, 0o755), (data.root, 0o755)):
+            folder.mkdir(exist_ok=True)
+            folder.chmod(mode)
+
+    def _replace_network(self, spec: NodeSpec, *, ipv6: bool, exists: bool) -> None:
+        if exists:
+            run("docker", "network", "rm", self._name)
+        container.create_network(self._name, mtu=spec["network_mtu"], ipv6=ipv6)
+        for pool in self._own("network")["IPAM"]["Config"]:
+            if ip_network(pool["Subnet"]).overlaps(ip_network(spec["subnet"])):
+                run("docker", "network", "rm", self._name)
+                raise WiretrainError(
+                    f"Docker gives networks addresses from {pool['Subnet']}, which overlaps mesh_subnet "
+                    f"{spec['subnet']}. Choose another mesh_subnet."
+                )
+
+    def _await_supervisor(self, version: str) -> None:
+        """A supervisor takes up new code at once, or after the job that it is running."""
+        status = supervisor_client.wait_for(
+            self._state,
+            lambda status: status["version"] == version or is_active(status["job"]),
+            seconds=START_SECONDS,
+        )
+        if status is None:
+            said = run("sh", "-c", 'docker logs --tail 20 "$0" 2>&1', self._name)
+            raise WiretrainError(f"the supervisor did not start in {START_SECONDS} s. It said:\n{said}")
+        status = supervisor_client.status(self._state, reconcile=True) or status
+        if status["tunnel"]["error"]:
+            raise WiretrainError(f"the tunnel is down: {status['tunnel']['error']}")
+
+    def _record(self, spec: NodeSpec, found: Any, base: Any, recipe: str, data: DataDir) -> None:
+        old = self._state.node.read()
+        if old and (old["container"], old["user"]) == (found["Id"], spec["user"]):
+            return
+        self._differs("user", old and old["user"], spec["user"])
+        self._differs("container_id", old and old["container"], found["Id"])
+        versions = container.versions(self._name, spec["user"])
+        record = NodeRecord(
+            container=found["Id"],
+            image=spec["image"],
+            image_digest=engine.image_digest(base),
+            recipe=recipe,
+            architecture=base["Architecture"],
+            user=spec["user"],
+            data_dir=str(data.root),
+            gpus=len(spec["gpu_minors"]),
+            visible_gpus=versions["visible_gpus"],
+            writable_mounts=[
+                mount["Destination"]
+                for mount in found["Mounts"]
+                if mount["RW"]
+                and any(volume.split(":")[1] == mount["Destination"] for volume in spec["volumes"])
+            ],
+            memlock=container.has_unlimited_memlock(found),
+            torch=versions["torch"],
+            nccl=versions["nccl"],
+        )
+        self._state.node.write(record)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,86 @@
+"""Reads everything that the planner needs to know about a host, in one module call."""
+
+from __future__ import annotations
+
+import shutil
+import zipfile
+from pathlib import Path
+
+from ..commands import succeeds
+from ..contract.messages import PROBE, ProbeRequest
+from ..contract.nodes import NodeRecord
+from ..contract.state import DataDir, StateDir
+from ..contract.survey import Survey
+from ..contract.workers import STARTUP_FILE
+from . import engine, keys, launches, machine, members, supervisor_client
+
+GPU_DEVICES_UNIT = Path("/etc/systemd/system/docker.service.wants/wiretrain-gpu-devices.service")
+
+
+def take(
+    state: StateDir,
+    *,
+    port: int,
+    image: str,
+    data_dir: str | None,
+    volumes: list[str],
+    job_name: str,
+    probe: dict[str, str] | None,
+    probe_seconds: int,
+    code: str | None = None,
+    peers: list[str] | None = None,
+) -> Survey:
+    name = state.root.name
+    membership = state.members.read()
+    if probe is None and peers is not None and membership:
+        known = membership["table"]["members"]
+        probe, probe_seconds = {peer: known[peer]["address"] for peer in peers if peer in known}, 0
+    if probe is None:
+        status = supervisor_client.status(state)
+    else:
+        request = ProbeRequest(addresses=probe, seconds=probe_seconds)
+        status = supervisor_client.ask(state, PROBE, request, timeout=probe_seconds + 120)
+    docker = engine.survey(name, port)
+    base_image = None if docker["error"] else engine.inspect("image", image)
+    node = state.node.read()
+    data = DataDir(Path(node["data_dir"])) if node else DataDir.of(name, data_dir)
+    gpus, no_gpu_reason = machine.gpus()
+    public = keys.read(state)
+    return Survey(
+        identity=machine.identity(),
+        distribution=machine.distribution(),
+        can_run_containers=machine.can_run_containers(),
+        memory_bytes=machine.memory_bytes(),
+        login_user=machine.login_user(),
+        routes=machine.routes(),
+        uplink_mtu=machine.uplink_mtu(),
+        local_addresses=machine.local_addresses(),
+        port_is_bound=machine.udp_port_is_bound(port),
+        firewall=machine.firewall(port),
+        gpus=gpus,
+        no_gpu_reason=no_gpu_reason,
+        has_wg=shutil.which("wg") is not None,
+        has_gpu_hook=shutil.which("nvidia-container-runtime-hook") is not None,
+        lacks_gpu_unit=Path("/run/systemd/system").exists() and not GPU_DEVICES_UNIT.exists(),
+        engine=docker,
+        image_digest=engine.image_digest(base_image) if base_image else None,
+        data_dir=machine.folder(DataDir.of(name, data_dir).root),
+        volumes={source: machine.folder(Path(source)) for source in volumes},
+        public_key=public["public_key"],
+        next_public_key=public["next_public_key"],
+        membership=membership,
+        config_is_intact=membership is not None and members.config_is_intact(state, membership),
+        node=node,
+        unwritable_mounts=_unwritable_mounts(node) if node and status else [],
+        supervisor=status,
+        can_compress=zipfile.is_zipfile(state.supervisor)
+        and zipfile.Path(state.supervisor, STARTUP_FILE).exists(),
+        holds_code=code is not None and launches.holds_code(data, code),
+        job=supervisor_client.current_job(state, status),
+        last_of_name=data.last(job_name).read(),
+    )
+
+
+def _unwritable_mounts(node: NodeRecord) -> list[str]:
+    as_worker = ("docker", "exec", "--user", node["user"], node["container"])
+    return [target for target in node["writable_mounts"] if not succeeds(*as_worker, "test", "-w", target)]

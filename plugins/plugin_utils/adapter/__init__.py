@@ -1,0 +1,1 @@
+"""The only code on the controller that calls Ansible. `internals` alone touches its private parts."""

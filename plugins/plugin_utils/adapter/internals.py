@@ -1,0 +1,113 @@
+"""Every use of a part of Ansible that is private, or that carries no promise to stay.
+
+The tests run it on both ends of the range of ansible-core in meta/runtime.yml. When a new release comes out,
+widen that range: what breaks is in this file.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ansible import constants
+from ansible.inventory.manager import IGNORED
+from ansible.plugins.action import ActionBase
+from ansible.template import Templar
+
+Variables = Mapping[str, Any]  # As Ansible holds them: of any type, and not yet templated.
+
+# Without these, a host that vanishes in mid-call hangs the run. The user's own values come first and win.
+KEEPALIVE = " -o ServerAliveInterval=10 -o ServerAliveCountMax=3"
+
+
+class BareAction(ActionBase):
+    """Ansible's base class of actions, with public names for the parts that wiretrain needs."""
+
+    def __init_subclass__(cls, *, options: tuple[str, ...] = (), connects: bool = True) -> None:
+        """With `options`, Ansible refuses any other. An action that calls a module leaves that to it."""
+        cls._VALID_ARGS, cls._requires_connection = frozenset(options), connects
+
+    @property
+    def raw_arguments(self) -> Variables:
+        arguments: Variables = self._task.args
+        return arguments
+
+    @property
+    def check_mode(self) -> bool:
+        return bool(self._task.check_mode)
+
+    @property
+    def delegate(self) -> str | None:
+        return str(self._task.delegate_to) if self._task.delegate_to else None
+
+    @property
+    def templar(self) -> Templar:
+        return self._templar
+
+    @property
+    def uses_ssh(self) -> bool:
+        return bool(self._connection.transport == "ssh")
+
+    @property
+    def become_method(self) -> str | None:
+        return str(self._connection.become.name) if self._connection.become else None
+
+    def keep_ssh_alive(self) -> None:
+        extra = self._connection.get_option("ssh_extra_args") or ""
+        self._connection.set_option("ssh_extra_args", extra + KEEPALIVE)
+
+    def ssh_command(self, *options: str) -> list[str]:
+        """The words with which ssh reaches this host as Ansible does."""
+        option = self._connection.get_option
+        words = [option("ssh_executable")]
+        for flag, name in (("-p", "port"), ("-l", "remote_user"), ("-i", "private_key_file")):
+            words += [flag, str(option(name))] if option(name) else []
+        for name in ("ssh_common_args", "ssh_extra_args", "ssh_args"):
+            words += shlex.split(option(name) or "")
+        return [*words, *options, "--", option("host")]
+
+    def execute(self, module: str, arguments: Mapping[str, object], variables: Variables) -> Variables:
+        result = self._execute_module(module, dict(arguments), task_vars=variables)
+        return {key: value for key, value in result.items() if key != "invocation"}
+
+    def remote_file(self, name: str) -> str:
+        """A path in the SSH user's temporary folder, which is removed when the action ends."""
+        shell = self._connection._shell
+        return str(shell.join_path(shell.tmpdir or self._make_tmp_path(), name))
+
+    def remove_remote_files(self) -> None:
+        self._remove_tmp_path(self._connection._shell.tmpdir)
+
+    def send(self, path: Path) -> str:
+        return str(self._transfer_file(str(path), self.remote_file(path.name)))
+
+    def receive(self, remote: str, path: Path) -> None:
+        self._connection.fetch_file(remote, str(path))
+
+
+def scratch_folder() -> Path:
+    """All of a run's processes share it, and Ansible removes it at the end."""
+    return Path(constants.DEFAULT_LOCAL_TMP)
+
+
+def raw_host_variables(variables: Variables, host: str) -> Variables:
+    found: Variables = variables["hostvars"].raw_get(host)
+    return found
+
+
+def extra_variables(variables: Variables) -> Variables:
+    found: Variables = variables["hostvars"]._variable_manager.extra_vars
+    return found
+
+
+def parsed_sources(variables: Variables) -> set[str]:
+    """The inventory files that Ansible could parse. No variable tells a task that."""
+    return set(variables["hostvars"]._inventory._inventory.processed_sources)
+
+
+def is_ignored_source(name: str) -> bool:
+    """Whether Ansible skips a file of this name in an inventory folder."""
+    return bool(IGNORED.search(os.fsencode(name)))

@@ -1,0 +1,225 @@
+"""Reads the fleet out of Ansible's inventory and variables."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ansible import constants
+from ansible.errors import AnsibleError
+from ansible.template import Templar
+from ansible.utils.vars import transform_to_native_types
+
+from ...module_utils.contract.errors import WiretrainError
+from ..planner import values
+from ..planner.fleet import MAX_HOSTS, Fleet, Host
+from ..planner.problems import Problems
+from ..planner.settings import Settings
+from . import internals, openssh, variables
+from .internals import Variables
+
+SSH_ARGUMENTS = ("ssh_args", "ssh_common_args", "ssh_extra_args")
+SSH_PORTS = ("ansible_ssh_port", "ansible_port")
+GROUP_VARIABLES = ("mesh_trainer_group", "mesh_coordinator_group")
+WINDOWS_WORDS = {"winrm", "psrp", "powershell", "cmd"}
+DEFAULT_SOURCE = "/etc/ansible/hosts"
+BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def group_names(task_vars: Variables) -> list[list[str]]:
+    """The trainers' and the coordinator's groups as the inventory spells them."""
+    wanted = (variables.parse(name, task_vars.get(name)).lower() for name in GROUP_VARIABLES)
+    return [[group for group in task_vars["groups"] if group.lower() == name] for name in wanted]
+
+
+class Inventory:
+    def __init__(self, task_vars: Variables, templar: Templar) -> None:
+        self.problems, self.warnings = Problems(), Problems()
+        self._task_vars, self._templar = task_vars, templar
+
+    def fleet(self, *, with_endpoints: bool) -> Fleet:
+        """Endpoints may cost a call of ssh for each host, so they are left out where nothing needs them."""
+        self._check_sources()
+        groups = self._task_vars["groups"]
+        trainers, coordinators = (
+            dict.fromkeys(host for group in names for host in groups[group])
+            for names in group_names(self._task_vars)
+        )
+        if len(trainers) + len(coordinators) > MAX_HOSTS:
+            raise WiretrainError(
+                f"The inventory has {len(trainers) + len(coordinators)} hosts, and a mesh holds up to "
+                f"{MAX_HOSTS}."
+            )
+        self._check_group_overrides()
+        for name in filter(trainers.__contains__, coordinators):
+            self.problems.add(
+                name, "both a trainer and the coordinator, which does not train. Keep it in one group."
+            )
+
+        raw = {name: self._raw(name) for name in {**trainers, **coordinators}}
+        settings = {name: self._settings(name, raw[name]) for name in raw}
+        removed = {name for each in settings.values() for name in each.mesh_remove}
+        if not trainers.keys() - removed:
+            raise WiretrainError(self._advice())
+        names = [name for name in raw if name not in removed]
+        if with_endpoints:
+            settings |= self._default_endpoints({name: raw[name] for name in names}, settings)
+        return Fleet({name: Host(name, name in trainers, settings[name]) for name in names})
+
+    def settings(self, host: str) -> Settings:
+        return self._settings(host, self._raw(host))
+
+    def is_set(self, host: str, name: str) -> bool:
+        return self._raw(host).get(name) is not None
+
+    def _check_sources(self) -> None:
+        """Ansible only warns of a source that it cannot parse, and keeps the part before the mistake."""
+        parsed = internals.parsed_sources(self._task_vars)
+        unread = Problems()
+        for path in _files(self._sources()):
+            if str(path) not in parsed:
+                unread.add((), _why_unread(path))
+        for host in self._task_vars["groups"]["all"]:
+            # A mark before a comment does no harm: it becomes a host of its own, in no group.
+            if host.startswith("\ufeff") and host != "\ufeff":
+                unread.add(
+                    host[1:], "its line starts with a byte-order mark. Save the inventory as plain UTF-8."
+                )
+        unread.raise_any()
+
+    def _check_group_overrides(self) -> None:
+        """Ansible picks a play's hosts before it looks at the inventory's variables."""
+        extra_vars = internals.extra_variables(self._task_vars)
+        own = self._raw(self._task_vars["inventory_hostname"])
+        for name in GROUP_VARIABLES:
+            if name not in extra_vars and own.get(name) not in (None, variables.parse(name, None)):
+                raise WiretrainError(f"{name} has no effect in the inventory. Give it with -e.")
+
+    def _sources(self) -> list[str]:
+        sources = self._task_vars.get("ansible_inventory_sources", [])
+        files = (source for source in sources if source and "," not in source)
+        return [source for source in files if source != DEFAULT_SOURCE or os.path.exists(source)]
+
+    def _raw(self, host: str) -> Variables:
+        return {
+            **internals.raw_host_variables(self._task_vars, host),
+            "hostvars": self._task_vars["hostvars"],
+        }
+
+    def _resolve(self, host: str, raw: Variables, names: list[str]) -> Variables:
+        """Template and decrypt."""
+        if not names:
+            return {}
+        templar = self._templar.copy_with_new_env(available_variables=raw)
+        resolved = {}
+        for name in names:
+            try:
+                resolved[name] = transform_to_native_types(templar.template(raw[name]), redact=False)
+            except AnsibleError as error:
+                # Jinja's errors quote the text, which may be a password that happens to hold `{{`.
+                cause = (
+                    "it names an undefined variable, lacks its vault password, or holds `{{` without !unsafe."
+                    if variables.is_secret(name)
+                    else error
+                )
+                self.problems.add(host, f"{name} cannot be read: {cause}")
+        return resolved
+
+    def _settings(self, host: str, raw: Variables) -> Settings:
+        for name in raw:
+            if meant := variables.near_miss(name):
+                self.warnings.add(host, f"{name} means nothing to wiretrain. Did you mean {meant}?")
+        if raw.get("mesh_endpoint", "") is None:
+            self.warnings.add(
+                host,
+                "mesh_endpoint is null or None, which asks for the default. For no endpoint, write none.",
+            )
+        transport = self._resolve(
+            host, raw, [n for n in ("ansible_connection", "ansible_shell_type") if n in raw]
+        )
+        if WINDOWS_WORDS & {str(word).rpartition(".")[2].lower() for word in transport.values()}:
+            self.problems.add(
+                host, "it runs Windows, and hosts must run Linux. Take it out of the inventory."
+            )
+        given = self._resolve(host, raw, [name for name in raw if variables.is_ours(name)])
+        return variables.settings_from(given, partial(self.problems.add, host))
+
+    def _default_endpoints(
+        self, raw: Mapping[str, Variables], settings: Mapping[str, Settings]
+    ) -> dict[str, Settings]:
+        configured = {
+            f"ansible_{name}": constants.config.get_config_value(
+                name, plugin_type="connection", plugin_name="ssh"
+            )
+            for name in SSH_ARGUMENTS
+        }
+        questions, routes = {}, {}
+        for host, own in raw.items():
+            names = ["mesh_endpoint", "ansible_host", "ansible_ssh_host", *SSH_PORTS, *configured]
+            given = self._resolve(host, own, [name for name in names if name in own])
+            # An invalid mesh_endpoint gets the default too, as `none` would cause a second error.
+            if (
+                not settings[host].mesh_endpoint
+                and str(given.get("mesh_endpoint") or "").strip().lower() != "none"
+            ):
+                target = str(given.get("ansible_ssh_host") or given.get("ansible_host") or host).strip()
+                questions[host] = (
+                    target,
+                    [given.get(name, default) or "" for name, default in configured.items()],
+                )
+                port = next((given[name] for name in SSH_PORTS if given.get(name)), 22)
+                routes[host] = repr((target.lower(), str(port), questions[host][1]))
+        with ThreadPoolExecutor() as pool:
+            answers = {
+                host: pool.submit(openssh.destination, *question) for host, question in questions.items()
+            }
+        resolved = {}
+        for host, answer in answers.items():
+            try:
+                endpoint = values.endpoint(answer.result())
+            except (ValueError, WiretrainError) as error:
+                self.problems.add(
+                    host,
+                    f"the address that SSH connects to is no endpoint: {error}. "
+                    "Set ansible_host or mesh_endpoint.",
+                )
+                endpoint = values.Endpoint(host)
+            resolved[host] = replace(
+                settings[host], mesh_endpoint=endpoint and endpoint._replace(ssh_route=routes[host])
+            )
+        return resolved
+
+    def _advice(self) -> str:
+        group = variables.parse("mesh_trainer_group", self._task_vars.get("mesh_trainer_group"))
+        where = ", ".join(self._sources()) or "an inventory, named with -i"
+        return (
+            f"The group [{group}] has no hosts. List your GPU hosts under it in {where}, or let "
+            "`wiretrain init HOST...` write it. To try wiretrain without hosts of your own, run `make demo`."
+        )
+
+
+def _files(sources: Iterable[str]) -> Iterator[Path]:
+    """Those that Ansible tries to parse."""
+    for path in (Path(os.path.abspath(source)) for source in sources):
+        if path.is_dir():
+            yield from _files(
+                str(p) for p in sorted(path.iterdir()) if not internals.is_ignored_source(p.name)
+            )
+        else:
+            yield path
+
+
+def _why_unread(path: Path) -> str:
+    if not path.exists():
+        return f"The inventory {path} does not exist."
+    if path.is_file() and path.read_bytes().startswith(BYTE_ORDER_MARKS):
+        return f"Ansible cannot read {path}, which starts with a byte-order mark. Save it as plain UTF-8."
+    return (
+        f"Ansible cannot parse the inventory {path}, so hosts or settings would be missing. "
+        f"`ansible-inventory -i {path} --list` says why."
+    )

@@ -1,0 +1,1 @@
+"""Findings and metrics as text and pictures."""

@@ -1,0 +1,73 @@
+"""All that a step may know. The adapter fills it in from Ansible, and a test by hand."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, TypedDict
+
+from ...module_utils.contract.errors import WiretrainError
+from ...module_utils.contract.published import Published
+from ...module_utils.contract.survey import Survey
+from ...module_utils.contract.transfers import Code
+from ..planner.fleet import Fleet
+from ..planner.problems import Problems
+from .record import Absence, Record
+
+
+class Console(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def warn(self, lines: list[str]) -> None: ...
+
+
+class Outcome(TypedDict, total=False):
+    """What any step may return beside its own orders."""
+
+    changed: bool
+    publish: Published
+    failure: str  # A later task fails with this, as Ansible publishes nothing from a task that has failed.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    fleet: Fleet
+    record: Record
+    console: Console
+    check_mode: bool
+    in_play: list[str]  # The hosts that this play works on and that have not failed.
+    outside_play: list[str]
+    inventory_sources: list[str]
+    inventory_problems: Problems
+    inventory_warnings: Problems
+    names_job: bool  # Whether job_name is set, and not just its default.
+
+    @cached_property
+    def surveys(self) -> dict[str, Survey]:
+        """The latest of each host that has answered, also outside --limit, in the fleet's order."""
+        return self.record.surveys.read(self.fleet.hosts)
+
+    @cached_property
+    def available(self) -> dict[str, Survey]:
+        """The surveys of the hosts that this run works on."""
+        return {name: self.surveys[name] for name in self.in_play if name in self.surveys}
+
+    @cached_property
+    def absences(self) -> dict[str, Absence]:
+        return self.record.absences.read(self.fleet.hosts)
+
+    @cached_property
+    def outside_limit(self) -> set[str]:
+        return set(self.record.start.read()["outside"])
+
+    @property
+    def source(self) -> Code:
+        if (code := self.record.start.read()["source"]) is None:
+            raise WiretrainError("A launch needs a survey with the goal `train` or `site`.")
+        return code
+
+    def absence(self, name: str) -> str:
+        """Why a host is not available."""
+        if name in self.absences and self.absences[name]["why"] == "unreachable":
+            return "unreachable"
+        return "outside --limit" if name in self.outside_limit else "failed"

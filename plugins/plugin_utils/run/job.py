@@ -1,0 +1,216 @@
+"""Launching a job, finding one, and summing it up."""
+
+from __future__ import annotations
+
+import secrets
+from datetime import timedelta
+from typing import TypedDict
+
+from ...module_utils.contract import world
+from ...module_utils.contract.errors import WiretrainError, listed
+from ...module_utils.contract.jobs import JobRecord, Launch, describe_restart, is_active
+from ...module_utils.contract.state import DataDir
+from ...module_utils.contract.transfers import Watch
+from ..planner import launch, ranks
+from ..planner.status import fleet_status
+from ..transfer import source
+from .context import Outcome, Run
+
+# Fewer than Ansible's five forks, so that all of them are followed at once.
+HOSTS_SHOWN_LIVE = 4
+# Code up to this size travels inside the launch's own call, which spares each host five SSH commands.
+ENCLOSED_BYTES = 256 << 10
+
+
+class NodeOrder(TypedDict):
+    """An Order without its launch, which is the same for all nodes."""
+
+    host: str
+    user: str
+    issued: str
+    env: dict[str, str]
+
+
+class JobOrders(Outcome, total=False):
+    action: launch.Action
+    wait: bool
+    active: list[str]  # The hosts on which an earlier job must be stopped.
+    stop_reason: str
+
+    launch: Launch
+    orders: dict[str, NodeOrder]
+    code_ahead: list[str]  # The hosts that are sent the code before the launch.
+    code_enclosed: list[str]  # Those that get it with the launch.
+
+    launch_id: str
+    watch: dict[str, Watch]
+    shown: list[str]
+    results_dir: str
+    patterns: list[str] | None
+
+
+def plan(run: Run) -> JobOrders:
+    fleet, settings, surveys, code = run.fleet, run.fleet.settings, run.available, run.source
+    if run.check_mode and any(node["changed"] for node in run.record.nodes.read(fleet.hosts).values()):
+        run.console.say(f"The job '{settings.job_name}' would be launched on the new nodes.")
+        return {"changed": True, "action": "nothing", "watch": {}, "active": []}
+    launch.check_ready(fleet, surveys, code_bytes=code["size"])
+    run.console.warn(launch.warnings(fleet, surveys))
+    origin = launch.Origin(
+        code=code["code"], started_by=source.operator(), commit=code["commit"], token=secrets.token_hex(3)
+    )
+    new = launch.plan_launch(fleet, surveys, code["command"], origin)
+    action, earlier = launch.decide(new, settings, surveys)
+    result: JobOrders = {
+        "action": action,
+        "wait": settings.job_wait,
+        "active": [name for name, survey in surveys.items() if is_active(survey["job"])],
+    }
+    if action == "launch":
+        run.console.say(
+            f"{'Would launch' if run.check_mode else 'Launching'} '{new['name']}' as {new['id']}: "
+            f"{world.size(new['nodes'])} worker(s) on {len(world.trainers(new['nodes']))} node(s). "
+            "Ctrl-C leaves it running; run the same command to attach, or stop.yml to stop it."
+        )
+        return result | _handing_out(run, new, origin.token)
+    assert earlier is not None
+    if action == "join":
+        new = launch.continued(new, earlier)
+        running = [
+            name for name in result["active"] if (surveys[name]["job"] or earlier)["launch"] == new["id"]
+        ]
+        joining = [name for name in new["nodes"] if name not in running or name not in earlier["hosts"]]
+        run.console.say(
+            f"The job '{new['name']}' is running as launch {new['id']}; {listed(joining)} will join it."
+        )
+        result["active"] = [name for name in result["active"] if name not in running]
+        return result | _handing_out(run, new, origin.token)
+    if action == "attach":
+        run.console.say(
+            f"The job '{earlier['name']}' is already running as launch {earlier['launch']}; attaching."
+        )
+    else:
+        run.console.say(
+            f"The job '{earlier['name']}' has already {_past(earlier)}, so there is nothing to do. "
+            "job_rerun=true repeats it."
+        )
+    return result | _watching(run, earlier["name"], earlier["launch"], earlier["hosts"])
+
+
+def locate(run: Run) -> JobOrders:
+    """Find the launch that fetch and logs are about: the latest, of job_name if that is set."""
+    by_name = run.names_job
+    # After a teardown, only the records in the data folder are left.
+    records = {
+        name: (None if by_name else s["job"]) or s["last_of_name"] for name, s in run.available.items()
+    }
+    job = launch.best_record(records)
+    if job is None:
+        named = f" named '{run.fleet.settings.job_name}'" if by_name else ""
+        raise WiretrainError(f"No job{named} has run on {listed(run.available)}.")
+    return _watching(run, job["name"], job["launch"], list(run.available))
+
+
+def summarize(run: Run) -> Outcome:
+    followed, fetched = run.record.followed.read(run.fleet.hosts), run.record.fetched.read(run.fleet.hosts)
+    job = launch.best_record(followed)
+    run.console.warn(
+        sorted({record["warning"] for record in followed.values() if record and record["warning"]})
+    )
+    lines = [_headline(job)] if job else []
+    if job and is_active(job):
+        lines.append("It needs no controller. Run the same command to attach, or stop.yml to stop it.")
+    if fetched:
+        count = sum(each["fetched"] for each in fetched.values())
+        size = sum(each["bytes"] for each in fetched.values())
+        folder = next(iter(fetched.values()))["folder"]
+        lines.append(f"Results are in {folder}: {count} new file(s), {size / 1e6:.1f} MB.")
+    for name, result in fetched.items():
+        lines += [f"Drew {result['picture']}."] if result["picture"] else []
+        lines += [f"Left on {name} ({reason}): {names}" for reason, names in result["left"].items()]
+    run.console.say("\n".join(lines))
+    outcome: Outcome = {"publish": {"wiretrain_job": job}}
+    if followed and (job is None or job["state"] == "unknown"):
+        return outcome | {"failure": "No node can say how the job is doing. See status.yml."}
+    if job and job["failure"]:
+        message = f"The job '{job['name']}' failed. {job['detail']}\n{job['failure']['output']}"
+        return outcome | {"failure": message.rstrip()}
+    return outcome
+
+
+def status(run: Run) -> Outcome:
+    document = fleet_status(run.fleet, run.surveys)
+    document["nodes"] = [node for node in document["nodes"] if node["host"] not in run.outside_play]
+    lines = []
+    for node in document["nodes"]:
+        state = (
+            f"up, {node['wireguard']}"
+            if node["running"]
+            else "no node"
+            if node["reachable"]
+            else "unreachable"
+        )
+        shaken = sum(peer["handshake_age_s"] is not None for peer in node["peers"].values())
+        lines.append(
+            f"{node['host']} {node['address'] or '-'}: {state}; {len(node['gpus'])} GPU(s); {shaken} peer(s) "
+            "with a handshake"
+        )
+    if (job := document["job"]) is None:
+        lines.append("No job has run yet.")
+    elif job["name"] is not None:
+        lines.append(_headline(job))
+    run.console.say("\n".join(lines))
+    return {"publish": {"wiretrain_status": document}}
+
+
+def _handing_out(run: Run, new: Launch, token: str) -> JobOrders:
+    orders: dict[str, NodeOrder] = {
+        name: {
+            "host": name,
+            "user": node["user"],
+            "issued": token,
+            "env": ranks.environment(run.fleet.hosts[name]),
+        }
+        for name in new["nodes"]
+        if (node := run.surveys[name]["node"])
+    }
+    lacking = [name for name in orders if not run.surveys[name]["holds_code"]]
+    # A job that runs is not stopped before all hosts hold its successor's code.
+    is_idle = not any(is_active(survey["job"]) for survey in run.available.values())
+    encloses = is_idle and run.source["size"] <= ENCLOSED_BYTES
+    return {
+        "launch": new,
+        "orders": orders,
+        "code_ahead": [] if encloses else lacking,
+        "code_enclosed": lacking if encloses else [],
+        "stop_reason": f"{launch.REPLACED} {new['id']}",
+        **_watching(run, new["name"], new["id"], list(new["nodes"])),
+    }
+
+
+def _watching(run: Run, job_name: str, launch_id: str, hosts: list[str]) -> JobOrders:
+    """The arguments of the follow and fetch actions for each host."""
+    settings, watch = run.fleet.settings, {}
+    for name in (name for name in run.available if name in hosts):
+        node = run.available[name]["node"]
+        default = DataDir.of(settings.mesh_name, run.fleet.hosts[name].settings.node_data_dir)
+        watch[name] = Watch(data_dir=node["data_dir"] if node else str(default.root), job_name=job_name)
+    return {
+        "watch": watch,
+        "launch_id": launch_id,
+        "shown": list(watch)[:HOSTS_SHOWN_LIVE],
+        "results_dir": settings.job_results_dir,
+        "patterns": settings.job_fetch,
+    }
+
+
+def _past(job: JobRecord) -> str:
+    return f"{'been stopped' if job['state'] == 'stopped' else job['state']} (launch {job['launch']})"
+
+
+def _headline(job: JobRecord) -> str:
+    took = (
+        f" after {timedelta(seconds=round(job['ended_at'] - job['started_at']))}" if job["ended_at"] else ""
+    )
+    headline = f"Job '{job['name']}', launch {job['launch']}: {job['state']}{took} ({job['detail']})."
+    return "\n".join([headline, *map(describe_restart, job["restarts"])])

@@ -1,0 +1,186 @@
+"""Before and after the hosts are read."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NotRequired, TypedDict
+
+from ...module_utils.contract.errors import WiretrainError, listed
+from ...module_utils.contract.jobs import is_active
+from ...module_utils.contract.nodes import NodeSpec
+from ...module_utils.contract.transfers import Code
+from ..planner import fleet, hosts, launch, links, members, nodes, status
+from ..planner.problems import Problems
+from ..transfer import source
+from .context import Outcome, Run
+from .record import Start
+
+# A mistake in the inventory must not keep anyone from looking at a job or stopping it.
+CHECKED_GOALS = ("plan", "provision", "train", "site", "rotate")
+PROVISIONING_GOALS = ("provision", "site")
+TRAINING_GOALS = ("train", "site")
+
+
+class Ask(TypedDict):
+    """The options of the facts module for one host."""
+
+    port: int
+    image: str
+    data_dir: str | None
+    volumes: list[str]
+    job_name: str
+    code: str | None
+    probe_seconds: int
+    peers: NotRequired[list[str]]
+
+
+class SurveyOrders(Outcome, total=False):
+    name: str
+    asks: dict[str, Ask]
+    source: Code
+    outside: list[str]
+    read_outside: list[str]
+
+
+class HostOrders(Outcome, total=False):
+    ready: list[str]
+    preparation: dict[str, hosts.Preparation]
+    nodes: dict[str, NodeSpec]
+
+
+class TeardownOrders(Outcome):
+    question: str
+    confirmed: bool
+    state: str
+    data_dirs: dict[str, str | None]
+
+
+def inventory(run: Run, goal: str) -> SurveyOrders:
+    run.record.clear()
+    problems, result = run.inventory_problems, SurveyOrders()
+    run.console.warn(run.inventory_warnings.lines())
+    if goal in CHECKED_GOALS:
+        fleet.check(run.fleet, problems)
+    if goal in (*TRAINING_GOALS, "rotate") and run.outside_play:
+        work = "rotate keys" if goal == "rotate" else "train"
+        problems.add(
+            run.outside_play,
+            f"left out by --limit, but it takes all hosts to {work}. Only provisioning can be limited.",
+        )
+    try:
+        if goal in PROVISIONING_GOALS:
+            _requirements(run)
+        if goal in TRAINING_GOALS:
+            result["source"] = _source(run)
+    except (WiretrainError, OSError) as error:
+        problems.add((), str(error))
+    problems.raise_any()
+    if goal == "plan":
+        return {"publish": {"wiretrain_plan": status.fresh_plan(run.fleet)}}
+    code = result.get("source")
+    run.record.start.write(Start(outside=run.outside_play, source=code))
+    name = run.fleet.settings.mesh_name
+    asks: dict[str, Ask] = {
+        host.name: {
+            "port": host.settings.mesh_port,
+            "image": host.settings.node_image,
+            "data_dir": host.settings.node_data_dir,
+            "volumes": [mount.split(":")[0] for mount in host.settings.node_volumes],
+            "job_name": run.fleet.settings.job_name,
+            "code": code["code"] if code else None,
+            "probe_seconds": host.settings.mesh_link_timeout,
+        }
+        for host in run.fleet.hosts.values()
+    }
+    if goal == "train" and not run.check_mode:  # Links that pass now need no second call.
+        for host, peers in links.first_probes(run.fleet).items():
+            asks[host]["peers"] = peers
+    reads_outside = run.outside_play if goal in PROVISIONING_GOALS else []
+    return {**result, "name": name, "asks": asks, "outside": run.outside_play, "read_outside": reads_outside}
+
+
+def surveyed(run: Run, goal: str) -> HostOrders:
+    problems, ready = Problems(), list(run.available)
+    for name, absence in run.absences.items():
+        if system := absence["system"]:
+            problems.add(name, f"it runs {system}, and hosts must run Linux. Take it out of the inventory.")
+    if goal == "rotate":
+        _check_rotation(run, problems)
+    if goal == "train":
+        launch.check_ready(run.fleet, run.available, code_bytes=run.source["size"])
+    if goal not in PROVISIONING_GOALS:
+        problems.raise_any()
+        return {"ready": ready}
+
+    hosts.check(run.fleet, run.surveys, changing=ready, problems=problems)
+    table = members.plan_table(run.fleet, run.surveys, changing=ready, problems=problems)
+    problems.raise_any()
+    run.console.warn(members.warnings(run.fleet, table))
+    requirements = _requirements(run)
+    return {
+        "ready": ready,
+        "preparation": {name: hosts.prepare(run.fleet.hosts[name], run.surveys[name]) for name in ready},
+        "nodes": {
+            name: nodes.node_spec(run.fleet, name, run.surveys[name], table, requirements=requirements[name])
+            for name in ready
+        },
+    }
+
+
+def teardown(run: Run) -> TeardownOrders:
+    problems, settings = Problems(), run.fleet.settings
+    for name, survey in run.available.items():
+        if (job := survey["job"]) and is_active(job) and not run.fleet.hosts[name].settings.node_recreate:
+            problems.add(name, f"runs the job '{job['name']}'. Stop it first, or set node_recreate=true.")
+    problems.raise_any()
+    output = "DELETE their job output and logs" if settings.mesh_purge else "keep their job output"
+    question = f"Remove the containers and keys of {listed(run.available)}, and {output}?"
+    return {
+        "publish": {"wiretrain_teardown": {"question": question, "confirmed": settings.mesh_teardown}},
+        "question": question,
+        "confirmed": settings.mesh_teardown or run.check_mode,
+        "state": "purged" if settings.mesh_purge else "absent",
+        "data_dirs": {name: run.fleet.hosts[name].settings.node_data_dir for name in run.available},
+    }
+
+
+def _check_rotation(run: Run, problems: Problems) -> None:
+    table = members.plan_table(run.fleet, run.surveys, changing=(), problems=problems)
+    for name in table["members"]:
+        if name not in run.available:
+            problems.add(
+                name, "not reachable, and it would be cut off by new keys. Bring it back, or use mesh_remove."
+            )
+        elif run.available[name]["supervisor"] is None:
+            problems.add(name, "its node is not running. Run provision.yml.")
+
+
+def _requirements(run: Run) -> dict[str, str | None]:
+    texts: dict[str | None, str | None] = {None: None}
+    for host in run.fleet.hosts.values():
+        if (name := host.settings.node_requirements) and name not in texts:
+            try:
+                texts[name] = Path(name).expanduser().read_text("utf-8-sig")
+            except (OSError, UnicodeDecodeError) as error:
+                raise WiretrainError(
+                    f"node_requirements {name} cannot be read as UTF-8 text: {error}"
+                ) from error
+    return {name: texts[host.settings.node_requirements] for name, host in run.fleet.hosts.items()}
+
+
+def _source(run: Run) -> Code:
+    settings = run.fleet.settings
+    root = source.root_of(settings)
+    # The inventory may hold secrets, and a new host in it does not make a new job.
+    inventories = [Path(name).resolve() for name in run.inventory_sources]
+    variables = [path.parent / name for path in inventories for name in ("group_vars", "host_vars")]
+    results = Path(settings.job_results_dir).expanduser().resolve()
+    leave_out = {*inventories, *variables, results, *source.unused_examples(settings)}
+    scanned = source.scan(root, include=settings.job_include, leave_out=leave_out)
+    return {
+        "root": str(root),
+        "code": scanned.save(run.record.folder),
+        "size": scanned.size,
+        "command": launch.command(settings, scanned.files),
+        "commit": source.commit(root) if settings.job_src else None,
+    }

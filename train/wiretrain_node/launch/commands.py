@@ -1,0 +1,106 @@
+"""The commands that a launch runs on a node, all as the workers' user."""
+
+from __future__ import annotations
+
+import compileall
+import json
+import os
+import shutil
+import sys
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Launch
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Plan
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Channels
+
+CHANNELS = Channels(Path("/run/wiretrain"))
+CODE = Path("/run/wiretrain-code")
+OWN_PROGRAM = [sys.executable, "-I", "-S", str(CODE)]
+# A coordinator hosts the rendezvous without taking part in it.
+BARE_STORE = (
+    "import signal, sys; from torch.distributed import TCPStore;"
+    "store = TCPStore(sys.argv[1], int(sys.argv[2]), is_master=True, wait_for_workers=False); signal.pause()"
+)
+# etcd's data is worth nothing after the attempt, and what a killed server has left could stop the next.
+ETCD = 'rm -rf "$HOME/.etcd" && exec etcd --data-dir "$HOME/.etcd" "$@"'
+
+
+class Program(NamedTuple):
+    name: str
+    command: list[str]
+    folder: Path = Path("/")
+
+
+def unpack() -> None:
+    """A run may replace the archive under a job, whose later attempts must still get this code."""
+    shutil.rmtree(CODE, ignore_errors=True)
+    with zipfile.ZipFile(NODE_STATE.supervisor) as archive:
+        archive.extractall(CODE)
+    compileall.compile_dir(CODE, quiet=2)  # Workers cannot write the bytecode.
+
+
+def environment(given: Mapping[str, str], launch: Launch, attempt: int | None) -> dict[str, str]:
+    # Last, so that a copy in the image or in job_src wins.
+    paths = [given.get("PYTHONPATH", os.environ.get("PYTHONPATH")), str(CODE / "helpers")]
+    return {
+        **given,
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "WIRETRAIN_LAUNCH": launch["id"],
+        "WIRETRAIN_ATTEMPT": str(attempt or 0),
+    }
+
+
+def preparation(launch: Launch, *, trains: bool) -> list[Program]:
+    steps = [Program("sync", [*OWN_PROGRAM, "sync", launch["name"], launch["code"]])]
+    if launch["setup"] and trains:
+        steps.append(Program("setup", ["/bin/sh", "-c", launch["setup"]], NODE_DATA.current_src))
+    return steps
+
+
+def training(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:
+    arguments = world.torchrun_arguments(launch, nodes, host, attempt=attempt)
+    shim = ["--no-python", *OWN_PROGRAM, "shim", str(CHANNELS.root)]
+    steps = [Program("torchrun", [sys.executable, "-m", "torch.distributed.run", *arguments, *shim])]
+    if launch["rendezvous"] == "etcd":
+        check = [
+            world.endpoint(launch, nodes),
+            json.dumps(launch["rdzv_conf"]),
+            str(launch["join_timeout"] // 2),
+        ]
+        steps.insert(0, Program("etcd-check", [*OWN_PROGRAM, "check-etcd", *check]))
+    return steps
+
+
+def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:
+    node, found = nodes[host], []
+    if host == world.store_host(launch, nodes):
+        if launch["rendezvous"] == "etcd":
+            found.append(Program("etcd", _etcd_server(node["address"], launch["store_port"])))
+        elif not node["procs"]:
+            store = [sys.executable, "-c", BARE_STORE, node["address"], str(launch["store_port"])]
+            found.append(Program("store", store))
+    if launch["checkpoint_dir"] and node["procs"]:
+        plan = Plan(
+            host=host,
+            addresses={name: nodes[name]["address"] for name in world.trainers(nodes)},
+            epoch=[launch["number"], attempt],
+            cut_short=attempt > 1 or not launch["follows_success"],
+            folder=launch["checkpoint_dir"],
+            store=str(NODE_DATA.snapshots(launch["name"])),
+            channels=str(CHANNELS.root),
+        )
+        found.append(Program("checkpoints", [*OWN_PROGRAM, "mirror", json.dumps(plan)]))
+    return found
+
+
+def _etcd_server(address: str, port: int) -> list[str]:
+    url = f"http://{address}:{port}"
+    return [
+        *("/bin/sh", "-c", ETCD, "etcd", "--enable-v2=true", "--logger=zap", "--log-level=error"),
+        *(f"--listen-client-urls={url}", f"--advertise-client-urls={url}"),
+    ]

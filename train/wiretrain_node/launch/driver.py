@@ -1,0 +1,92 @@
+"""Runs a Job on the real node: with its clock, its files, and a thread that sends the heartbeats."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from typing import Protocol
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    FINAL_STATES,
+    JobRecord,
+    Order,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import REPORT
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
+
+from .. import rpc
+from .job import Job
+from .runner import TICK_SECONDS, Runner
+from .verdicts import IDLE_PHASES
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1.0
+
+
+class Mesh(Protocol):
+    """All that a launch needs of the tunnel."""
+
+    def out_of_reach(self, seconds: float) -> list[str]: ...
+
+    def publish_names(self, nodes: world.Nodes) -> None: ...
+
+
+class Driver:
+    def __init__(self, order: Order, stored: JobRecord | None, mesh: Mesh) -> None:
+        self._launch, self._mesh = order["launch"], mesh
+        self._folder = NODE_DATA.launch(self._launch["name"], self._launch["id"])
+        self._runner = Runner(order, self._folder, publish_names=mesh.publish_names)
+        self.job = Job(order, stored, self, self._runner)
+        self._news, self._order_stamp = threading.Event(), 0
+
+    def run(self) -> None:
+        """Return when the launch has ended and none of its processes is left here."""
+        if not self.job.leads:
+            threading.Thread(target=self._keep_reporting, daemon=True).start()
+        while not self.job.ended:
+            phase = self._runner.phase
+            self._read_orders()
+            self.job.step()
+            if self._runner.phase != phase:
+                self._news.set()
+            if not self.job.is_working:  # Otherwise the step has waited for the workers' output.
+                time.sleep(TICK_SECONDS)
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def time_of_day(self) -> float:
+        return time.time()
+
+    def out_of_reach(self, seconds: float) -> list[str]:
+        return self._mesh.out_of_reach(seconds)
+
+    def save(self, record: JobRecord) -> None:
+        log.info("job: %s %s: %s", record["launch"], record["state"], record["detail"])
+        if record["state"] in FINAL_STATES:
+            NODE_STATE.secrets.delete()
+        for document in (NODE_STATE.job, NODE_DATA.last(record["name"]), self._folder.result):
+            document.path.parent.mkdir(parents=True, exist_ok=True)
+            document.write(record)
+
+    def _read_orders(self) -> None:
+        if (stop := NODE_STATE.stop.read()) and stop["launch"] == self._launch["id"]:
+            self.job.stop(stop["reason"])
+        if (stamp := NODE_STATE.order.path.stat().st_mtime_ns) != self._order_stamp:
+            self._order_stamp = stamp
+            self.job.amend(NODE_STATE.order.require())
+
+    def _keep_reporting(self) -> None:
+        address = self._launch["nodes"][self._launch["leader"]]["address"]
+        while not self.job.ended:
+            self._news.clear()
+            heartbeat = self.job.heartbeat()
+            with suppress(OSError, WiretrainError):  # The lease decides when silence matters.
+                self.job.renew(heartbeat, rpc.ask(address, REPORT, heartbeat))
+            # An idle node is waiting for the next attempt, so it asks more often.
+            self._news.wait(HEARTBEAT_SECONDS / (4 if heartbeat["report"]["phase"] in IDLE_PHASES else 1))

@@ -1,0 +1,186 @@
+"""One launch on one node: applies the leader's and the follower's decisions, in a safe order.
+
+It does no I/O of its own. Whatever it needs of the node comes through `Surroundings` and `Workers`.
+"""
+
+from __future__ import annotations
+
+import threading
+from contextlib import suppress
+from typing import Literal, Protocol
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import digest_of
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    FINAL_STATES,
+    JobRecord,
+    Order,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import (
+    Heartbeat,
+    Lease,
+    Phase,
+    Suspect,
+    Verdict,
+)
+
+from .follower import Follower, Halt
+from .leader import Leader
+from .verdicts import first_record, updated, verdict_of
+
+
+class Workers(Protocol):
+    """The node's processes of this launch."""
+
+    phase: Phase
+    warning: str | None
+
+    def prepare(self) -> None: ...
+
+    def begin(self, verdict: Verdict) -> None: ...
+
+    def halt(self, halt: Halt) -> None: ...
+
+    def advance(self) -> None:
+        """Do what is due, perhaps after a short wait."""
+
+    def suspect(self) -> Suspect | None: ...
+
+    def at_store(self) -> bool: ...
+
+    def close(self) -> None:
+        """Leave no process behind."""
+
+
+class Surroundings(Protocol):
+    def now(self) -> float: ...
+
+    def time_of_day(self) -> float: ...
+
+    def out_of_reach(self, seconds: float) -> list[str]:
+        """The peers to which no path has led for this long."""
+
+    def save(self, record: JobRecord) -> None:
+        """Write it durably, or raise OSError."""
+
+
+class Job:
+    """`step` is for one thread. Other threads may call the methods that exchange heartbeats."""
+
+    def __init__(self, order: Order, stored: JobRecord | None, node: Surroundings, workers: Workers) -> None:
+        """`stored` is this launch's record, if an earlier supervisor has begun it."""
+        self.launch, self._issued = order["launch"], order["issued"]
+        self.record = stored or first_record(order, time_of_day=node.time_of_day())
+        self._node, self._workers, self._stored = node, workers, stored
+        self._lock = threading.Lock()
+        self._follower = Follower(self.launch, order["host"], self.record, node.now())
+        self._leader = None
+        if self.launch["leader"] == order["host"]:
+            self._leader = Leader(self.launch, self.record, node.now(), clock=node.time_of_day())
+        self._announced = Lease(verdict=verdict_of(self.record), digest=digest_of(verdict_of(self.record)))
+        self._held_digest: str | None = None
+        self._stage: Literal["new", "working", "done"] = "new"
+
+    @property
+    def leads(self) -> bool:
+        return self._leader is not None
+
+    @property
+    def ended(self) -> bool:
+        """The launch is over, and none of its processes is left here."""
+        return self.record["state"] in FINAL_STATES
+
+    @property
+    def is_working(self) -> bool:
+        return self._stage == "working"
+
+    def amend(self, order: Order) -> None:
+        """Take in the hosts that a later run has added."""
+        with self._lock:
+            self.launch["nodes"], self._issued = order["launch"]["nodes"], order["issued"]
+
+    def stop(self, reason: str) -> None:
+        with self._lock:
+            self._follower.ask_to_stop(reason)
+
+    def heartbeat(self) -> Heartbeat:
+        unreached, cut = (self._node.out_of_reach(seconds) for seconds in (0, self.launch["peer_timeout"]))
+        with self._lock:
+            report = self._follower.report(self._node.now(), unreached=unreached, cut=cut)
+            return Heartbeat(report=report, has=self._held_digest)
+
+    def answer(self, heartbeat: Heartbeat) -> Lease:
+        """The leader's side. The verdict stays available after the end, until the next launch."""
+        if self._leader is None or heartbeat["report"]["launch"] != self.launch["id"]:
+            raise Refused("it does not lead this launch")
+        with self._lock:
+            self._leader.hear(heartbeat["report"], self._node.now())
+            lease = self._announced
+        return Lease(verdict=None, digest=lease["digest"]) if heartbeat["has"] == lease["digest"] else lease
+
+    def renew(self, heartbeat: Heartbeat, lease: Lease) -> None:
+        with self._lock:
+            self._follower.hear(lease["verdict"], asked_at=heartbeat["report"]["clock"])
+            self._held_digest = lease["digest"]
+
+    def step(self) -> None:
+        verdict = self._consult()
+        if self._stage != "done":
+            try:
+                self._work(verdict)
+            except (OSError, WiretrainError) as error:
+                self._follower.give_up(f"cannot run the job: {error}", self._node.now())
+                self._finish()
+        if self._stage == "done":
+            self._store(verdict)
+
+    def _consult(self) -> Verdict:
+        if self._leader:
+            report = self.heartbeat()["report"]
+            with self._lock:
+                self._leader.hear(report, report["clock"])
+                self._follower.hear(self._leader.decide(report["clock"]), asked_at=report["clock"])
+        with self._lock:
+            return self._follower.verdict(self._node.now())
+
+    def _work(self, verdict: Verdict) -> None:
+        follower, workers = self._follower, self._workers
+        if self._stage == "new" and not follower.is_ending(verdict):
+            self._stage = "working"
+            workers.prepare()
+        # Halt before writing: a slow disk must not keep workers alive beyond the lease.
+        if halt := follower.halt(verdict, self._node.now()):
+            workers.halt(halt)
+        # Write before beginning: after a crash, the record must show every attempt that has run.
+        if verdict["state"] not in FINAL_STATES:
+            self._store(verdict)
+        if follower.may_begin(verdict, self._node.now()):
+            workers.begin(verdict)
+            with self._lock:
+                follower.begin(verdict["attempt"])
+                follower.observe(workers.phase)
+        workers.advance()
+        at_store = workers.phase == "joining" and workers.at_store()
+        with self._lock:
+            follower.observe(workers.phase, at_store=at_store, suspect=workers.suspect())
+        if follower.is_idle and follower.is_ending(verdict):
+            self._finish()
+
+    def _finish(self) -> None:
+        self._stage = "done"
+        self._workers.close()
+
+    def _store(self, verdict: Verdict) -> None:
+        record = updated(self.record, verdict)
+        record["issued"], record["warning"] = self._issued, self._workers.warning or record["warning"]
+        record["hosts"] = list(world.seat(self.launch["nodes"], self.launch["nodes"]))
+        if record["state"] in FINAL_STATES:
+            record["ended_at"] = self._node.time_of_day()
+        if record != self._stored:
+            with suppress(OSError):  # On a full disk, the record is still served from memory.
+                self._node.save(record)
+            self.record = self._stored = record
+        if verdict != self._announced["verdict"]:
+            self._announced = Lease(verdict=verdict, digest=digest_of(verdict))

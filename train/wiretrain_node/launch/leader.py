@@ -1,0 +1,266 @@
+"""The leader's decisions about a launch, from what the nodes report. Pure: time is an argument.
+
+A launch cycles through three stages: gather the nodes, watch an attempt, and wind it down. Only the leader
+starts an attempt. It waits until each member of the last one has reported that it has stopped, or has been
+silent for so long that its lease has run out. So two attempts never train at once.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Literal
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import listed
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    FINAL_STATES,
+    Failure,
+    JobRecord,
+    Launch,
+    Restart,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Report, Suspect, Verdict
+
+from .postmortem import REACTION
+from .verdicts import ADVICE, IDLE_PHASES, SHORT_GRACE_SECONDS, blame, describe, verdict_of
+
+FRESH_SECONDS = 5  # A node that has been silent for longer is not counted on.
+FENCE_MARGIN_SECONDS = 1
+SETTLE_SECONDS = 3  # Nodes that return together should cause one restart.
+KEPT_RESTARTS = 100
+
+
+class Leader:
+    def __init__(self, launch: Launch, record: JobRecord, now: float, *, clock: float) -> None:
+        """`clock` is the time of day at `now`. A record with an attempt is an earlier supervisor's."""
+        self.launch = launch  # Its nodes may change.
+        self.verdict = verdict_of(record)
+        self._reports: dict[str, Report] = {}
+        self._heard: dict[str, float] = {}
+        self._suspects: dict[str, Suspect] = {}
+        self._born, self._epoch, self._started_at = now, clock - now, record["started_at"]
+        self._progressed = now  # Deadlines count from here, so that a large fleet has time.
+        self._whole_at = now  # When no other node could last have joined.
+        self._stage: Callable[[float], None] = self._gather
+        self._outcome: Literal["failed", "growing", "stopped", "succeeded"] = "failed"
+        self._cause: Failure | None = None
+        gathering = record["restarts"] and record["restarts"][-1]["attempt"] > record["attempt"]
+        if record["attempt"] and not gathering:
+            self._fail([launch["leader"]], "the node was restarted while the job ran")
+
+    def hear(self, report: Report, now: float) -> None:
+        if report["host"] not in self._reports and self._stage == self._gather:
+            self._progressed = now
+        self._reports[report["host"]] = report
+        self._heard[report["host"]] = now
+
+    def decide(self, now: float) -> Verdict:
+        if self.verdict["state"] in FINAL_STATES:
+            return self.verdict
+        self.verdict = self.verdict.copy()
+        if not self.verdict["ending"]:
+            timeout = self.launch["timeout"]
+            if stop := next(filter(None, (report["stop"] for report in self._reports.values())), None):
+                self._end("stopped", stop)
+            elif timeout and self._epoch + now - self._started_at > timeout:
+                self._end("stopped", f"job_timeout of {timeout} s reached")
+        stage = None
+        while stage != self._stage and self.verdict["state"] not in FINAL_STATES:
+            stage = self._stage
+            stage(now)
+        return self.verdict
+
+    def _gather(self, now: float) -> None:
+        launch, first = self.launch, self.verdict["attempt"] == 0
+        everyone = len(world.trainers(launch["nodes"]))
+        needed = launch["min_nodes"] or everyone
+        chosen = self._connected(self._fresh(now, "ready", "finished"))
+        missing = [host for host in launch["nodes"] if host not in chosen]
+        if preparing := self._fresh(now, "preparing"):
+            self._progressed = now
+        limit = launch["join_timeout" if first else "recovery_timeout"]
+        late = now - self._progressed > limit
+        unfit = self._fresh(now, "unfit")
+        if unfit and (first or everyone - len(unfit) < needed or launch["leader"] in unfit):
+            suspect = self._reports[unfit[0]]["suspect"]
+            self._cause = suspect["failure"] if suspect else blame(unfit[0], "cannot run the job")
+            self._end("failed", describe(self._cause))
+        elif unfenced := [host for host in self.verdict["nodes"] if self._may_train(host, now)]:
+            self.verdict["detail"] = f"making sure that {listed(unfenced)} has stopped"
+        elif (
+            self._count(chosen) >= needed
+            and launch["leader"] in chosen
+            and (not first or not missing or late)
+        ):
+            self._begin(chosen, now)
+        elif late:
+            self._give_up_on(missing, limit, now)
+        elif first and preparing:
+            self.verdict["detail"] = f"preparing on {listed(preparing)}"
+        else:
+            self.verdict["detail"] = f"waiting for {listed(missing)}"
+
+    def _watch(self, now: float) -> None:
+        launch, members, limit = self.launch, self.verdict["nodes"], self.launch["peer_timeout"]
+        phases = {host: self._phase(host) for host in members}
+        working = [host for host in members if phases[host] != "finished"]
+        fresh = [host for host in working if self._silence(host, now) < FRESH_SECONDS]
+        if self._note_suspects():
+            self._halt("failed", "a node failed; stopping the others")
+        elif lost := [host for host in working if self._silence(host, now) > limit]:
+            self._fail(lost, f"silent for {limit} s. {ADVICE}")
+        elif cut := next(((a, b) for a in fresh for b in self._reports[a]["cut"] if b in fresh), None):
+            self._fail([cut[0]], f"no path to {cut[1]} for {limit} s. Run doctor.yml.")
+        elif "restoring" in phases.values():
+            self._progressed, self.verdict["detail"] = now, "copying the checkpoint"
+        elif joining := [host for host in members if phases[host] in ("ready", "joining")]:
+            self.verdict["detail"] = "forming the world"
+            if now - self._progressed > launch["join_timeout"]:
+                # All wait at the rendezvous for the one that has not reached it, or for the store itself.
+                away = [host for host in joining if not self._reports[host]["at_store"]]
+                store = world.store_host(launch, members)
+                self._fail(
+                    [store] if store and store in away else away or joining,
+                    f"never joined: no worker started in {launch['join_timeout']} s. "
+                    "See its torchrun lines in the logs.",
+                )
+        elif self._count(working):
+            detail = f"{world.size(members)} worker(s) on {self._count(members)} node(s)"
+            self.verdict.update({"state": "running", "detail": detail})
+            if len(working) == len(members):
+                self._grow(now)
+        else:
+            self._end("succeeded", "all workers finished")
+
+    def _wind_down(self, now: float) -> None:
+        """Go on once the nodes have stopped, when all their failures are known."""
+        concerned = self.launch["nodes"] if self.verdict["ending"] else self.verdict["nodes"]
+        if any(
+            self._silence(host, now) < FRESH_SECONDS and self._reports[host]["phase"] not in IDLE_PHASES
+            for host in concerned
+            if host in self._reports
+        ):
+            return
+        if self._outcome == "failed" and self._cause is None and self._note_suspects():
+            self._cause = self._first_failure(now)
+            self.verdict["detail"] = describe(self._cause)
+        if self.verdict["ending"] and self._outcome != "growing":
+            self.verdict.update(
+                {"state": self._outcome, "failure": self._cause if self._outcome == "failed" else None}
+            )
+            return
+        restart = Restart(
+            attempt=self.verdict["attempt"] + 1,
+            at=self._epoch + now,
+            cause=self.verdict["detail"],
+            members=[],
+        )
+        self.verdict["state"] = "restarting"
+        self.verdict["restarts"] = [*self.verdict["restarts"], restart][-KEPT_RESTARTS:]
+        self.verdict["restarts_left"] -= self._outcome == "failed"
+        self._stage, self._cause, self._progressed = self._gather, None, now
+
+    def _begin(self, chosen: Collection[str], now: float) -> None:
+        nodes = world.seat(self.launch["nodes"], chosen)
+        if restarts := self.verdict["restarts"]:
+            self.verdict["restarts"] = [*restarts[:-1], {**restarts[-1], "members": world.trainers(nodes)}]
+        self.verdict.update({"attempt": self.verdict["attempt"] + 1, "nodes": nodes, "grace": None})
+        self._stage, self._progressed, self._whole_at = self._watch, now, now
+        self._suspects.clear()
+
+    def _grow(self, now: float) -> None:
+        members = self.verdict["nodes"]
+        waiting = [host for host in self._fresh(now, "ready", "finished") if host not in members]
+        chosen = self._connected([*members, *waiting]) if waiting else members
+        if len(chosen) <= len(members):
+            self._whole_at = now
+        elif now - self._whole_at > SETTLE_SECONDS:
+            self._halt("growing", f"taking in {listed(host for host in chosen if host not in members)}")
+
+    def _halt(self, outcome: Literal["failed", "growing"], detail: str) -> None:
+        if outcome == "failed" and not self.verdict["restarts_left"]:
+            self._end(outcome, detail)
+            return
+        grace = self.launch["stop_grace"]
+        self.verdict["grace"] = min(grace, SHORT_GRACE_SECONDS) if outcome == "failed" else grace
+        self.verdict["detail"], self._stage, self._outcome = detail, self._wind_down, outcome
+
+    def _end(self, outcome: Literal["failed", "stopped", "succeeded"], detail: str) -> None:
+        self.verdict.update({"grace": self.launch["stop_grace"], "detail": detail, "ending": True})
+        self._stage, self._outcome = self._wind_down, outcome
+
+    def _fail(self, hosts: list[str], message: str) -> None:
+        self._cause = blame(hosts[0], message)
+        self._halt("failed", f"{listed(hosts)}: {message}")
+
+    def _give_up_on(self, missing: list[str], limit: int, now: float) -> None:
+        silent = [
+            host for host in missing if host not in self._reports or self._silence(host, now) > FRESH_SECONDS
+        ]
+        if not silent:
+            unreached = listed(self._reports[missing[0]]["unreached"]) or "a peer"
+            hosts, message = missing[:1], f"no path to {unreached} in {limit} s. Run doctor.yml."
+        elif self.verdict["attempt"]:
+            hosts, message = silent, f"lost, and not back in {limit} s. {ADVICE}"
+        else:
+            hosts, message = (
+                silent,
+                f"never joined: not heard from in {limit} s. Check its node and its link.",
+            )
+        self._cause = blame(hosts[0], message)
+        self._end("failed", f"{listed(hosts)}: {message}")
+
+    def _note_suspects(self) -> bool:
+        """Keep this attempt's failures, as a node that starts afresh forgets its own."""
+        for report in self._in_attempt():
+            if suspect := report["suspect"]:
+                at = suspect["at"] - report["clock"] + self._heard[report["host"]]
+                self._suspects[report["host"]] = {**suspect, "at": at}
+        return bool(self._suspects)
+
+    def _first_failure(self, now: float) -> Failure:
+        first = min(self._suspects.values(), key=lambda suspect: (suspect["doubt"], suspect["at"]))
+        silent = [host for host in self.verdict["nodes"] if self._silence(host, now) >= FRESH_SECONDS]
+        if silent and first["doubt"] >= REACTION:
+            return blame(silent[0], f"went silent. {ADVICE}")
+        return first["failure"]
+
+    def _connected(self, hosts: list[str]) -> list[str]:
+        """Leave out nodes, never the leader, until a path joins each pair."""
+        kept = dict.fromkeys(hosts)
+        while broken := [(a, b) for a in kept for b in self._reports[a]["unreached"] if b in kept]:
+            ends = Counter(host for pair in broken for host in pair if host != self.launch["leader"])
+            del kept[max(ends, key=lambda host: (ends[host], host not in self.verdict["nodes"], host))]
+        return list(kept)
+
+    def _may_train(self, host: str, now: float) -> bool:
+        if host in self._reports and self._reports[host]["phase"] in (*IDLE_PHASES, "preparing"):
+            return False
+        return (
+            self._silence(host, now)
+            < self.launch["peer_timeout"] + SHORT_GRACE_SECONDS + FENCE_MARGIN_SECONDS
+        )
+
+    def _fresh(self, now: float, *phases: str) -> list[str]:
+        return [
+            host
+            for host in self.launch["nodes"]
+            if host in self._reports
+            and self._reports[host]["phase"] in phases
+            and self._silence(host, now) < FRESH_SECONDS
+        ]
+
+    def _in_attempt(self) -> list[Report]:
+        reports = (self._reports.get(host) for host in self.verdict["nodes"])
+        return [report for report in reports if report and report["attempt"] == self.verdict["attempt"]]
+
+    def _phase(self, host: str) -> str:
+        report = self._reports[host]
+        return report["phase"] if report["attempt"] == self.verdict["attempt"] else "ready"
+
+    def _silence(self, host: str, now: float) -> float:
+        return now - self._heard.get(host, self._born)
+
+    def _count(self, hosts: Collection[str]) -> int:
+        return sum(1 for host in hosts if self.launch["nodes"][host]["procs"])

@@ -1,0 +1,66 @@
+"""Finds the failure that started it all among a node's workers. Pure."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections import deque
+from dataclasses import dataclass, field
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Failure
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Suspect
+
+KEPT_LINES = 80
+SHOWN_WITHOUT_TRACEBACK = 20
+LONGEST_SHOWN_LINE = 2000
+REACTION = 2  # The doubt of a failure that is only the reaction to a lost peer.
+TRACEBACK = "Traceback (most recent call last)"
+# What the other ranks say when one has died.
+PEER_LOSS = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|remote process exited"
+    r"|Failed to recv, got 0 bytes"
+)
+# After a success, the leader's torchrun takes the store with it while the others still want to close it.
+STORE_GONE = re.compile(
+    r"TCPStore\.cpp:\d+\] \[c10d\] \w+ failed|^Exception raised from |^frame #\d+: |^<omitting python|^$"
+    r"|has failed to shutdown the rendezvous"
+)
+
+
+@dataclass
+class Trail:
+    """The last output of one process, and how it ended."""
+
+    lines: deque[str] = field(default_factory=lambda: deque(maxlen=KEPT_LINES))
+    traceback_at: float | None = None
+    status: int | None = None
+    ended_at: float = 0
+    signalled: bool = False  # It was told to stop.
+
+    def extend(self, lines: list[str], now: float) -> None:
+        self.lines.extend(lines)
+        if any(TRACEBACK in line for line in lines):
+            self.traceback_at = now
+
+    def end(self, status: int, now: float, *, signalled: bool = False) -> None:
+        self.status, self.ended_at, self.signalled = status, now, signalled
+
+    def suspect(self, *, host: str, name: str, rank: int | None) -> Suspect | None:
+        lines = [line[:LONGEST_SHOWN_LINE] for line in self.lines]
+        start = next((index for index, line in enumerate(lines) if TRACEBACK in line), None)
+        # A rank that has raised may still be on its way out when it is told to stop.
+        if not self.status or (self.signalled and start is None):
+            return None
+        output = "\n".join(lines[-SHOWN_WITHOUT_TRACEBACK if start is None else start :])
+        return Suspect(
+            failure=Failure(host=host, rank=rank, message=f"{name} {_ending(self.status)}", output=output),
+            doubt=REACTION * bool(PEER_LOSS.search(output)) + self.signalled,
+            at=self.ended_at if start is None or self.traceback_at is None else self.traceback_at,
+        )
+
+
+def _ending(status: int) -> str:
+    if status > 0:
+        return f"exited with status {status}"
+    hint = "; the kernel does that when memory runs out" if -status == signal.SIGKILL else ""
+    return f"was killed by signal {-status} ({signal.strsignal(-status)}){hint}"

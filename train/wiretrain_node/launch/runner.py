@@ -1,0 +1,282 @@
+"""One node's part in a launch: the sync and job_setup, then the processes of each attempt."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Order, describe_restart
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Phase, Suspect, Verdict
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import Invalid, parse
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import (
+    NODE_DATA,
+    NODE_STATE,
+    LaunchDir,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Brief, Event
+
+from ..process import journal
+from ..process.account import Account
+from ..process.journal import Journal
+from ..process.streams import Streams
+from . import commands, workspace
+from .commands import CHANNELS, Program
+from .follower import Halt
+from .postmortem import STORE_GONE, Trail
+from .verdicts import IDLE_PHASES, blame
+
+TICK_SECONDS = 0.1
+REAP_SECONDS = 10
+STORE_LOOK_SECONDS = 2  # Each look has the kernel walk the whole machine's table of sockets.
+UNKILLABLE_SECONDS = 20
+
+
+class Runner:
+    def __init__(
+        self, order: Order, folder: LaunchDir, *, publish_names: Callable[[world.Nodes], None]
+    ) -> None:
+        self.phase: Phase = "ready"
+        self.warning: str | None = None
+        self._order, self._folder, self._publish_names = order, folder, publish_names
+        self._host, self._launch = order["host"], order["launch"]
+        self._procs = self._launch["nodes"][self._host]["procs"]
+        self._account = Account.of(order["user"])
+        self._attempt: int | None = None
+        self._nodes: world.Nodes = {}
+        self._streams = Streams()
+        self._kill_at = self._reaped_at = self._looked_at = time.monotonic()
+        self._reset()
+
+    def prepare(self) -> None:
+        launch = self._launch
+        journal.prune(NODE_DATA, limit=launch["log_limit"])
+        self._folder.root.mkdir(parents=True, exist_ok=True)
+        self._folder.launch.write(launch)
+        if (stored := NODE_STATE.secrets.read()) is None:
+            raise WiretrainError("its secrets are gone. Run the job again.")
+        self._environment = {**self._order["env"], **stored["secrets"]}
+        self._journal = Journal(self._folder, limit=launch["log_limit"], secrets=stored["secrets"].values())
+        self._account.register()
+        workspace.activate(NODE_DATA, launch["name"], self._account)
+        if not self._folder.prepared.exists():
+            self._start("preparing", steps=commands.preparation(launch, trains=bool(self._procs)))
+
+    def close(self) -> None:
+        if self.phase not in IDLE_PHASES:  # Only after an error.
+            _signal(self._processes(), signal.SIGKILL)
+        self._streams.close()
+
+    def begin(self, verdict: Verdict) -> None:
+        self._attempt, self._nodes = attempt, nodes = verdict["attempt"], verdict["nodes"]
+        self._journal.write("wiretrain", list(map(describe_restart, verdict["restarts"][-1:])))
+        self._publish_names(nodes)
+        services = commands.services(self._launch, nodes, self._host, attempt=attempt)
+        steps = commands.training(self._launch, nodes, self._host, attempt=attempt)
+        if not self._procs:
+            self._start("running", services=services)
+        elif self._launch["checkpoint_dir"]:
+            self._start("restoring", steps=steps, services=services)
+        else:
+            self._start("joining", steps=steps, services=services)
+
+    def halt(self, halt: Halt) -> None:
+        if self.phase in IDLE_PHASES or (self.phase == "preparing" and not halt.for_good):
+            return
+        if self.phase != "stopping":
+            self._why: Suspect | None = halt.why
+            self._begin_stopping("ready")
+        self._kill_at = min(self._kill_at, time.monotonic() + halt.grace)
+
+    def advance(self) -> None:
+        """Do what is due, after waiting up to one tick for output."""
+        # Poll first and read second, so that a process's output has been read when its end is handled.
+        ended = {
+            name: status for name, child in self._children.items() if (status := child.poll()) is not None
+        }
+        self._streams.pump(0 if ended and self.phase != "stopping" else TICK_SECONDS)
+        if self.phase == "stopping":
+            self._finish_stopping()
+        elif self.phase in IDLE_PHASES:
+            return
+        elif any(trail.status for trail in self._trails.values()):
+            if self.suspect() is None:
+                failure = blame(self._host, "a worker was ended by a SIGTERM that wiretrain did not send")
+                self._why = Suspect(failure=failure, doubt=0, at=time.monotonic())
+            self._begin_stopping("ready")
+        elif ended:
+            self._ended(*ended.popitem())
+        elif self.phase == "restoring" and self._restored is not None:
+            self.phase = "joining"
+            self._next_step()
+        elif self.phase == "joining" and len(self._ranks) == self._procs:
+            self.phase = "running"
+        elif time.monotonic() - self._reaped_at > REAP_SECONDS:
+            self._reaped_at = time.monotonic()
+            self._processes()
+
+    def suspect(self) -> Suspect | None:
+        """torchrun's own failure counts only if no worker's explains it."""
+        workers = (
+            self._trails.get(source, Trail()).suspect(host=self._host, name=f"rank {rank}", rank=rank)
+            for source, rank in self._ranks.items()
+        )
+        others = (
+            trail.suspect(host=self._host, name="job_setup" if name == "setup" else name, rank=None)
+            for name, trail in self._trails.items()
+            if name not in self._ranks
+        )
+        first = min(filter(None, workers), key=lambda s: (s["doubt"], s["at"]), default=None)
+        return self._why or first or next(filter(None, others), None)
+
+    def at_store(self) -> bool:
+        """Whether this node holds the rendezvous store or a connection to it, or did so a moment ago."""
+        if time.monotonic() - self._looked_at > STORE_LOOK_SECONDS:
+            self._looked_at, self._at_store = time.monotonic(), self._has_store_socket()
+        return self._at_store
+
+    def _has_store_socket(self) -> bool:
+        port, alive = f":{self._launch['store_port']:04X}", ("01", "0A")  # Established, or listening.
+        rows = (
+            line.split()
+            for table in Path("/proc/net").glob("tcp*")
+            for line in table.read_text().splitlines()[1:]
+        )
+        return any(row[3] in alive and port in (row[1][-5:], row[2][-5:]) for row in rows)
+
+    def _reset(self) -> None:
+        self._steps: list[Program] = []
+        self._services: list[str] = []
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._trails: defaultdict[str, Trail] = defaultdict(Trail)
+        self._ranks: dict[str, int] = {}
+        self._restored: bool | None = None
+        self._looked_at, self._at_store = time.monotonic(), False
+        self._why = None
+        self._after_stop: Phase = "ready"
+
+    def _start(
+        self, phase: Phase, *, steps: Sequence[Program] = (), services: Sequence[Program] = ()
+    ) -> None:
+        """Steps run one after the other, and services all along."""
+        self._reset()
+        self.phase, self._steps, self._services = phase, list(steps), [service.name for service in services]
+        shutil.rmtree(CHANNELS.root, ignore_errors=True)
+        CHANNELS.root.mkdir()
+        self._streams.close()
+        self._streams, owner = Streams(), (self._account.uid, self._account.gid)
+        self._streams.open(CHANNELS.events, self._note, owner=owner)  # First: it tells the workers' ranks.
+        workers = [CHANNELS.worker(local_rank) for local_rank in range(self._procs)]
+        for source in [*workers, *(program.name for program in (*steps, *services))]:
+            self._streams.open(CHANNELS.output(source), partial(self._record, source), owner=owner)
+        for service in services:
+            self._spawn(service)
+        if phase in ("preparing", "joining"):
+            self._next_step()
+
+    def _next_step(self) -> None:
+        if self.phase == "joining":
+            self._brief_workers()
+        self._spawn(self._steps.pop(0))
+
+    def _brief_workers(self) -> None:
+        launch = self._launch
+        if self._restored and not launch["resume_args"] and self._attempt == 1:
+            self.warning = (
+                f"{launch['checkpoint_dir']} holds a checkpoint, and job_resume_args is not set. "
+                "A script that does not resume by itself will overwrite it."
+            )
+            self._journal.write("wiretrain", [f"Warning: {self.warning}"])
+        brief = Brief(
+            command=launch["command"] + (launch["resume_args"] if self._restored else []),
+            folder=str(NODE_DATA.current_src),
+            first_rank=None if launch["rendezvous"] == "etcd" else self._nodes[self._host]["first_rank"],
+            world_size=world.size(self._nodes),
+        )
+        CHANNELS.brief.write(brief)
+
+    def _record(self, source: str, lines: list[str]) -> None:
+        if source == "torchrun" and self._workers_succeeded():
+            lines = [line for line in lines if not STORE_GONE.search(line)]
+        shown = f"rank{self._ranks[source]}" if source in self._ranks else source
+        self._trails[source].extend(self._journal.write(shown, lines), time.monotonic())
+
+    def _workers_succeeded(self) -> bool:
+        return sum(self._trails[source].status == 0 for source in self._ranks) == self._procs
+
+    def _note(self, lines: list[str]) -> None:
+        for line in lines:
+            with suppress(Invalid, KeyError):  # The job can write to this pipe as well.
+                event = parse(Event, line)
+                if "restored" in event:
+                    self._restored = event["restored"]
+                elif event["local_rank"] in range(self._procs):
+                    source = CHANNELS.worker(event["local_rank"])
+                    self._ranks[source] = event["rank"]
+                    if "status" in event:
+                        self._trails[source].end(
+                            event["status"], time.monotonic(), signalled=event["signalled"]
+                        )
+
+    def _spawn(self, program: Program) -> None:
+        env = commands.environment(self._environment, self._launch, self._attempt)
+        with CHANNELS.output(program.name).open("ab") as output:
+            self._children[program.name] = self._account.spawn(
+                program.command, env=env, output=output, folder=program.folder
+            )
+
+    def _ended(self, name: str, status: int) -> None:
+        del self._children[name]
+        status = status or int(name in self._services)
+        self._trails[name].end(status, time.monotonic())
+        if status:
+            self._begin_stopping("unfit" if self.phase == "preparing" else "ready")
+            return
+        if name == "sync":
+            NODE_DATA.synced(self._launch["name"]).write(NODE_DATA.manifest(self._launch["code"]).require())
+        if self._steps:
+            self._next_step()
+        elif self.phase == "preparing":
+            self._folder.prepared.touch()
+            self.phase = "ready"
+        else:
+            self._begin_stopping("finished")
+
+    def _processes(self) -> list[int]:
+        return self._account.processes(spare=[child.pid for child in self._children.values()])
+
+    def _begin_stopping(self, then: Phase) -> None:
+        self.phase, self._after_stop = "stopping", then
+        self._kill_at = time.monotonic() + self._launch["stop_grace"]
+        # torchrun would signal the workers again, then kill them after a grace period of its own.
+        for name in self._children.keys() & {"torchrun", *self._services}:
+            self._children[name].kill()
+        _signal(self._processes(), signal.SIGTERM)
+
+    def _finish_stopping(self) -> None:
+        if not (processes := self._processes()):
+            for child in self._children.values():
+                child.wait()
+            self._children.clear()
+            self._streams.close()
+            self._streams, self.phase = Streams(), self._after_stop
+        elif time.monotonic() > self._kill_at + UNKILLABLE_SECONDS:
+            failure = blame(self._host, "a process outlives SIGKILL. Look for a stuck GPU or disk.")
+            self.phase, self._why = "unfit", Suspect(failure=failure, doubt=0, at=time.monotonic())
+        elif time.monotonic() > self._kill_at:
+            _signal(processes, signal.SIGKILL)
+
+
+def _signal(processes: list[int], number: int) -> None:
+    for pid in processes:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)

@@ -1,0 +1,78 @@
+"""What the leader and the followers agree on, and how a verdict becomes a node's record and back."""
+
+from __future__ import annotations
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    FINAL_STATES,
+    Failure,
+    JobRecord,
+    Order,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Verdict
+
+# The grace of workers that are stopped for a restart, or whose node has lost its leader.
+SHORT_GRACE_SECONDS = 5
+IDLE_PHASES = ("ready", "finished", "unfit")
+ADVICE = "Check the host and its network."
+
+
+def blame(host: str, message: str) -> Failure:
+    return Failure(host=host, rank=None, message=message, output="")
+
+
+def describe(failure: Failure) -> str:
+    return f"{failure['host']}: {failure['message']}"
+
+
+def verdict_of(record: JobRecord) -> Verdict:
+    """What a supervisor starts from. If the record names an attempt, that attempt's workers here are gone."""
+    return Verdict(
+        state=record["state"],
+        attempt=record["attempt"],
+        nodes=record["nodes"],
+        grace=SHORT_GRACE_SECONDS if record["attempt"] else None,
+        ending=record["state"] in FINAL_STATES,
+        detail=record["detail"],
+        failure=record["failure"],
+        restarts=record["restarts"],
+        restarts_left=record["restarts_left"],
+    )
+
+
+def updated(record: JobRecord, verdict: Verdict) -> JobRecord:
+    return {
+        **record,
+        "state": verdict["state"],
+        "attempt": verdict["attempt"],
+        "nodes": verdict["nodes"],
+        "detail": verdict["detail"],
+        "failure": verdict["failure"],
+        "restarts": verdict["restarts"],
+        "restarts_left": verdict["restarts_left"],
+    }
+
+
+def first_record(order: Order, *, time_of_day: float) -> JobRecord:
+    launch = order["launch"]
+    return JobRecord(
+        name=launch["name"],
+        launch=launch["id"],
+        number=launch["number"],
+        identity=launch["identity"],
+        terms=launch["terms"],
+        issued=order["issued"],
+        hosts=list(launch["nodes"]),
+        leader=launch["leader"],
+        state="starting",
+        attempt=0,
+        nodes={},
+        detail="waiting for the leader",
+        warning=None,
+        failure=None,
+        restarts=[],
+        restarts_left=launch["max_restarts"],
+        started_by=launch["started_by"],
+        commit=launch["commit"],
+        started_at=time_of_day,
+        ended_at=None,
+    )

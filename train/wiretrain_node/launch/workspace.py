@@ -1,0 +1,22 @@
+"""Gives a job its folders at /job/src and /job/output."""
+
+from __future__ import annotations
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir
+
+from ..process.account import Account
+
+
+def activate(data: DataDir, job: str, account: Account) -> None:
+    """Each step can be repeated after a crash. src is moved, not linked, so that getcwd() says /job/src."""
+    previous = data.current_job()
+    if previous != job:
+        if previous is not None and data.current_src.exists():
+            data.parked_src(previous).parent.mkdir(parents=True, exist_ok=True)
+            data.current_src.rename(data.parked_src(previous))
+        data.current_output.unlink(missing_ok=True)
+        data.current_output.symlink_to(data.output(job).relative_to(data.root))
+    if data.parked_src(job).exists():
+        data.parked_src(job).rename(data.current_src)
+    for folder in (data.current_src, data.output(job), data.snapshots(job), data.home):
+        account.own(folder)

@@ -1,0 +1,1 @@
+"""Changes to torch that run inside the user's own Python process."""

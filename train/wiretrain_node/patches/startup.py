@@ -1,0 +1,63 @@
+"""A script's sitecustomize. It applies the patches that the job asks for, and runs the image's own.
+
+It waits for the script to import torch: scripts set variables, such as CUDA_VISIBLE_DEVICES, that torch
+must find as it loads.
+"""
+
+from __future__ import annotations
+
+import atexit
+import importlib.util
+import os
+import sys
+import time
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+DDP_MODULE = "torch.nn.parallel.distributed"
+PATCHES = {"WIRETRAIN_GLOO_PIECES": "pieces", "WIRETRAIN_COMPRESSION": "compression"}
+FOLDER = os.path.dirname(__file__)
+# Gloo's threads take the GIL to drop a finished callback, and abort the process if Python is ending by then.
+# torch has no way to wait for them.
+PAUSE_AT_EXIT_SECONDS = 0.25
+
+
+def _asked_for() -> list[ModuleType]:
+    sys.path.insert(0, archive := os.path.dirname(FOLDER))
+    try:
+        names = (name for variable, name in PATCHES.items() if variable in os.environ)
+        return [importlib.import_module(f"wiretrain_node.patches.{name}") for name in names]
+    finally:
+        sys.path.remove(archive)
+
+
+class PatchOnImport:
+    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
+        if name != DDP_MODULE:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            execute(module)
+            if sys.modules["torch.distributed"].is_available():
+                for each in _asked_for():
+                    each.patch(module.DistributedDataParallel)
+                atexit.register(time.sleep, PAUSE_AT_EXIT_SECONDS)
+
+        spec.loader.exec_module = exec_module
+        return spec  # type: ignore[no-any-return]
+
+
+def _run_the_images_own() -> None:
+    sys.path.remove(FOLDER)
+    spec = PathFinder.find_spec(__name__)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, PatchOnImport())
+    _run_the_images_own()

@@ -1,0 +1,1 @@
+"""The workers' account, its processes, and their output."""

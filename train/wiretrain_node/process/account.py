@@ -1,0 +1,129 @@
+"""The workers' account: its name, groups and environment, and the processes that run as it."""
+
+from __future__ import annotations
+
+import ctypes
+import grp
+import os
+import pwd
+import subprocess
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
+
+NAME = "wiretrain"
+PR_SET_CHILD_SUBREAPER = 36
+
+
+@dataclass(frozen=True)
+class Account:
+    uid: int
+    gid: int
+
+    @classmethod
+    def of(cls, user: str) -> Account:
+        return cls(*map(int, user.split(":")))
+
+    def register(self) -> None:
+        """Give the numbers names if the image has none for them; getpass and torch.compile need one."""
+        uid, gid = self.uid, self.gid
+        if gid not in {group.gr_gid for group in grp.getgrall()}:
+            with open("/etc/group", "a") as groups:
+                groups.write(f"{NAME}{gid}:x:{gid}:\n")
+        if uid not in {account.pw_uid for account in pwd.getpwall()}:
+            with open("/etc/passwd", "a") as accounts:
+                accounts.write(f"{NAME}{uid}:x:{uid}:{gid}::{NODE_DATA.home}:/bin/sh\n")
+
+    def groups(self) -> list[int]:
+        """Some distributions open the GPUs only to a group, such as video."""
+        return sorted({device.stat().st_gid for device in Path("/dev").glob("nvidia*")} - {0})
+
+    def environment(self) -> dict[str, str]:
+        name = pwd.getpwuid(self.uid).pw_name
+        return {
+            **os.environ,
+            "HOME": str(NODE_DATA.home),
+            "USER": name,
+            "LOGNAME": name,
+            "PWD": str(NODE_DATA.current_src),
+        }
+
+    def spawn(
+        self, command: list[str], *, env: Mapping[str, str], output: IO[bytes] | int, folder: Path = Path("/")
+    ) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            command,
+            cwd=folder,
+            env={**self.environment(), **env},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            user=self.uid,
+            group=self.gid,
+            extra_groups=self.groups(),
+            start_new_session=True,
+        )
+
+    def own(self, folder: Path) -> None:
+        """Create the folder, or hand it over after node_user has changed."""
+        folder.mkdir(parents=True, exist_ok=True)
+        if (folder.stat().st_uid, folder.stat().st_gid) != (self.uid, self.gid):
+            for _, folders, files, descriptor in os.fwalk(folder):
+                for name in folders + files:
+                    os.chown(name, self.uid, self.gid, dir_fd=descriptor, follow_symlinks=False)
+            os.chown(folder, self.uid, self.gid)
+
+    def processes(self, *, spare: Collection[int]) -> list[int]:
+        """The job's live processes. Reaps the dead ones that were orphaned, all but `spare`."""
+        table = {pid: (parent, uid, state) for pid, parent, uid, state in _process_table()}
+        found = []
+        for pid, (parent, uid, state) in table.items():
+            ancestor = parent
+            while ancestor in table and ancestor != os.getpid():
+                ancestor = table[ancestor][0]
+            if uid != self.uid or ancestor != os.getpid():
+                continue
+            if state != "Z":
+                found.append(pid)
+            elif parent == os.getpid() and pid not in spare:
+                os.waitpid(pid, os.WNOHANG)
+        return found
+
+
+def adopt_orphans() -> None:
+    """Keep every process that a job starts among our descendants, so that a stop finds daemons too."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _process_table() -> Iterator[tuple[int, int, int, str]]:
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            text = (path / "status").read_text(errors="replace")
+            fields = {
+                key: value.split() for key, _, value in (line.partition(":") for line in text.split("\n"))
+            }
+            yield int(path.name), int(fields["PPid"][0]), int(fields["Uid"][0]), fields["State"][0]
+
+
+def enter() -> None:
+    """`exec USER COMMAND...` runs a command as a worker would, but without the job's secrets."""
+    account = Account.of(sys.argv[2])
+    account.register()
+    account.own(NODE_DATA.home)
+    order = NODE_STATE.order.read()
+    folder = NODE_DATA.current_src if NODE_DATA.current_src.exists() else NODE_DATA.home
+    environment = {**account.environment(), "PWD": str(folder), **(order["env"] if order else {})}
+    os.setgroups(account.groups())
+    os.setgid(account.gid)
+    os.setuid(account.uid)
+    os.chdir(folder)
+    try:
+        os.execvpe(sys.argv[3], sys.argv[3:], environment)
+    except OSError as error:
+        print(f"{sys.argv[3]}: {error.strerror}", file=sys.stderr)
+        sys.exit(127)

@@ -1,0 +1,62 @@
+"""A launch's log on one node: lines of `time source text`, in segments of bounded total size."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime, timezone
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir, LaunchDir
+
+SEGMENTS = 8
+# Masking anything shorter would garble the log, and give the value away by its context.
+SHORTEST_MASKED_SECRET = 4
+# All the launches on a node together keep this many times one launch's limit.
+LAUNCHES_AT_LIMIT = 8
+
+
+class Journal:
+    def __init__(self, folder: LaunchDir, *, limit: int, secrets: Iterable[str]) -> None:
+        self._folder = folder
+        self._segment_bytes = limit // SEGMENTS
+        self._number = max(folder.segments(), default=0) + 1
+        self._size = 0
+        parts = {part for secret in secrets for part in re.split(r"[\r\n]", secret)}
+        masked = sorted(
+            (part for part in parts if len(part) >= SHORTEST_MASKED_SECRET), key=len, reverse=True
+        )
+        self._secrets = re.compile("|".join(map(re.escape, masked))) if masked else None
+
+    def write(self, source: str, lines: list[str]) -> list[str]:
+        """Return the lines as they were written, with secrets masked."""
+        if self._secrets:
+            lines = [self._secrets.sub("********", line) for line in lines]
+        stamp = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%f")[:-3]
+        records = [f"{stamp}Z {source} {line}\n".encode() for line in lines]
+        with suppress(OSError):  # A full disk costs the log, not the job.
+            while records:
+                records = self._append(records)
+        return lines
+
+    def _append(self, records: list[bytes]) -> list[bytes]:
+        """Fill the current segment and return what is left. Old segments are dropped, except the first."""
+        with self._folder.segment(self._number).open("ab") as stream:
+            for index, record in enumerate(records, 1):
+                self._size += stream.write(record)
+                if self._size >= self._segment_bytes:
+                    self._number, self._size = self._number + 1, 0
+                    if self._number > SEGMENTS:
+                        self._folder.segment(self._number - SEGMENTS + 1).unlink(missing_ok=True)
+                    return records[index:]
+        return []
+
+
+def prune(data: DataDir, *, limit: int) -> None:
+    """Make room for one more launch by dropping the oldest output. The launches' records stay."""
+    room = limit * (LAUNCHES_AT_LIMIT - 1)
+    segments = [(path.stat(), path) for path in data.jobs.glob("*/logs/*/output-*.log")]
+    for stat, path in sorted(segments, key=lambda entry: entry[0].st_mtime, reverse=True):
+        room -= stat.st_size
+        if room < 0:
+            path.unlink()

@@ -1,0 +1,120 @@
+"""A node's checkpoint folder, and its store of the files in snapshots, named by their digests."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import os
+import shutil
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import sync_folder
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
+    SNAPSHOT_STATE,
+    File,
+    Stamps,
+    State,
+)
+
+from .intact import is_whole
+
+BLOCK_BYTES = 1 << 20
+KEPT_SETS_ASIDE = 2
+# Logs never come to rest, and temporary files are no checkpoint yet.
+IGNORED = ("*.log", "*log*.txt", "*.out", "*.jsonl", "*.csv", "*.wandb", "*tfevents*", "*.tmp", "*.partial")
+
+
+class RealDisk:
+    def __init__(self, store: Path, folder: Path) -> None:
+        self._folder, self._blobs, self._aside = folder, store / "blobs", store / "set-aside"
+        self._state = SNAPSHOT_STATE.at(store / "state.json")
+        self._blobs.mkdir(exist_ok=True)
+
+    def load(self) -> State | None:
+        return self._state.read()
+
+    def save(self, state: State) -> None:
+        sync_folder(self._blobs)  # The state must not name a blob that a power cut could take away.
+        self._state.write(state)
+
+    def look(self) -> Stamps:
+        stamps = {}
+        for parent, folders, files in os.walk(self._folder):
+            for path in (Path(parent, name) for name in folders + files):
+                with suppress(FileNotFoundError):
+                    info = path.lstat()
+                    kept = stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)
+                    if kept and not any(fnmatch.fnmatch(path.name, pattern) for pattern in IGNORED):
+                        stamps[str(path.relative_to(self._folder))] = [info.st_size, info.st_mtime_ns]
+        return stamps
+
+    def capture(self, name: str, stamp: list[int], *, writer: str) -> File | None:
+        path = self._folder / name
+        entry = File(
+            stamp=stamp, mode=stat.S_IMODE(path.lstat().st_mode), digest=None, link=None, writer=writer
+        )
+        if path.is_symlink():
+            return {**entry, "link": os.readlink(path)}
+        if not is_whole(path):
+            return None
+        with path.open("rb") as stream:
+            return {**entry, "digest": self.add_blob(stream)}
+
+    def place(self, name: str, entry: File) -> None:
+        path = self._folder / name
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise WiretrainError(f"a snapshot names {name}, which lies outside the checkpoint folder.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if entry["link"] is not None:
+            path.symlink_to(entry["link"])
+        else:
+            shutil.copyfile(self.blob(str(entry["digest"])), path)
+            path.chmod(entry["mode"])
+        os.utime(path, ns=(entry["stamp"][1],) * 2, follow_symlinks=False)
+
+    def remove(self, name: str) -> None:
+        (self._folder / name).unlink()
+        self._remove_empty_parents(name)
+
+    def set_aside(self, name: str, epoch: list[int]) -> None:
+        target = self._aside / "{:04d}-{:04d}".format(*epoch) / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(self._folder / name, target)
+        self._remove_empty_parents(name)
+
+    def prune_aside(self) -> None:
+        for old in sorted(self._aside.glob("*"))[:-KEPT_SETS_ASIDE]:
+            shutil.rmtree(old)
+
+    def digests(self) -> set[str]:
+        return {path.name for path in self._blobs.iterdir()}
+
+    def blob(self, digest: str) -> Path:
+        return self._blobs / digest
+
+    def add_blob(self, stream: IO[bytes]) -> str:
+        digest, partial = hashlib.sha256(), self.blob("partial")
+        try:
+            with partial.open("wb") as blob:
+                while block := stream.read(BLOCK_BYTES):
+                    digest.update(block)
+                    blob.write(block)
+                blob.flush()
+                os.fsync(blob.fileno())
+            partial.replace(self.blob(digest.hexdigest()))
+        finally:
+            partial.unlink(missing_ok=True)
+        return digest.hexdigest()
+
+    def drop_blob(self, digest: str) -> None:
+        self.blob(digest).unlink()
+
+    def _remove_empty_parents(self, name: str) -> None:
+        """Some trainers resume from the highest-numbered folder, even if it is empty."""
+        for parent in list(Path(name).parents)[:-1]:
+            with suppress(OSError):
+                (self._folder / parent).rmdir()

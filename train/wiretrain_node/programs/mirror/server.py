@@ -1,0 +1,157 @@
+"""The mirror as a program: serves this node's replica over HTTP, and carries the conductor's requests."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import shutil
+import socketserver
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from typing import Any
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import OTHER_RELEASE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import parse
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
+    KEEP,
+    LOOK,
+    RESTORE,
+    STAGE,
+    STATE,
+    Operation,
+    Plan,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Channels
+
+from .conductor import QUIET_SECONDS, Conductor, Round, Steps
+from .disk import RealDisk
+from .replica import Replica
+
+PORT = 29401
+START_SECONDS = 60
+PARALLEL_NODES = 32
+ERRORS = (OSError, WiretrainError, http.client.HTTPException)
+
+
+def serve(plan: Plan) -> socketserver.BaseServer:
+    disk = RealDisk(Path(plan["store"]), Path(plan["folder"]))
+
+    def fetch(host: str, digest: str) -> bool:
+        with _request(plan["addresses"][host], "GET", digest) as response:
+            return response.status == http.client.OK and disk.add_blob(response) == digest
+
+    replica = Replica(plan, disk, fetch=fetch, say=say, tell=Channels(Path(plan["channels"])).tell)
+    operations: dict[str, Operation[Any, Any]] = {
+        each.name: each for each in (STATE, LOOK, STAGE, KEEP, RESTORE)
+    }
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            blob = disk.blob(Path(self.path).name)
+            if not blob.is_file():
+                self.send_error(http.client.NOT_FOUND)
+                return
+            with blob.open("rb") as stream:
+                self._answer(http.client.OK)
+                shutil.copyfileobj(stream, self.wfile)
+
+        def do_POST(self) -> None:
+            body, name = self.rfile.read(int(self.headers["Content-Length"])), self.path[1:]
+            try:
+                if name not in operations:
+                    raise WiretrainError(OTHER_RELEASE)
+                status, answer = http.client.OK, getattr(replica, name)(parse(operations[name].request, body))
+            except ERRORS as error:
+                status, answer = http.client.INTERNAL_SERVER_ERROR, str(error)
+            self._answer(status)
+            self.wfile.write(json.dumps(answer).encode())
+
+        def _answer(self, status: int) -> None:
+            self.send_response(status)
+            self.end_headers()
+
+        def log_message(self, *_: Any) -> None:
+            pass
+
+    class Server(socketserver.ThreadingTCPServer):
+        allow_reuse_address = daemon_threads = True
+        request_queue_size = 1024
+
+    server = Server((plan["addresses"][plan["host"]], PORT), Handler)
+    threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+    return server
+
+
+def carry_out(steps: Steps[None], plan: Plan) -> None:
+    """Send each round that the conductor asks for, and hand it the answers or the failure."""
+    resume: Callable[[], Round] = steps.__next__
+    with suppress(StopIteration), ThreadPoolExecutor(PARALLEL_NODES) as pool:
+        while True:
+            due = resume()
+            futures = {host: pool.submit(_post, host, plan["addresses"][host], due) for host in due.hosts}
+            # Wait for all, so that no replica is still at work when the conductor goes on.
+            if errors := [error for future in futures.values() if (error := future.exception())]:
+                resume = partial(steps.throw, errors[0])
+            else:
+                resume = partial(steps.send, {host: future.result() for host, future in futures.items()})
+
+
+def say(line: str) -> None:
+    print(line, flush=True)
+
+
+def main() -> None:
+    plan = parse(Plan, sys.argv[2])
+    try:
+        serve(plan)
+        if plan["host"] == next(iter(plan["addresses"])):
+            _conduct(plan)
+    except ERRORS as error:
+        sys.exit(f"cannot restore {plan['folder']}: {error}")
+    threading.Event().wait()
+
+
+def _conduct(plan: Plan) -> None:
+    conductor, deadline = Conductor(plan, say=say), time.monotonic() + START_SECONDS
+    for address in plan["addresses"].values():
+        while not _is_serving(address) and time.monotonic() < deadline:
+            time.sleep(0.1)
+    carry_out(conductor.restore(), plan)
+    while True:
+        time.sleep(QUIET_SECONDS)
+        carry_out(conductor.watch(time.monotonic()), plan)
+
+
+def _is_serving(address: str) -> bool:
+    with suppress(ConnectionError), _request(address, "GET", "nothing") as response:
+        return bool(response.read())
+    return False
+
+
+def _post(host: str, address: str, due: Round) -> object:
+    try:
+        with _request(address, "POST", due.operation.name, json.dumps(due.request)) as response:
+            body = response.read()
+        if response.status != http.client.OK:
+            raise WiretrainError(parse(str, body))
+        return parse(due.operation.answer, body)
+    except ERRORS as error:
+        raise WiretrainError(f"{host}: {error}") from error
+
+
+@contextmanager
+def _request(
+    address: str, method: str, name: str, body: str | None = None
+) -> Iterator[http.client.HTTPResponse]:
+    """With no timeout: a copy may take long, and the supervisors end the attempt if a node is lost."""
+    with closing(http.client.HTTPConnection(address, PORT)) as connection:
+        connection.request(method, f"/{name}", body)
+        yield connection.getresponse()
