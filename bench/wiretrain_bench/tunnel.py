@@ -29,8 +29,11 @@ def mbit_s(metrics: Metrics) -> float:
 
 
 def launchers(rig: Rig, by_hand: Baseline, *, also_whole: bool) -> dict[str, Callable[..., Metrics]]:
-    whole = {WHOLE: partial(rig.train, job_gloo_pieces=1)} if also_whole else {}
-    return {"baseline": by_hand.train, "wiretrain": rig.train, **whole}
+    """On a long link, wiretrain's figure is for job_gloo_pieces=auto, and the default stands beside it."""
+    if not also_whole:
+        return {"baseline": by_hand.train, "wiretrain": rig.train}
+    in_pieces = partial(rig.train, job_gloo_pieces="auto")
+    return {"baseline": by_hand.train, "wiretrain": in_pieces, WHOLE: rig.train}
 
 
 def rates(

@@ -103,8 +103,8 @@ def test_all_reduces_are_cut_on_a_long_link_and_train_the_same(fleet):
     job = {"job_args": "--steps 3 --width 256 --layers 2"}
 
     with fleet.lab.host("node2").shaped(Link(delay_ms=10)):
-        cut = fleet.play("site", job_name="cut", **job).stdout
-        whole = fleet.play("train", job_name="whole", job_gloo_pieces=1, **job).stdout
+        cut = fleet.play("site", job_name="cut", job_gloo_pieces="auto", **job).stdout
+        whole = fleet.play("train", job_name="whole", **job).stdout
 
     assert "Gloo sends large all-reduces in up to 8 pieces" in cut
     assert "pieces" not in whole

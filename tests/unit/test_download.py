@@ -118,8 +118,9 @@ def test_job_fetch_chooses_and_logs_always_come(transfer, patterns, expected):
 
 
 def test_code_comes_back_only_if_the_job_changed_it(transfer):
-    sent = {name: {"digest": file_digest(transfer.write(f"src/{name}"))} for name in ("kept", "edited")}
-    write_document(transfer.data.synced("job"), {"files": sent})
+    digests = {name: file_digest(transfer.write(f"src/{name}")) for name in ("kept", "edited")}
+    sent = {name: {"digest": digest, "link": None, "mode": 0o644} for name, digest in digests.items()}
+    transfer.data.synced("job").write({"files": sent})
     transfer.write("src/edited", b"y")
     transfer.write("src/__pycache__/a.pyc")
 

@@ -279,11 +279,12 @@ def test_a_lost_peer_is_an_error(tmp_path, caller):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({"node_gpus": 0}, "auto"),
+        ({"node_gpus": 0}, None),
+        ({"node_gpus": 0, "job_gloo_pieces": "auto"}, "auto"),
         ({"node_gpus": 0, "job_gloo_pieces": 1}, None),
         ({"node_gpus": "all", "job_gloo_pieces": "Auto"}, None),
         ({"node_gpus": "all", "job_gloo_pieces": 4}, "4"),
     ],
 )
-def test_auto_leaves_nodes_with_gpus_alone(given, expected):
+def test_nothing_is_cut_by_default_and_auto_leaves_nodes_with_gpus_alone(given, expected):
     assert ranks.environment(fleet(**given).leader).get(pieces.SETTING) == expected

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.module_utils.host import wgconf
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import peers_of
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import links
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.fleet import Fleet
 
@@ -214,7 +214,7 @@ def test_any_history_is_safe_and_one_full_run_ends_it(outages, seed):
     assert not list(links.pending(names, {name: world.inventory[name].table for name in names}))
     keys = {machine.key for machine in world.inventory.values()}
     for name, machine in world.inventory.items():
-        peers = {peer.public_key for peer in wgconf.config_of(machine.table, name).peers}
+        peers = {peer["public_key"] for peer in peers_of({"host": name, "table": machine.table}).values()}
         assert keys - peers == {machine.key}
     assert world.run(names, names, names) == table
     assert world.run(names[:1], names[:1], names[:1]) == table

@@ -1,3 +1,4 @@
+import re
 from ipaddress import IPv4Address
 
 from hypothesis import given, settings
@@ -50,19 +51,22 @@ def test_addresses_are_unique_and_follow_pins_then_inventory_order(fleet):
 @given(fleets())
 def test_every_node_has_every_other_as_that_one_sees_itself(fleet):
     table = table_of(fleet)
-    configs = {name: wgconf.config_of(table, name) for name in fleet.hosts}
+    configs = {name: sections(wgconf.render({"host": name, "table": table})) for name in fleet.hosts}
 
-    for name, config in configs.items():
-        assert wgconf.parse(wgconf.render(config, key_file="/private.key")) == config
-        assert set(config.peers) == {
-            wgconf.Peer(
+    for name, (_, *peers) in configs.items():
+        assert {(peer["PublicKey"], peer["AllowedIPs"], peer.get("Endpoint")) for peer in peers} == {
+            (
                 factories.key(peer),
-                configs[peer].address.replace("/28", "/32"),
+                configs[peer][0]["Address"].replace("/28", "/32"),
                 host.endpoint and str(host.endpoint),
             )
             for peer, host in fleet.hosts.items()
             if peer != name
         }
+
+
+def sections(config):
+    return [dict(re.findall(r"^(\w+) = (.*)", part, re.M)) for part in config.split("\n\n")]
 
 
 @seeded

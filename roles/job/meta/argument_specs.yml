@@ -93,10 +93,10 @@ argument_specs:
         description: Steps that each attempt takes with whole gradients before PowerSGD begins. At least 2.
       job_gloo_pieces:
         type: str
-        default: auto
+        default: "1"
         description: >-
           Into how many pieces, from 1 to 32, a large all-reduce on the CPU is cut, which Gloo then sends at
-          once. V(auto) is 8 where nodes without GPUs are far apart. V(1) leaves Gloo alone.
+          once. V(1) leaves Gloo alone. V(auto) is 8 where nodes without GPUs are far apart.
       job_wait:
         type: bool
         default: true
