@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from ..plugins.plugin_utils.adapter import variables
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.adapter import variables
 
 INTRODUCTION = """\
 # Variables

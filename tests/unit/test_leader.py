@@ -3,13 +3,10 @@
 import signal
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from wiretrain_node.launch.leader import Leader
 from wiretrain_node.launch.postmortem import Trail
-from wiretrain_node.launch.verdicts import SHORT_GRACE_SECONDS
 
 from .factories import job
 
@@ -24,7 +21,7 @@ def seats(hosts):
     }
 
 
-class Simulation:
+class Scene:
     def __init__(self, *, restarts=0, **settings):
         self.launch = {
             "nodes": seats("abc"),
@@ -70,7 +67,7 @@ def suspect(host, lines, status=1, *, at=0, signalled=False):
 
 
 def test_the_deadline_for_joining_starts_after_the_setup():
-    job = Simulation()
+    job = Scene()
     for now in range(0, 7200, 4):
         job.at(now, "preparing", "c")
         verdict = job.at(now, "ready", "ab")
@@ -80,7 +77,7 @@ def test_the_deadline_for_joining_starts_after_the_setup():
 
 
 def test_success_needs_every_node_and_a_finished_node_may_leave():
-    job = Simulation().running()
+    job = Scene().running()
     job.at(2, "finished", "c")
     for now in range(2, 200, 10):
         assert job.at(now, "running", "ab")["state"] == "running"
@@ -88,7 +85,7 @@ def test_success_needs_every_node_and_a_finished_node_may_leave():
 
 
 def test_a_node_that_never_reports_is_named_within_two_minutes_or_left_out():
-    fixed, elastic = Simulation(), Simulation(min_nodes=2)
+    fixed, elastic = Scene(), Scene(min_nodes=2)
     for now in range(0, 100, 10):
         assert fixed.at(now, "ready", "ab")["attempt"] == elastic.at(now, "ready", "ab")["attempt"] == 0
     verdict = fixed.at(91, "ready", "ab")
@@ -97,13 +94,13 @@ def test_a_node_that_never_reports_is_named_within_two_minutes_or_left_out():
 
 
 def test_a_failed_setup_is_not_retried():
-    verdict = Simulation(restarts=3).at(0, "unfit", "b", suspect=suspect("b", ["no such file"]))
+    verdict = Scene(restarts=3).at(0, "unfit", "b", suspect=suspect("b", ["no such file"]))
     assert (verdict["state"], verdict["failure"]["host"]) == ("failed", "b")
 
 
 @pytest.mark.parametrize(("away", "named"), [("b", "b"), ("abc", "a")])
 def test_the_node_that_misses_the_rendezvous_is_named(away, named):
-    job = Simulation()
+    job = Scene()
     job.at(0, "ready")
     job.at(88, "joining")
     job.at(89, "joining", away, at_store=False)
@@ -111,7 +108,7 @@ def test_the_node_that_misses_the_rendezvous_is_named(away, named):
 
 
 def test_a_short_outage_is_no_loss_but_a_long_one_is():
-    job = Simulation().running()
+    job = Scene().running()
     assert job.at(20, "running", "ab")["grace"] is None
     assert job.at(22, "running", "ab")["detail"].startswith("c: silent for 20 s")
     assert job.at(23, "ready", "ab")["failure"]["host"] == "c"
@@ -119,7 +116,7 @@ def test_a_short_outage_is_no_loss_but_a_long_one_is():
 
 @pytest.mark.parametrize("cause", [{"stop": "on request"}, {}])
 def test_a_stop_is_final_only_when_the_workers_are_gone_and_is_no_failure(cause):
-    job = Simulation(timeout=None if cause else 5, restarts=3).running()
+    job = Scene(timeout=None if cause else 5, restarts=3).running()
     verdict = job.at(6, "running", **cause)
     assert (verdict["ending"], verdict["state"]) == (True, "running")
     verdict = job.at(7, "ready", suspect=suspect("a", [TRACEBACK]))
@@ -127,7 +124,7 @@ def test_a_stop_is_final_only_when_the_workers_are_gone_and_is_no_failure(cause)
 
 
 def test_the_earliest_failure_wins_whatever_the_nodes_clocks_say():
-    job = Simulation().running()
+    job = Scene().running()
     job.at(9, "running")
     job.at(10, "ready", "a", suspect=suspect("a", [TRACEBACK, "late"], at=9))
     job.at(10, "ready", "b", suspect=suspect("b", [TRACEBACK, "early"], at=5008), clock=5010)
@@ -135,7 +132,7 @@ def test_the_earliest_failure_wins_whatever_the_nodes_clocks_say():
 
 
 def test_a_cause_beats_the_errors_that_it_causes_even_if_it_is_seen_later():
-    job = Simulation().running()
+    job = Scene().running()
     job.at(2, "ready", "a", suspect=suspect("a", [TRACEBACK, "RuntimeError: Connection closed by peer"]))
     job.at(3, "ready", "b", suspect=suspect("b", ["step 1"], -signal.SIGKILL, at=2))
     failure = job.at(3, "ready", "c")["failure"]
@@ -144,13 +141,13 @@ def test_a_cause_beats_the_errors_that_it_causes_even_if_it_is_seen_later():
 
 
 def test_a_failure_is_remembered_although_its_node_starts_afresh():
-    job = Simulation().running()
+    job = Scene().running()
     job.at(2, "stopping", "b", suspect=suspect("b", [TRACEBACK]))
     assert job.at(3, "ready", attempt=0)["failure"]["host"] == "b"
 
 
 def test_a_fixed_world_waits_for_a_lost_node_up_to_the_limit():
-    job = Simulation(restarts=1).running()
+    job = Scene(restarts=1).running()
     for now in range(22, 620, 4):
         verdict = job.at(now, "ready", "ab")
     assert (verdict["state"], verdict["attempt"], verdict["detail"]) == ("restarting", 1, "waiting for c")
@@ -158,7 +155,7 @@ def test_a_fixed_world_waits_for_a_lost_node_up_to_the_limit():
 
 
 def test_a_pair_without_a_path_costs_one_of_its_ends():
-    job = Simulation(restarts=1, min_nodes=2).running()
+    job = Scene(restarts=1, min_nodes=2).running()
     assert job.at(2, "running", "b", unreached=["c"])["grace"] is None
     job.at(3, "running", "b", unreached=["c"], cut=["c"])
     job.at(4, "ready", "b", unreached=["c"])
@@ -168,7 +165,7 @@ def test_a_pair_without_a_path_costs_one_of_its_ends():
 
 
 def test_a_newcomer_takes_its_place_in_the_order_and_costs_no_restart():
-    job = Simulation(min_nodes=1).running()
+    job = Scene(min_nodes=1).running()
     job.launch["nodes"] = seats("adbc")
     for now in range(2, 7):
         job.at(now, "running")
@@ -176,61 +173,3 @@ def test_a_newcomer_takes_its_place_in_the_order_and_costs_no_restart():
     assert (verdict["grace"], verdict["ending"]) == (30, False)
     verdict = job.at(7, "ready")
     assert (world.trainers(verdict["nodes"]), verdict["restarts_left"]) == (list("adbc"), 0)
-
-
-@settings(max_examples=150, derandomize=True, deadline=None)
-@given(
-    st.lists(
-        st.tuples(
-            st.sampled_from(["cut", "deaf", "heal", "crash", "reboot"]),
-            st.sampled_from("bcd"),
-            st.integers(1, 40),
-        ),
-        max_size=12,
-    )
-)
-def test_two_attempts_never_train_at_once_and_no_world_is_too_small(events):
-    """Followers do as job.py does, and take the whole grace period to stop.
-
-    A deaf one is heard, but hears nothing.
-    """
-    job_ = Simulation(restarts=99, min_nodes=2, nodes=seats("abcd"), stop_grace=SHORT_GRACE_SECONDS)
-    nodes = {
-        host: {"attempt": 0, "until": 0, "leased": 0, "link": "heal", "failed": False} for host in "abcd"
-    }
-    now, forever = 0, float("inf")
-    for event, target, seconds in [("heal", "b", 3), *events, *(("heal", host, 40) for host in "bcd")]:
-        if event == "crash":
-            nodes[target].update(until=min(nodes[target]["until"], now), failed=True)
-        elif event == "reboot":
-            kept = {
-                key: job_.leader.verdict[key]
-                for key in ("state", "attempt", "nodes", "restarts", "restarts_left")
-            }
-            job_.leader = Leader(job_.launch, job(**kept), now, clock=now)
-            nodes["a"]["until"] = now
-        else:
-            nodes[target]["link"] = event
-        for _ in range(seconds):
-            now += 1
-            for host, node in nodes.items():
-                if now - node["leased"] > PEER_TIMEOUT and node["until"] == forever:
-                    node.update(until=now + SHORT_GRACE_SECONDS, failed=True)
-                if node["link"] == "cut":
-                    continue
-                phase = (
-                    "running" if node["until"] == forever else "stopping" if node["until"] > now else "ready"
-                )
-                failure = suspect(host, ["failed"]) if node["failed"] else None
-                verdict = job_.at(now, phase, host, attempt=node["attempt"], suspect=failure)
-                if node["link"] == "deaf":
-                    continue
-                node["leased"] = now
-                if verdict["grace"] is not None or verdict["attempt"] > node["attempt"]:
-                    node["until"] = min(node["until"], now + SHORT_GRACE_SECONDS)
-                    if verdict["grace"] is None and host in verdict["nodes"] and node["until"] <= now:
-                        assert len(verdict["nodes"]) >= 2
-                        node.update(attempt=verdict["attempt"], until=forever, failed=False)
-                assert len({node["attempt"] for node in nodes.values() if node["until"] > now}) <= 1
-    verdict = job_.leader.verdict
-    assert (verdict["state"], list(verdict["nodes"])) == ("running", list("abcd"))

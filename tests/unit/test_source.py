@@ -89,16 +89,17 @@ def test_repository_environments_and_results_stay_behind_even_if_included(tmp_pa
     assert sent(tmp_path, include=["*"], leave_out={tmp_path / "results"}) == {"a.py", "lib/results/kept"}
 
 
-def test_fetching_results_or_running_a_linter_does_not_make_new_code(tmp_path):
+def test_fetching_results_or_running_a_linter_does_not_make_new_code(tmp_path, tmp_path_factory):
+    saved = tmp_path_factory.mktemp("run")
     make(tmp_path, "a.py")
     results = {tmp_path / "out/results"}
-    before = scan(tmp_path, leave_out=results).save()
+    before = scan(tmp_path, leave_out=results).save(saved)
     make(tmp_path, "out/results/model.pt", ".ruff_cache/x/y", **{".ruff_cache/.gitignore": "*"})
     os.utime(tmp_path / "a.py", (1, 1))
 
-    assert scan(tmp_path, leave_out=results).save() == before
+    assert scan(tmp_path, leave_out=results).save(saved) == before
     make(tmp_path, **{"a.py": "changed"})
-    assert scan(tmp_path, leave_out=results).save() != before
+    assert scan(tmp_path, leave_out=results).save(saved) != before
 
 
 def test_modes_links_and_empty_folders_are_kept_and_pipes_are_not(tmp_path):
@@ -139,9 +140,11 @@ def test_script_given_as_job_src_is_refused(tmp_path):
 def test_archive_holds_each_content_once_whatever_its_name(tmp_path):
     root = tmp_path / "code"
     make(root, **{"a": "same", "b": "same", os.fsdecode(b"caf\xe9"): "other"})
-    code = scan(root).save()
+    code = scan(root).save(tmp_path)
 
-    source.write_archive(tmp_path / "code.tgz", source.blobs(root, code))
+    source.write_archive(
+        tmp_path / "code.tgz", source.blobs({"root": str(root), "code": code}, saved_in=tmp_path)
+    )
 
     with tarfile.open(tmp_path / "code.tgz") as archive:
         contents = [archive.extractfile(member).read() for member in archive if member.name != code]

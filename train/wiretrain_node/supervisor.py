@@ -68,6 +68,7 @@ class Supervisor:
                 self._tunnel.publish_names({})
             if self._driver is not None:
                 self._driver.run()
+                self._driver.job.save_again()
             if file_digest(NODE_STATE.supervisor) != self._version:
                 # Only between jobs. The tunnel lives outside this process and carries on.
                 log.info("supervisor: restarting with new code")

@@ -7,6 +7,9 @@ from .documents import Format
 
 Stamps = dict[str, list[int]]  # A file's name -> its size and modification time.
 
+# Where job_checkpoint_dir is one file, its name in a snapshot is this prefix and the file's own name.
+SINGLE_FILE = "./"
+
 Q = TypeVar("Q")
 A = TypeVar("A")
 
@@ -19,7 +22,11 @@ class File(TypedDict):
     writer: str
 
 
-class Snapshot(TypedDict):
+class _SnapshotExtras(TypedDict, total=False):
+    restless: list[str]  # Files that were changing all the time, and so are no checkpoint.
+
+
+class Snapshot(_SnapshotExtras):
     id: list[int]  # The launch, the attempt and a count, so that a later snapshot compares greater.
     files: dict[str, File]
 
@@ -33,7 +40,11 @@ class State(TypedDict):
     snapshots: list[Snapshot]  # The newest first.
 
 
-class Changes(TypedDict):
+class _ChangesExtras(TypedDict, total=False):
+    removed: list[str]  # The folders that have gone with the deleted files.
+
+
+class Changes(_ChangesExtras):
     """How a node's folder differs from what it has `seen`."""
 
     stamps: Stamps
@@ -58,6 +69,10 @@ class Nothing(TypedDict):
     pass
 
 
+class Stage(TypedDict, total=False):
+    skip: list[str]  # Files that are not worth copying yet.
+
+
 class Keep(TypedDict):
     snapshot: Snapshot
     seen: dict[str, Stamps]  # For each host, the files of its folder that the snapshot accounts for.
@@ -78,7 +93,7 @@ class Operation(Generic[Q, A]):
 
 STATE = Operation("state", Nothing, State)
 LOOK = Operation("look", Nothing, Stamps)
-STAGE = Operation("stage", Nothing, Changes)
+STAGE = Operation("stage", Stage, Changes)
 KEEP: Operation[Keep, None] = Operation("keep", Keep, type(None))
 RESTORE: Operation[Restore, None] = Operation("restore", Restore, type(None))
 

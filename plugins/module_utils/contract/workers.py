@@ -1,6 +1,7 @@
 """The files through which a supervisor and the programs that it starts for a launch talk to each other."""
 
 import json
+import signal
 from pathlib import Path
 from typing import Optional, TypedDict
 
@@ -8,6 +9,9 @@ from .documents import Format
 
 # Where the supervisor's archive keeps the sitecustomize that applies patches to a script.
 STARTUP_FILE = "startup/sitecustomize.py"
+# What tells the mirror that the workers have ended by themselves, or have been stopped.
+MIRROR_FINISHES = signal.SIGUSR1
+MIRROR_IS_CUT_SHORT = signal.SIGUSR2
 
 
 class Brief(TypedDict):
@@ -20,13 +24,15 @@ class Brief(TypedDict):
 
 
 class Event(TypedDict, total=False):
-    """From a shim as its worker starts and ends, or from the mirror once the checkpoint is in place."""
+    """From a shim as its worker starts and ends, or from the mirror when it has restored the checkpoint."""
 
     local_rank: int
     rank: int
     status: int
     signalled: bool
     restored: bool  # Whether there was a checkpoint.
+    newest: str  # Its newest file, and when that was written.
+    failed_on: str  # The host on which the restore has failed.
 
 
 BRIEF = Format(Brief, mode=0o644)

@@ -26,6 +26,14 @@ BARE_STORE = (
     "import signal, sys; from torch.distributed import TCPStore;"
     "store = TCPStore(sys.argv[1], int(sys.argv[2]), is_master=True, wait_for_workers=False); signal.pause()"
 )
+# torchrun waits only 300 s for the other nodes' workers, and has no option for that. If it then takes the
+# store with it, they are killed. 20 days still fit the 32 bits in which torch counts milliseconds.
+TORCHRUN = (
+    "import functools, runpy; from torch.distributed.launcher import api;"
+    "api.LocalElasticAgent = functools.partial(api.LocalElasticAgent, exit_barrier_timeout=20 * 86400);"
+    "runpy.run_module('torch.distributed.run', run_name='__main__', alter_sys=True)"
+)
+MIRROR = "checkpoints"  # Its name in the log.
 # etcd's data is worth nothing after the attempt, and what a killed server has left could stop the next.
 ETCD = 'rm -rf "$HOME/.etcd" && exec etcd --data-dir "$HOME/.etcd" "$@"'
 
@@ -65,7 +73,7 @@ def preparation(launch: Launch, *, trains: bool) -> list[Program]:
 def training(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:
     arguments = world.torchrun_arguments(launch, nodes, host, attempt=attempt)
     shim = ["--no-python", *OWN_PROGRAM, "shim", str(CHANNELS.root)]
-    steps = [Program("torchrun", [sys.executable, "-m", "torch.distributed.run", *arguments, *shim])]
+    steps = [Program("torchrun", [sys.executable, "-c", TORCHRUN, *arguments, *shim])]
     if launch["rendezvous"] == "etcd":
         check = [
             world.endpoint(launch, nodes),
@@ -94,7 +102,7 @@ def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> 
             store=str(NODE_DATA.snapshots(launch["name"])),
             channels=str(CHANNELS.root),
         )
-        found.append(Program("checkpoints", [*OWN_PROGRAM, "mirror", json.dumps(plan)]))
+        found.append(Program(MIRROR, [*OWN_PROGRAM, "mirror", json.dumps(plan)]))
     return found
 
 

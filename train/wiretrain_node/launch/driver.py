@@ -3,49 +3,44 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import time
 from contextlib import suppress
-from typing import Protocol
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import write_atomically
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     FINAL_STATES,
     JobRecord,
     Order,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import REPORT
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import REPORT, Refused
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
 from .. import rpc
 from .job import Job
-from .runner import TICK_SECONDS, Runner
+from .runner import TICK_SECONDS, Mesh, Runner
 from .verdicts import IDLE_PHASES
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
-
-
-class Mesh(Protocol):
-    """All that a launch needs of the tunnel."""
-
-    def out_of_reach(self, seconds: float) -> list[str]: ...
-
-    def publish_names(self, nodes: world.Nodes) -> None: ...
+RESERVE_BYTES = 1 << 20
 
 
 class Driver:
     def __init__(self, order: Order, stored: JobRecord | None, mesh: Mesh) -> None:
         self._launch, self._mesh = order["launch"], mesh
         self._folder = NODE_DATA.launch(self._launch["name"], self._launch["id"])
-        self._runner = Runner(order, self._folder, publish_names=mesh.publish_names)
+        self._runner = Runner(order, self._folder, mesh)
         self.job = Job(order, stored, self, self._runner)
         self._news, self._order_stamp = threading.Event(), 0
 
     def run(self) -> None:
         """Return when the launch has ended and none of its processes is left here."""
+        if not self.job.ended:
+            with suppress(OSError):  # If the disk is full already, saving the record will name it.
+                write_atomically(NODE_STATE.reserve, os.urandom(RESERVE_BYTES))  # Zeros might be compressed.
         if not self.job.leads:
             threading.Thread(target=self._keep_reporting, daemon=True).start()
         while not self.job.ended:
@@ -70,6 +65,7 @@ class Driver:
         log.info("job: %s %s: %s", record["launch"], record["state"], record["detail"])
         if record["state"] in FINAL_STATES:
             NODE_STATE.secrets.delete()
+            NODE_STATE.reserve.unlink(missing_ok=True)
         for document in (NODE_STATE.job, NODE_DATA.last(record["name"]), self._folder.result):
             document.path.parent.mkdir(parents=True, exist_ok=True)
             document.write(record)
@@ -86,7 +82,11 @@ class Driver:
         while not self.job.ended:
             self._news.clear()
             heartbeat = self.job.heartbeat()
-            with suppress(OSError, WiretrainError):  # The lease decides when silence matters.
+            try:
                 self.job.renew(heartbeat, rpc.ask(address, REPORT, heartbeat))
+            except Refused as refusal:
+                self.job.refused(str(refusal))
+            except OSError:
+                pass  # The lease decides when silence matters.
             # An idle node is waiting for the next attempt, so it asks more often.
             self._news.wait(HEARTBEAT_SECONDS / (4 if heartbeat["report"]["phase"] in IDLE_PHASES else 1))

@@ -21,7 +21,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
     Verdict,
 )
 
-from .verdicts import ADVICE, IDLE_PHASES, SHORT_GRACE_SECONDS, blame, describe, verdict_of
+from .verdicts import ADVICE, IDLE_PHASES, LOST_LEADER, SHORT_GRACE_SECONDS, blame, describe, verdict_of
 
 STOP_PATIENCE_SECONDS = 5  # After a stop, a node waits so long for a silent leader to confirm it.
 
@@ -40,6 +40,9 @@ class Follower:
         self._launch, self._host, self._born = launch, host, now
         self._heard = verdict_of(record)
         self._leased_at: float | None = None
+        self._leader_ends = False  # The leader itself has said that no attempt follows.
+        self._refusal: str | None = None
+        self._deaf_until = now  # When this node last resumed after standing still.
         self._attempt = record["attempt"]
         self._phase: Phase = "preparing"
         self._at_store = False
@@ -58,8 +61,15 @@ class Follower:
         The lease counts from the question, not the answer, so it never outlasts the leader's own count.
         """
         if verdict and self._heard["state"] not in FINAL_STATES:
-            self._heard = verdict
-        self._leased_at = asked_at
+            self._heard, self._leader_ends = verdict, verdict["ending"]
+        self._leased_at, self._refusal = asked_at, None
+
+    def note_pause(self, now: float) -> None:
+        """This node has stood still. That costs its lease, but is nothing to hold against the leader."""
+        self._deaf_until = now
+
+    def hear_refusal(self, reason: str) -> None:
+        self._refusal = reason
 
     def observe(self, phase: Phase, *, at_store: bool = False, suspect: Suspect | None = None) -> None:
         """Take note of what the workers do."""
@@ -97,10 +107,11 @@ class Follower:
         if self._has_lease(now):
             return heard
         limit, what = self._patience()
-        if silence <= limit:
+        if min(silence, now - self._deaf_until) <= limit:
             state: JobState = "restarting" if heard["attempt"] else "starting"
             return {**heard, "state": state, "detail": f"waiting for the leader, {leader}"}
-        failure = blame(leader, f"{what} {limit} s. {ADVICE}")
+        refusal = self._refusal and f"has refused the reports of {self._host} for {limit} s: {self._refusal}"
+        failure = blame(leader, refusal or f"{what} {limit} s. {ADVICE}")
         self._heard = {
             **heard,
             "state": "failed",
@@ -115,10 +126,13 @@ class Follower:
 
     def halt(self, verdict: Verdict, now: float) -> Halt | None:
         """Whether the workers must stop, and how soon."""
-        ending = self.is_ending(verdict)
-        if not self._has_lease(now) and verdict["state"] not in FINAL_STATES:
-            why = self._blame(f"lost the leader for {self._launch['peer_timeout']} s", now)
-            return Halt(SHORT_GRACE_SECONDS, why, for_good=ending)
+        ending, lease = self.is_ending(verdict), self._launch["peer_timeout"]
+        # Even if this node has given up, an elastic job may go on without it.
+        may_go_on = self._launch["min_nodes"] is not None and not self._leader_ends
+        if not self._has_lease(now) and (may_go_on or verdict["state"] not in FINAL_STATES):
+            # The leader counts the grace from the end of the lease, however late this node notices that.
+            grace = max(0, lease + SHORT_GRACE_SECONDS - self._silence(now))
+            return Halt(grace, self._blame(f"{LOST_LEADER} for {lease} s", now), for_good=ending)
         if ending:
             return Halt(self._launch["stop_grace"], for_good=True)
         if verdict["grace"] is not None:
@@ -139,7 +153,7 @@ class Follower:
         )
 
     def begin(self, attempt: int) -> None:
-        self._attempt, self._suspect = attempt, None
+        self._attempt, self._phase, self._suspect = attempt, "joining", None
 
     def _silence(self, now: float) -> float:
         return now - (self._born if self._leased_at is None else self._leased_at)

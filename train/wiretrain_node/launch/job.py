@@ -6,7 +6,6 @@ It does no I/O of its own. Whatever it needs of the node comes through `Surround
 from __future__ import annotations
 
 import threading
-from contextlib import suppress
 from typing import Literal, Protocol
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
@@ -29,6 +28,9 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
 from .follower import Follower, Halt
 from .leader import Leader
 from .verdicts import first_record, updated, verdict_of
+
+PAUSE_SECONDS = 2  # Steps that are further apart show that this node has stood still.
+SAVE_AGAIN_SECONDS = 2
 
 
 class Workers(Protocol):
@@ -79,8 +81,12 @@ class Job:
         self._leader = None
         if self.launch["leader"] == order["host"]:
             self._leader = Leader(self.launch, self.record, node.now(), clock=node.time_of_day())
+            if stored:
+                self._leader.note_restart(node.now())
         self._announced = Lease(verdict=verdict_of(self.record), digest=digest_of(verdict_of(self.record)))
         self._held_digest: str | None = None
+        self._stepped_at = self._tried_at = node.now()
+        self._disk_trouble = ""
         self._stage: Literal["new", "working", "done"] = "new"
 
     @property
@@ -116,14 +122,19 @@ class Job:
         if self._leader is None or heartbeat["report"]["launch"] != self.launch["id"]:
             raise Refused("it does not lead this launch")
         with self._lock:
-            self._leader.hear(heartbeat["report"], self._node.now())
             lease = self._announced
-        return Lease(verdict=None, digest=lease["digest"]) if heartbeat["has"] == lease["digest"] else lease
+            holding = lease["verdict"] if heartbeat["has"] == lease["digest"] else None
+            self._leader.hear(heartbeat["report"], self._node.now(), holding=holding)
+        return Lease(verdict=None, digest=lease["digest"]) if holding else lease
 
     def renew(self, heartbeat: Heartbeat, lease: Lease) -> None:
         with self._lock:
             self._follower.hear(lease["verdict"], asked_at=heartbeat["report"]["clock"])
             self._held_digest = lease["digest"]
+
+    def refused(self, reason: str) -> None:
+        with self._lock:
+            self._follower.hear_refusal(reason)
 
     def step(self) -> None:
         verdict = self._consult()
@@ -136,14 +147,29 @@ class Job:
         if self._stage == "done":
             self._store(verdict)
 
+    def save_again(self) -> None:
+        """Write the record if a full disk has kept that from working, also after the launch has ended."""
+        if self.record != self._stored and self._node.now() - self._tried_at > SAVE_AGAIN_SECONDS:
+            self._save()
+
     def _consult(self) -> Verdict:
+        self._notice_pause()
         if self._leader:
             report = self.heartbeat()["report"]
             with self._lock:
-                self._leader.hear(report, report["clock"])
+                self._leader.hear(report, report["clock"], holding=self._leader.verdict)
                 self._follower.hear(self._leader.decide(report["clock"]), asked_at=report["clock"])
         with self._lock:
             return self._follower.verdict(self._node.now())
+
+    def _notice_pause(self) -> None:
+        now = self._node.now()
+        pause, self._stepped_at = now - self._stepped_at, now
+        if pause > PAUSE_SECONDS:
+            with self._lock:
+                self._follower.note_pause(now)
+                if self._leader:
+                    self._leader.note_pause(pause, now)
 
     def _work(self, verdict: Verdict) -> None:
         follower, workers = self._follower, self._workers
@@ -157,16 +183,20 @@ class Job:
         if verdict["state"] not in FINAL_STATES:
             self._store(verdict)
         if follower.may_begin(verdict, self._node.now()):
-            workers.begin(verdict)
-            with self._lock:
-                follower.begin(verdict["attempt"])
-                follower.observe(workers.phase)
+            self._begin(verdict)
         workers.advance()
         at_store = workers.phase == "joining" and workers.at_store()
         with self._lock:
             follower.observe(workers.phase, at_store=at_store, suspect=workers.suspect())
         if follower.is_idle and follower.is_ending(verdict):
             self._finish()
+
+    def _begin(self, verdict: Verdict) -> None:
+        with self._lock:
+            self._follower.begin(verdict["attempt"])
+        if not self._has_saved(verdict):
+            raise WiretrainError(self._disk_trouble)
+        self._workers.begin(verdict)
 
     def _finish(self) -> None:
         self._stage = "done"
@@ -178,9 +208,27 @@ class Job:
         record["hosts"] = list(world.seat(self.launch["nodes"], self.launch["nodes"]))
         if record["state"] in FINAL_STATES:
             record["ended_at"] = self._node.time_of_day()
-        if record != self._stored:
-            with suppress(OSError):  # On a full disk, the record is still served from memory.
-                self._node.save(record)
-            self.record = self._stored = record
-        if verdict != self._announced["verdict"]:
+        if record == self.record and (self._stored or self._disk_trouble):
+            self.save_again()
+        else:
+            self.record = record
+            self._save()
+        # After a crash, the leader would give the number of an unsaved attempt to another.
+        if verdict != self._announced["verdict"] and (
+            self._has_saved(verdict) or verdict["grace"] is not None
+        ):
             self._announced = Lease(verdict=verdict, digest=digest_of(verdict))
+
+    def _save(self) -> None:
+        """A record that cannot be written is still served from memory, and says why."""
+        self._tried_at = self._node.now()
+        try:
+            self._node.save(self.record)
+        except OSError as error:
+            self._disk_trouble = f"cannot write the job's record: {error}. Make room on its disk."
+            self.record = {**self.record, "warning": self._disk_trouble}
+        else:
+            self._stored = self.record
+
+    def _has_saved(self, verdict: Verdict) -> bool:
+        return verdict["attempt"] <= (self._stored["attempt"] if self._stored else 0)

@@ -7,6 +7,7 @@ silent for so long that its lease has run out. So two attempts never train at on
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Literal
@@ -23,7 +24,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Report, Suspect, Verdict
 
 from .postmortem import REACTION
-from .verdicts import ADVICE, IDLE_PHASES, SHORT_GRACE_SECONDS, blame, describe, verdict_of
+from .verdicts import ADVICE, IDLE_PHASES, LOST_LEADER, SHORT_GRACE_SECONDS, blame, describe, verdict_of
 
 FRESH_SECONDS = 5  # A node that has been silent for longer is not counted on.
 FENCE_MARGIN_SECONDS = 1
@@ -38,6 +39,7 @@ class Leader:
         self.verdict = verdict_of(record)
         self._reports: dict[str, Report] = {}
         self._heard: dict[str, float] = {}
+        self._back_at: dict[str, float] = {}  # When a node last reported after a silence.
         self._suspects: dict[str, Suspect] = {}
         self._born, self._epoch, self._started_at = now, clock - now, record["started_at"]
         self._progressed = now  # Deadlines count from here, so that a large fleet has time.
@@ -45,15 +47,40 @@ class Leader:
         self._stage: Callable[[float], None] = self._gather
         self._outcome: Literal["failed", "growing", "stopped", "succeeded"] = "failed"
         self._cause: Failure | None = None
+        self._halted: set[str] = set()  # The nodes that are known to have heard of this attempt's halt.
+        self._halted_at = now
+        self._absence = ""
+        self._stranded: set[str] = set()  # The nodes whose trouble that absence explains.
+        self._returned_at, self._returned_in = now, 0
         gathering = record["restarts"] and record["restarts"][-1]["attempt"] > record["attempt"]
         if record["attempt"] and not gathering:
             self._fail([launch["leader"]], "the node was restarted while the job ran")
 
-    def hear(self, report: Report, now: float) -> None:
-        if report["host"] not in self._reports and self._stage == self._gather:
+    def hear(self, report: Report, now: float, *, holding: Verdict | None = None) -> None:
+        """`holding` is the verdict that the node had when it reported, if that is known."""
+        host = report["host"]
+        if host not in self._reports and self._stage == self._gather:
             self._progressed = now
-        self._reports[report["host"]] = report
-        self._heard[report["host"]] = now
+        if self._silence(host, now) >= FRESH_SECONDS:
+            self._back_at[host] = now
+        self._reports[host], self._heard[host] = report, now
+        if holding and holding["grace"] is not None and holding["attempt"] == self.verdict["attempt"]:
+            self._halted.add(host)
+        trains_on = report["phase"] == "running" and now - self._returned_at > self.launch["peer_timeout"]
+        if trains_on or report["attempt"] > self._returned_in:
+            self._stranded.discard(host)
+
+    def note_restart(self, now: float) -> None:
+        """An earlier supervisor has led this launch, and nothing tells for how long there was none."""
+        self._strand(self.launch["nodes"], "the node was restarted", now)
+
+    def note_pause(self, seconds: float, now: float) -> None:
+        """This node has not run for so long, so it could neither hear the others nor renew their leases."""
+        self._progressed += seconds
+        if seconds > self.launch["peer_timeout"] - FRESH_SECONDS:
+            in_touch = [host for host in self._heard if self._silence(host, now) < seconds + FRESH_SECONDS]
+            unheard = self.launch["nodes"].keys() - self._heard.keys()
+            self._strand([*in_touch, *unheard], f"the node stood still for {seconds:.0f} s", now)
 
     def decide(self, now: float) -> Verdict:
         if self.verdict["state"] in FINAL_STATES:
@@ -105,13 +132,13 @@ class Leader:
         launch, members, limit = self.launch, self.verdict["nodes"], self.launch["peer_timeout"]
         phases = {host: self._phase(host) for host in members}
         working = [host for host in members if phases[host] != "finished"]
-        fresh = [host for host in working if self._silence(host, now) < FRESH_SECONDS]
         if self._note_suspects():
             self._halt("failed", "a node failed; stopping the others")
         elif lost := [host for host in working if self._silence(host, now) > limit]:
-            self._fail(lost, f"silent for {limit} s. {ADVICE}")
-        elif cut := next(((a, b) for a in fresh for b in self._reports[a]["cut"] if b in fresh), None):
-            self._fail([cut[0]], f"no path to {cut[1]} for {limit} s. Run doctor.yml.")
+            self._fail(*self._account_for(lost, f"silent for {limit} s. {ADVICE}"))
+        elif cut := self._cut_link(working, now):
+            worst, other = cut
+            self._fail(*self._account_for([worst], f"no path to {other} for {limit} s. Run doctor.yml."))
         elif "restoring" in phases.values():
             self._progressed, self.verdict["detail"] = now, "copying the checkpoint"
         elif joining := [host for host in members if phases[host] in ("ready", "joining")]:
@@ -159,7 +186,7 @@ class Leader:
         self.verdict["state"] = "restarting"
         self.verdict["restarts"] = [*self.verdict["restarts"], restart][-KEPT_RESTARTS:]
         self.verdict["restarts_left"] -= self._outcome == "failed"
-        self._stage, self._cause, self._progressed = self._gather, None, now
+        self._stage, self._cause, self._progressed, self._halted_at = self._gather, None, now, now
 
     def _begin(self, chosen: Collection[str], now: float) -> None:
         nodes = world.seat(self.launch["nodes"], chosen)
@@ -168,6 +195,7 @@ class Leader:
         self.verdict.update({"attempt": self.verdict["attempt"] + 1, "nodes": nodes, "grace": None})
         self._stage, self._progressed, self._whole_at = self._watch, now, now
         self._suspects.clear()
+        self._halted.clear()
 
     def _grow(self, now: float) -> None:
         members = self.verdict["nodes"]
@@ -208,8 +236,20 @@ class Leader:
                 silent,
                 f"never joined: not heard from in {limit} s. Check its node and its link.",
             )
+        hosts, message = self._account_for(hosts, message)
         self._cause = blame(hosts[0], message)
         self._end("failed", f"{listed(hosts)}: {message}")
+
+    def _strand(self, hosts: Collection[str], absence: str, now: float) -> None:
+        self._stranded.update(hosts)
+        self._stranded.discard(self.launch["leader"])
+        self._absence, self._returned_at, self._returned_in = absence, now, self.verdict["attempt"]
+
+    def _account_for(self, hosts: list[str], message: str) -> tuple[list[str], str]:
+        """Whom to blame for lost contact with these hosts. It is the leader, if it was away itself."""
+        if others := [host for host in hosts if host not in self._stranded]:
+            return others, message
+        return [self.launch["leader"]], f"{self._absence}, and lost touch with {listed(hosts)}. {ADVICE}"
 
     def _note_suspects(self) -> bool:
         """Keep this attempt's failures, as a node that starts afresh forgets its own."""
@@ -223,20 +263,41 @@ class Leader:
         first = min(self._suspects.values(), key=lambda suspect: (suspect["doubt"], suspect["at"]))
         silent = [host for host in self.verdict["nodes"] if self._silence(host, now) >= FRESH_SECONDS]
         if silent and first["doubt"] >= REACTION:
-            return blame(silent[0], f"went silent. {ADVICE}")
-        return first["failure"]
+            hosts, message = self._account_for(silent, f"went silent. {ADVICE}")
+        elif first["failure"]["message"].startswith(LOST_LEADER):
+            hosts, message = self._account_for([first["failure"]["host"]], first["failure"]["message"])
+        else:
+            return first["failure"]
+        return blame(hosts[0], message)
 
-    def _connected(self, hosts: list[str]) -> list[str]:
+    def _cut_link(self, hosts: list[str], now: float) -> tuple[str, str] | None:
+        """The node that lacks the most paths, and a peer of it. One that is just back gets time."""
+        steady = dict.fromkeys(
+            host
+            for host in hosts
+            if self._silence(host, now) < FRESH_SECONDS < now - self._back_at.get(host, -math.inf)
+        )
+        cut = [(a, b) for a in steady for b in self._reports[a]["cut"] if b in steady]
+        ends = Counter(host for pair in cut for host in pair if host != self.launch["leader"])
+        for worst, _ in ends.most_common(1):
+            return worst, next(a if b == worst else b for a, b in cut if worst in (a, b))
+        return None
+
+    def _connected(self, hosts: list[str]) -> Collection[str]:
         """Leave out nodes, never the leader, until a path joins each pair."""
         kept = dict.fromkeys(hosts)
         while broken := [(a, b) for a in kept for b in self._reports[a]["unreached"] if b in kept]:
             ends = Counter(host for pair in broken for host in pair if host != self.launch["leader"])
             del kept[max(ends, key=lambda host: (ends[host], host not in self.verdict["nodes"], host))]
-        return list(kept)
+        return kept
 
     def _may_train(self, host: str, now: float) -> bool:
-        if host in self._reports and self._reports[host]["phase"] in (*IDLE_PHASES, "preparing"):
-            return False
+        report = self._reports.get(host)
+        if report and report["phase"] in (*IDLE_PHASES, "preparing"):
+            # A node that has not begun the attempt might still do so, on a lease from before the halt.
+            lapsed = self._heard[host] - self._halted_at > self.launch["peer_timeout"]
+            if report["attempt"] >= self.verdict["attempt"] or host in self._halted or lapsed:
+                return False
         return (
             self._silence(host, now)
             < self.launch["peer_timeout"] + SHORT_GRACE_SECONDS + FENCE_MARGIN_SECONDS

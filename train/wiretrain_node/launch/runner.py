@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import signal
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Order, describe_restart
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    Launch,
+    Order,
+    describe_restart,
+)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Phase, Suspect, Verdict
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import Invalid, parse
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import (
@@ -23,16 +29,21 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state imp
     NODE_STATE,
     LaunchDir,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Brief, Event
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
+    MIRROR_FINISHES,
+    MIRROR_IS_CUT_SHORT,
+    Brief,
+    Event,
+)
 
 from ..process import journal
 from ..process.account import Account
 from ..process.journal import Journal
 from ..process.streams import Streams
 from . import commands, workspace
-from .commands import CHANNELS, Program
+from .commands import CHANNELS, MIRROR, Program
 from .follower import Halt
-from .postmortem import STORE_GONE, Trail
+from .postmortem import REACTION, STORE_GONE, Trail
 from .verdicts import IDLE_PHASES, blame
 
 TICK_SECONDS = 0.1
@@ -41,13 +52,19 @@ STORE_LOOK_SECONDS = 2  # Each look has the kernel walk the whole machine's tabl
 UNKILLABLE_SECONDS = 20
 
 
+class Mesh(Protocol):
+    """All that a launch needs of the tunnel."""
+
+    def out_of_reach(self, seconds: float) -> list[str]: ...
+
+    def publish_names(self, nodes: world.Nodes) -> None: ...
+
+
 class Runner:
-    def __init__(
-        self, order: Order, folder: LaunchDir, *, publish_names: Callable[[world.Nodes], None]
-    ) -> None:
+    def __init__(self, order: Order, folder: LaunchDir, mesh: Mesh) -> None:
         self.phase: Phase = "ready"
         self.warning: str | None = None
-        self._order, self._folder, self._publish_names = order, folder, publish_names
+        self._order, self._folder, self._mesh = order, folder, mesh
         self._host, self._launch = order["host"], order["launch"]
         self._procs = self._launch["nodes"][self._host]["procs"]
         self._account = Account.of(order["user"])
@@ -79,7 +96,7 @@ class Runner:
     def begin(self, verdict: Verdict) -> None:
         self._attempt, self._nodes = attempt, nodes = verdict["attempt"], verdict["nodes"]
         self._journal.write("wiretrain", list(map(describe_restart, verdict["restarts"][-1:])))
-        self._publish_names(nodes)
+        self._mesh.publish_names(nodes)
         services = commands.services(self._launch, nodes, self._host, attempt=attempt)
         steps = commands.training(self._launch, nodes, self._host, attempt=attempt)
         if not self._procs:
@@ -94,7 +111,8 @@ class Runner:
             return
         if self.phase != "stopping":
             self._why: Suspect | None = halt.why
-            self._begin_stopping("ready")
+            # The last save is worth copying only if no attempt follows, which would restore it anyway.
+            self._begin_stopping("ready", copies=halt.for_good and not halt.why and self._is_in_reach())
         self._kill_at = min(self._kill_at, time.monotonic() + halt.grace)
 
     def advance(self) -> None:
@@ -159,7 +177,9 @@ class Runner:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._trails: defaultdict[str, Trail] = defaultdict(Trail)
         self._ranks: dict[str, int] = {}
-        self._restored: bool | None = None
+        self._restored: Event | None = None
+        self._failed_on: str | None = None
+        self._mirror_signal: int | None = None  # For when the other processes have gone.
         self._looked_at, self._at_store = time.monotonic(), False
         self._why = None
         self._after_stop: Phase = "ready"
@@ -189,15 +209,17 @@ class Runner:
         self._spawn(self._steps.pop(0))
 
     def _brief_workers(self) -> None:
-        launch = self._launch
-        if self._restored and not launch["resume_args"] and self._attempt == 1:
+        launch, resumes = self._launch, bool(self._restored and self._restored["restored"])
+        if self._restored:
+            self._journal.write("wiretrain", [_describe_start(self._restored, launch)])
+        if resumes and not launch["resume_args"] and self._attempt == 1:
             self.warning = (
                 f"{launch['checkpoint_dir']} holds a checkpoint, and job_resume_args is not set. "
                 "A script that does not resume by itself will overwrite it."
             )
             self._journal.write("wiretrain", [f"Warning: {self.warning}"])
         brief = Brief(
-            command=launch["command"] + (launch["resume_args"] if self._restored else []),
+            command=launch["command"] + (launch["resume_args"] if resumes else []),
             folder=str(NODE_DATA.current_src),
             first_rank=None if launch["rendezvous"] == "etcd" else self._nodes[self._host]["first_rank"],
             world_size=world.size(self._nodes),
@@ -218,7 +240,9 @@ class Runner:
             with suppress(Invalid, KeyError):  # The job can write to this pipe as well.
                 event = parse(Event, line)
                 if "restored" in event:
-                    self._restored = event["restored"]
+                    self._restored = event
+                elif "failed_on" in event:
+                    self._failed_on = event["failed_on"]
                 elif event["local_rank"] in range(self._procs):
                     source = CHANNELS.worker(event["local_rank"])
                     self._ranks[source] = event["rank"]
@@ -238,6 +262,10 @@ class Runner:
         del self._children[name]
         status = status or int(name in self._services)
         self._trails[name].end(status, time.monotonic())
+        if name == MIRROR and self._failed_on and self._failed_on in self._nodes:
+            failure = blame(self._failed_on, "the checkpoint cannot be restored")
+            failure["output"] = "\n".join(self._trails[name].lines)
+            self._why = Suspect(failure=failure, doubt=REACTION, at=time.monotonic())
         if status:
             self._begin_stopping("unfit" if self.phase == "preparing" else "ready")
             return
@@ -249,21 +277,35 @@ class Runner:
             self._folder.prepared.touch()
             self.phase = "ready"
         else:
-            self._begin_stopping("finished")
+            self._begin_stopping("finished", copies=True)
 
     def _processes(self) -> list[int]:
         return self._account.processes(spare=[child.pid for child in self._children.values()])
 
-    def _begin_stopping(self, then: Phase) -> None:
+    def _is_in_reach(self) -> bool:
+        return self._nodes.keys().isdisjoint(self._mesh.out_of_reach(0))
+
+    def _begin_stopping(self, then: Phase, *, copies: bool = False) -> None:
+        """With `copies`, the mirror stays until it has copied the last save."""
         self.phase, self._after_stop = "stopping", then
         self._kill_at = time.monotonic() + self._launch["stop_grace"]
+        if copies and self._restored and MIRROR in self._children:
+            self._mirror_signal = MIRROR_FINISHES if then == "finished" else MIRROR_IS_CUT_SHORT
+        own = {name: self._children[name] for name in self._children.keys() & {"torchrun", *self._services}}
+        _signal(set(self._processes()) - {child.pid for child in own.values()}, signal.SIGTERM)
         # torchrun would signal the workers again, then kill them after a grace period of its own.
-        for name in self._children.keys() & {"torchrun", *self._services}:
-            self._children[name].kill()
-        _signal(self._processes(), signal.SIGTERM)
+        for name, child in own.items():
+            if name != MIRROR or self._mirror_signal is None:
+                child.kill()
 
     def _finish_stopping(self) -> None:
-        if not (processes := self._processes()):
+        processes = self._processes()
+        if self._mirror_signal is not None and processes == [self._children[MIRROR].pid]:
+            _signal(processes, self._mirror_signal)
+            if self._mirror_signal == MIRROR_FINISHES:
+                self._kill_at = math.inf  # Only a halt cuts this copy short.
+            self._mirror_signal = None
+        elif not processes:
             for child in self._children.values():
                 child.wait()
             self._children.clear()
@@ -273,10 +315,24 @@ class Runner:
             failure = blame(self._host, "a process outlives SIGKILL. Look for a stuck GPU or disk.")
             self.phase, self._why = "unfit", Suspect(failure=failure, doubt=0, at=time.monotonic())
         elif time.monotonic() > self._kill_at:
-            _signal(processes, signal.SIGKILL)
+            self._kill(processes)
+
+    def _kill(self, processes: list[int]) -> None:
+        mirror = self._children.get(MIRROR)
+        if (
+            mirror and self._mirror_signal == MIRROR_FINISHES
+        ):  # It is waiting for what the script left behind.
+            processes = [pid for pid in processes if pid != mirror.pid]
+        _signal(processes, signal.SIGKILL)
 
 
-def _signal(processes: list[int], number: int) -> None:
+def _describe_start(restored: Event, launch: Launch) -> str:
+    if restored["restored"]:
+        return f"Resuming from the checkpoint in {launch['checkpoint_dir']}: {restored.get('newest')}."
+    return f"Starting without a checkpoint: no node holds one in {launch['checkpoint_dir']}."
+
+
+def _signal(processes: Iterable[int], number: int) -> None:
     for pid in processes:
         with suppress(ProcessLookupError):
             os.kill(pid, number)

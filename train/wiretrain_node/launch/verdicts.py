@@ -14,6 +14,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
 SHORT_GRACE_SECONDS = 5
 IDLE_PHASES = ("ready", "finished", "unfit")
 ADVICE = "Check the host and its network."
+LOST_LEADER = "lost the leader"  # How a follower's message begins when its lease has run out.
 
 
 def blame(host: str, message: str) -> Failure:

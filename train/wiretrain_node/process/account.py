@@ -107,7 +107,9 @@ def _process_table() -> Iterator[tuple[int, int, int, str]]:
             fields = {
                 key: value.split() for key, _, value in (line.partition(":") for line in text.split("\n"))
             }
-            yield int(path.name), int(fields["PPid"][0]), int(fields["Uid"][0]), fields["State"][0]
+            # A process whose main thread has exited shows as a zombie, while its other threads run on.
+            state = "S" if int(fields["Threads"][0]) > 1 else fields["State"][0]
+            yield int(path.name), int(fields["PPid"][0]), int(fields["Uid"][0]), state
 
 
 def enter() -> None:

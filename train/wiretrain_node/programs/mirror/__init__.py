@@ -1,6 +1,6 @@
 """Copies job_checkpoint_dir among the trainers of an attempt.
 
-Each trainer has a `replica`, and the first also runs the `conductor`, which tells all replicas what to do by
-the `rules`. Those three do no I/O, so the simulation runs them as they are.
-`disk` and `server` do the I/O for them.
+Each trainer has a `replica`. The first also runs the `conductor`, which tells all replicas what to do. It
+follows the `rules`, which ask `layouts` which files make up one save and `doubts` whether a save is whole.
+None of these does I/O, so the simulation runs them as they are. `disk`, `intact` and `server` do it for them.
 """

@@ -1,11 +1,12 @@
 """Decides when the fleet takes a snapshot, and which one it resumes from.
 
-A snapshot covers all nodes' folders at a moment when none changes, so that a checkpoint's shards belong
-together. The methods are generators: each yields the requests that it wants sent, and is given the answers.
+A snapshot covers all nodes' folders, and takes each save once none of its files changes any more. The methods
+are generators: each yields the requests that it wants sent, and is given the answers.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots
     STATE,
     A,
     Changes,
+    File,
     Keep,
     Nothing,
     Operation,
@@ -25,20 +27,30 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots
     Q,
     Restore,
     Snapshot,
+    Stage,
     Stamps,
     State,
 )
 
 from . import rules
+from .layouts import Unit, newest_file, unit_of
+from .motion import Motion
 
-QUIET_SECONDS = 1.0
-RESTLESS_SECONDS = 120
+QUIET_SECONDS = 1.0  # Between two looks at the folders.
+PATIENCE_LOOKS = 30  # A save that differs from the one before it is taken after so many.
+RETRY_LOOKS = 10
 
 T = TypeVar("T")
 
 
+class ReplicaFailed(WiretrainError):
+    def __init__(self, host: str, cause: object) -> None:
+        super().__init__(f"{host}: {cause}")
+        self.host = host
+
+
 class Round(NamedTuple):
-    """One request to several replicas at once. A failure is thrown in as a WiretrainError."""
+    """One request to several replicas at once. A failure is thrown in as ReplicaFailed."""
 
     operation: Operation[Any, Any]
     request: object
@@ -51,86 +63,130 @@ Steps = Generator[Round, Any, T]
 class Conductor:
     def __init__(self, plan: Plan, *, say: Callable[[str], None]) -> None:
         self._plan, self._hosts, self._say = plan, list(plan["addresses"]), say
-        self._snapshot = Snapshot(id=[], files={})
+        self._motion = Motion({})
         self._seen: dict[str, Stamps] = {}
-        self._last_look: dict[str, Stamps] = {}
-        self._rested_at: float | None = None
-        self._complaint: str | None = None
+        self._judged: object = None  # What the folders offered when a snapshot was last tried.
+        self._again_at = math.inf  # The look at which to try again, even if they offer the same.
+        self._doubted_at: dict[
+            str, int
+        ] = {}  # For each family of saves, the look since which it is in doubt.
+        self._complaints: set[str] = set()
+        self._announced: dict[str, File] = {}
 
     def restore(self) -> Steps[None]:
         """Give every node the newest whole checkpoint."""
         states = yield from self._ask(STATE, Nothing())
-        old = self._newest(states)
-        last = max(states.values(), key=lambda state: state["epoch"])
+        old, last = _newest(states), max(states.values(), key=lambda state: state["epoch"])
         current = [
             h for h, state in states.items() if state["epoch"] == last["epoch"] and not state["restoring"]
         ]
-        changes = rules.unless_wiped((yield from self._ask(STAGE, Nothing(), current)))
-        gone = set(last["members"]) - changes.keys()
-        if last["epoch"] and (
-            reason := rules.doubt(old, changes, gone=gone, cut_short=self._plan["cut_short"])
-        ):
-            self._say(f"going back to the last snapshot: {reason}")
-            changes = {}
-        yield from self._keep(rules.merge(old, changes, id=[*self._plan["epoch"], 0]), changes)
+        changes = rules.unless_wiped((yield from self._ask(STAGE, Stage(), current)))
+        if last["epoch"]:
+            cut_short = self._plan["cut_short"]
+            merged = rules.merge(old, changes, hosts=last["members"], busy=(), trusts=lambda _: not cut_short)
+        else:
+            merged = rules.adopt(changes)
+        for unit, doubt in merged.held.items():
+            self._say(f"leaving out {unit.path}: {doubt.reason}")
+        snapshot = Snapshot(
+            id=[*self._plan["epoch"], 0], files=merged.files, restless=old.get("restless", [])
+        )
+        yield from self._keep(snapshot, merged, changes, states)
         yield from self._ask(RESTORE, Restore(current=current))
         states = yield from self._ask(STATE, Nothing())
-        self._seen = self._last_look = {host: state["seen"] for host, state in states.items()}
+        self._seen = {host: state["seen"] for host, state in states.items()}
+        self._motion = Motion(self._seen)
 
-    def watch(self, now: float) -> Steps[None]:
-        """Take a snapshot if the folders have not changed since the last call, QUIET_SECONDS ago."""
+    def watch(self) -> Steps[None]:
+        """Call this every QUIET_SECONDS. It copies the saves that have not changed since the last call."""
+        motion = self._motion
         try:
-            look = yield from self._ask(LOOK, Nothing())
-            rests = look == self._last_look and (look == self._seen or (yield from self._take(look)))
-        except WiretrainError as error:
-            if str(error) != self._complaint:
-                self._say(f"cannot take a snapshot, so the last one stays: {error}")
-            self._complaint = str(error)
-            return
-        self._last_look, self._complaint = look, None
-        if rests or self._rested_at is None:
-            self._rested_at = now
-        elif now - self._rested_at > RESTLESS_SECONDS:
-            self._rested_at = now
-            busy = {name for h in look for name in look[h] if look[h][name] != self._seen[h].get(name)}
-            self._say(f"no snapshot, as the folder does not come to rest. Changing: {listed(sorted(busy))}")
+            motion.note((yield from self._ask(LOOK, Nothing())))
+            if names := motion.newly_endless():
+                self._say(f"not copied, as it never comes to rest: {listed(names)}")
+            offer = (motion.offer(self._seen), motion.restless())
+            if (offer != self._judged and any(offer)) or motion.looks >= self._again_at:
+                self._judged, self._again_at = offer, math.inf
+                yield from self._take(trusts=self._has_waited_for)
+        except ReplicaFailed as error:
+            self._again_at = motion.looks + RETRY_LOOKS
+            self._complain([f"cannot take a snapshot, so the last one stays: {error}"])
 
-    def _take(self, quiet: dict[str, Stamps]) -> Steps[bool]:
-        """Return False if a file has changed meanwhile."""
-        changes = rules.unless_wiped((yield from self._ask(STAGE, Nothing())))
-        if (yield from self._ask(LOOK, Nothing())) != quiet:
-            return False
-        self._seen = quiet  # Even if the snapshot fails, the same files are not tried again.
-        gone = (set(self._hosts) - changes.keys()) & rules.writers(self._snapshot)
-        if reason := rules.doubt(self._snapshot, changes, gone=gone, cut_short=False):
-            raise WiretrainError(reason)
-        next_id = [*self._plan["epoch"], self._snapshot["id"][-1] + 1]
-        yield from self._keep(rules.merge(self._snapshot, changes, id=next_id), changes)
-        return True
-
-    def _keep(self, snapshot: Snapshot, changes: Mapping[str, Changes]) -> Steps[None]:
-        seen = {
-            host: {name: stamp for name, stamp in each["stamps"].items() if name not in each["broken"]}
-            for host, each in changes.items()
-        }
+    def finish(self, *, cut_short: bool) -> Steps[None]:
+        """Copy the last save, now that the workers have ended."""
         try:
-            yield from self._ask(KEEP, Keep(snapshot=snapshot, seen=seen))
-        except WiretrainError:
-            # A node that has kept it will not offer its files again, so the next one must build on it.
-            self._snapshot = self._newest((yield from self._ask(STATE, Nothing())))
-            raise
-        self._snapshot = snapshot
-        if files := snapshot["files"]:
+            self._motion.settle((yield from self._ask(LOOK, Nothing())))
+            if self._motion.offer(self._seen) or self._again_at < math.inf:
+                yield from self._take(trusts=lambda _: not cut_short)
+        except ReplicaFailed as error:
+            self._say(f"cannot take a last snapshot, so any later save is only where it was written: {error}")
+
+    def _take(self, *, trusts: Callable[[Unit], bool]) -> Steps[None]:
+        motion = self._motion
+        # After a failure some nodes may have kept a snapshot, and the next one must build on it.
+        states = yield from self._ask(STATE, Nothing())
+        old = _newest(states)
+        changes = rules.unless_wiped((yield from self._ask(STAGE, Stage(skip=sorted(motion.unfinished())))))
+        if motion.note_again((yield from self._ask(LOOK, Nothing()))):
+            self._judged = None
+        changes = {host: rules.without(each, motion.restless()) for host, each in changes.items()}
+        merged = rules.merge(old, changes, hosts=self._hosts, busy=motion.unfinished(), trusts=trusts)
+        self._note_doubts(merged)
+        restless = motion.restless(old.get("restless", []))
+        snapshot = Snapshot(
+            id=[*self._plan["epoch"], old["id"][-1] + 1], files=merged.files, restless=restless
+        )
+        is_everywhere = all(state["snapshots"][:1] == [old] for state in states.values())
+        if merged.taken or restless != old.get("restless", []) or not is_everywhere:
+            yield from self._keep(snapshot, merged, changes, states)
+
+    def _keep(
+        self,
+        snapshot: Snapshot,
+        merged: rules.Merged,
+        changes: Mapping[str, Changes],
+        states: Mapping[str, State],
+    ) -> Steps[None]:
+        seen = {host: rules.seen_after(merged, each, states[host]["seen"]) for host, each in changes.items()}
+        yield from self._ask(KEEP, Keep(snapshot=snapshot, seen=seen))
+        self._seen = {host: state["seen"] for host, state in states.items()} | seen
+        files = snapshot["files"]
+        if files != self._announced and (newest := newest_file(snapshot)):
             size = sum(entry["stamp"][0] for entry in files.values())
-            newest = max(files, key=lambda name: files[name]["stamp"][1])
             self._say(f"every node holds {len(files)} file(s), {size / 1e6:.1f} MB; the newest is {newest}")
+        self._announced = files
 
-    def _newest(self, states: Mapping[str, State]) -> Snapshot:
-        kept = (snapshot for state in states.values() for snapshot in state["snapshots"])
-        return max([self._snapshot, *kept], key=lambda snapshot: snapshot["id"])
+    def _has_waited_for(self, unit: Unit) -> bool:
+        return self._motion.looks - self._doubted_at.get(unit.family, math.inf) >= PATIENCE_LOOKS
+
+    def _note_doubts(self, merged: rules.Merged) -> None:
+        """The wait for a family goes on while the script writes its next save, which may be as unusual."""
+        looks, busy = self._motion.looks, {unit_of(name).family for name in self._motion.unfinished()}
+        doubted = {unit.family for unit, doubt in merged.held.items() if not doubt.certain}
+        self._doubted_at = {
+            family: self._doubted_at.get(family, looks)
+            for family in doubted | (busy & self._doubted_at.keys())
+        }
+        self._again_at = min(
+            (self._doubted_at[family] + PATIENCE_LOOKS for family in doubted), default=math.inf
+        )
+        self._complain(
+            [f"not copying {unit.path} yet: {doubt.reason}" for unit, doubt in merged.held.items()]
+        )
+
+    def _complain(self, complaints: list[str]) -> None:
+        for complaint in complaints:
+            if complaint not in self._complaints:
+                self._say(complaint)
+        self._complaints = set(complaints)
 
     def _ask(
         self, operation: Operation[Q, A], request: Q, hosts: list[str] | None = None
     ) -> Steps[dict[str, A]]:
         answers: dict[str, A] = yield Round(operation, request, self._hosts if hosts is None else hosts)
         return answers
+
+
+def _newest(states: Mapping[str, State]) -> Snapshot:
+    kept = (snapshot for state in states.values() for snapshot in state["snapshots"])
+    return max(kept, key=lambda snapshot: snapshot["id"], default=Snapshot(id=[0], files={}))

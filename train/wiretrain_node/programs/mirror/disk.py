@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import fnmatch
 import hashlib
 import os
+import re
 import shutil
 import stat
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import sync_folder
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
+    SINGLE_FILE,
     SNAPSHOT_STATE,
     File,
     Stamps,
@@ -25,7 +27,7 @@ from .intact import is_whole
 BLOCK_BYTES = 1 << 20
 KEPT_SETS_ASIDE = 2
 # Logs never come to rest, and temporary files are no checkpoint yet.
-IGNORED = ("*.log", "*log*.txt", "*.out", "*.jsonl", "*.csv", "*.wandb", "*tfevents*", "*.tmp", "*.partial")
+IGNORED = re.compile(r".*(\.(log|out|jsonl|csv|wandb|tmp|partial)|log[^/]*\.txt|tfevents[^/]*)", re.S)
 
 
 class RealDisk:
@@ -42,32 +44,42 @@ class RealDisk:
         self._state.write(state)
 
     def look(self) -> Stamps:
+        if self._folder.is_file():
+            paths = {SINGLE_FILE + self._folder.name: str(self._folder)}
+        else:
+            found = (
+                os.path.join(parent, name)
+                for parent, *names in os.walk(self._folder)
+                for name in chain(*names)
+            )
+            paths = {
+                path[len(str(self._folder)) + 1 :]: path for path in found if not IGNORED.fullmatch(path)
+            }
         stamps = {}
-        for parent, folders, files in os.walk(self._folder):
-            for path in (Path(parent, name) for name in folders + files):
-                with suppress(FileNotFoundError):
-                    info = path.lstat()
-                    kept = stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)
-                    if kept and not any(fnmatch.fnmatch(path.name, pattern) for pattern in IGNORED):
-                        stamps[str(path.relative_to(self._folder))] = [info.st_size, info.st_mtime_ns]
+        for name, path in paths.items():
+            with suppress(FileNotFoundError):
+                info = os.lstat(path)
+                if stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
+                    stamps[name] = [info.st_size, info.st_mtime_ns]
         return stamps
 
+    def has_folder(self, folder: str) -> bool:
+        return self._path(folder).is_dir()
+
     def capture(self, name: str, stamp: list[int], *, writer: str) -> File | None:
-        path = self._folder / name
-        entry = File(
-            stamp=stamp, mode=stat.S_IMODE(path.lstat().st_mode), digest=None, link=None, writer=writer
-        )
-        if path.is_symlink():
-            return {**entry, "link": os.readlink(path)}
-        if not is_whole(path):
-            return None
-        with path.open("rb") as stream:
-            return {**entry, "digest": self.add_blob(stream)}
+        path = self._path(name)
+        with suppress(FileNotFoundError):  # The script has deleted it meanwhile.
+            mode = stat.S_IMODE(path.lstat().st_mode)
+            entry = File(stamp=stamp, mode=mode, digest=None, link=None, writer=writer)
+            if path.is_symlink():
+                return {**entry, "link": os.readlink(path)}
+            if is_whole(path):
+                with path.open("rb") as stream:
+                    return {**entry, "digest": self.add_blob(stream)}
+        return None
 
     def place(self, name: str, entry: File) -> None:
-        path = self._folder / name
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise WiretrainError(f"a snapshot names {name}, which lies outside the checkpoint folder.")
+        path = self._path(name)
         path.parent.mkdir(parents=True, exist_ok=True)
         if entry["link"] is not None:
             path.symlink_to(entry["link"])
@@ -77,18 +89,19 @@ class RealDisk:
         os.utime(path, ns=(entry["stamp"][1],) * 2, follow_symlinks=False)
 
     def remove(self, name: str) -> None:
-        (self._folder / name).unlink()
+        self._path(name).unlink()
         self._remove_empty_parents(name)
 
     def set_aside(self, name: str, epoch: list[int]) -> None:
         target = self._aside / "{:04d}-{:04d}".format(*epoch) / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(self._folder / name, target)
+        shutil.move(self._path(name), target)
         self._remove_empty_parents(name)
 
-    def prune_aside(self) -> None:
+    def prune_aside(self, *, before: int) -> None:
         for old in sorted(self._aside.glob("*"))[:-KEPT_SETS_ASIDE]:
-            shutil.rmtree(old)
+            if old.stat().st_mtime_ns < before:
+                shutil.rmtree(old)
 
     def digests(self) -> set[str]:
         return {path.name for path in self._blobs.iterdir()}
@@ -112,6 +125,11 @@ class RealDisk:
 
     def drop_blob(self, digest: str) -> None:
         self.blob(digest).unlink()
+
+    def _path(self, name: str) -> Path:
+        if name.startswith("/") or ".." in name.split("/"):
+            raise WiretrainError(f"a snapshot names {name}, which lies outside the checkpoint folder.")
+        return self._folder if name.startswith(SINGLE_FILE) else self._folder / name
 
     def _remove_empty_parents(self, name: str) -> None:
         """Some trainers resume from the highest-numbered folder, even if it is empty."""

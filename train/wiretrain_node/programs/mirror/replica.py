@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import Protocol
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError, listed
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
+    SINGLE_FILE,
     Changes,
     File,
     Keep,
     Nothing,
     Plan,
     Restore,
+    Stage,
     Stamps,
     State,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Event
 
 from . import rules
-from .rules import SHARD
+from .layouts import checkpoint_files, newest_file
 
 KEPT_SNAPSHOTS = 2
 
@@ -33,6 +36,8 @@ class Disk(Protocol):
 
     def look(self) -> Stamps: ...
 
+    def has_folder(self, folder: str) -> bool: ...
+
     def capture(self, name: str, stamp: list[int], *, writer: str) -> File | None:
         """Copy a file of the folder to a blob. Return None if it is half-written."""
 
@@ -43,7 +48,8 @@ class Disk(Protocol):
 
     def set_aside(self, name: str, epoch: list[int]) -> None: ...
 
-    def prune_aside(self) -> None: ...
+    def prune_aside(self, *, before: int) -> None:
+        """Delete old sets of files that were set aside before this modification time."""
 
     def digests(self) -> set[str]: ...
 
@@ -72,16 +78,19 @@ class Replica:
     def look(self, _: Nothing) -> Stamps:
         return self._disk.look()
 
-    def stage(self, _: Nothing) -> Changes:
+    def stage(self, request: Stage) -> Changes:
         """Copy what is new, so that the job may overwrite it while peers are still reading."""
         self._drop_unused_blobs()
-        stamps, seen = self._disk.look(), self._state["seen"]
-        changes = Changes(stamps=stamps, written={}, deleted=sorted(seen.keys() - stamps.keys()), broken=[])
+        stamps, seen, skip = self._disk.look(), self._state["seen"], set(request.get("skip", ()))
+        deleted = sorted(seen.keys() - stamps.keys())
+        folders = {folder for name in deleted for folder in rules.parents(name)}
+        removed = sorted(folder for folder in folders if not self._disk.has_folder(folder))
+        changes = Changes(stamps=stamps, written={}, deleted=deleted, removed=removed, broken=[])
         for name, stamp in stamps.items():
-            if seen.get(name) == stamp:
+            if seen.get(name) == stamp or name in skip:
                 continue
-            # An empty shard is normal, unless it takes the place of one that held data.
-            truncated = name.endswith(SHARD) and stamp[0] == 0 < seen.get(name, [0])[0]
+            # An empty file may be meant so, unless it takes the place of one that held data.
+            truncated = stamp[0] == 0 < seen.get(name, [0])[0]
             if entry := None if truncated else self._disk.capture(name, stamp, writer=self._plan["host"]):
                 changes["written"][name] = entry
             else:
@@ -107,7 +116,8 @@ class Replica:
     def restore(self, request: Restore) -> None:
         """Make the folder equal to the newest snapshot. A file that is in no snapshot is set aside."""
         plan, disk = self._plan, self._disk
-        files, stamps = self._state["snapshots"][0]["files"], disk.look()
+        snapshot, stamps = self._state["snapshots"][0], disk.look()
+        files = snapshot["files"]
         self._save({**self._state, "restoring": True})
         stale = {name for name in stamps if name not in files or files[name]["stamp"] != stamps[name]}
         # While a node was away, the others may have gone on from an older checkpoint than it has.
@@ -119,7 +129,8 @@ class Replica:
             disk.remove(name)
         for name in sorted(files.keys() - (stamps.keys() - stale)):
             disk.place(name, files[name])
-        disk.prune_aside()
+        # Every node holds this snapshot by now, so what is older than its checkpoint is no longer needed.
+        disk.prune_aside(before=max((files[n]["stamp"][1] for n in checkpoint_files(snapshot)), default=0))
         members, seen = list(plan["addresses"]), disk.look()
         self._save(
             {**self._state, "epoch": plan["epoch"], "members": members, "restoring": False, "seen": seen}
@@ -127,7 +138,10 @@ class Replica:
         if unsaved:
             names = listed(sorted(unsaved))
             self._say(f"moved to {plan['store']}/set-aside, as the newest snapshot lacks them: {names}")
-        self._tell(Event(restored=bool(seen)))
+        newest = newest_file(snapshot)
+        self._tell(
+            Event(restored=True, newest=_describe(newest, files[newest])) if newest else Event(restored=False)
+        )
 
     def _drop_unused_blobs(self) -> None:
         for digest in self._disk.digests() - rules.digests(self._state["snapshots"]):
@@ -136,3 +150,8 @@ class Replica:
     def _save(self, state: State) -> None:
         self._disk.save(state)
         self._state = state
+
+
+def _describe(name: str, entry: File) -> str:
+    written = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(entry["stamp"][1] // 10**9))
+    return f"{name.removeprefix(SINGLE_FILE)}, written by {entry['writer']} at {written}"

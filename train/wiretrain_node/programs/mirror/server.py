@@ -5,6 +5,7 @@ from __future__ import annotations
 import http.client
 import json
 import shutil
+import signal
 import socketserver
 import sys
 import threading
@@ -29,9 +30,14 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots
     Operation,
     Plan,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Channels
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
+    MIRROR_FINISHES,
+    MIRROR_IS_CUT_SHORT,
+    Channels,
+    Event,
+)
 
-from .conductor import QUIET_SECONDS, Conductor, Round, Steps
+from .conductor import QUIET_SECONDS, Conductor, ReplicaFailed, Round, Steps
 from .disk import RealDisk
 from .replica import Replica
 
@@ -109,25 +115,28 @@ def say(line: str) -> None:
 
 
 def main() -> None:
-    plan = parse(Plan, sys.argv[2])
-    try:
-        serve(plan)
-        if plan["host"] == next(iter(plan["addresses"])):
-            _conduct(plan)
-    except ERRORS as error:
-        sys.exit(f"cannot restore {plan['folder']}: {error}")
-    threading.Event().wait()
-
-
-def _conduct(plan: Plan) -> None:
+    """Runs until the supervisor says that the workers have ended, and the last save has been copied."""
+    plan, ending = parse(Plan, sys.argv[2]), {MIRROR_FINISHES, MIRROR_IS_CUT_SHORT}
+    signal.pthread_sigmask(signal.SIG_BLOCK, ending)
+    serve(plan)
+    first, *others = plan["addresses"].values()
+    if first != plan["addresses"][plan["host"]]:
+        signal.sigwait(ending)
+        while _is_serving(first):
+            time.sleep(0.1)
+        return
     conductor, deadline = Conductor(plan, say=say), time.monotonic() + START_SECONDS
-    for address in plan["addresses"].values():
+    for address in others:
         while not _is_serving(address) and time.monotonic() < deadline:
             time.sleep(0.1)
-    carry_out(conductor.restore(), plan)
-    while True:
-        time.sleep(QUIET_SECONDS)
-        carry_out(conductor.watch(time.monotonic()), plan)
+    try:
+        carry_out(conductor.restore(), plan)
+    except ReplicaFailed as error:
+        Channels(Path(plan["channels"])).tell(Event(failed_on=error.host))
+        sys.exit(f"cannot restore {plan['folder']}: {error}")
+    while not (told := signal.sigtimedwait(ending, QUIET_SECONDS)):
+        carry_out(conductor.watch(), plan)
+    carry_out(conductor.finish(cut_short=told.si_signo == MIRROR_IS_CUT_SHORT), plan)
 
 
 def _is_serving(address: str) -> bool:
@@ -144,7 +153,7 @@ def _post(host: str, address: str, due: Round) -> object:
             raise WiretrainError(parse(str, body))
         return parse(due.operation.answer, body)
     except ERRORS as error:
-        raise WiretrainError(f"{host}: {error}") from error
+        raise ReplicaFailed(host, error) from error
 
 
 @contextmanager

@@ -1,0 +1,110 @@
+"""What must hold in every schedule."""
+
+from collections import Counter
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from wiretrain_node.launch.verdicts import SHORT_GRACE_SECONDS
+
+from .disk import Content
+from .scripts import Unusable
+
+SLACK_SECONDS = 10
+
+
+class Violation(BaseException):
+    """Not an Exception, so that nothing on the way up can take it for a fault of the schedule."""
+
+
+def require(condition, rule, detail):
+    if not condition:
+        raise Violation(f"{rule}: {detail}")
+
+
+class Checks:
+    def __init__(self, fleet):
+        self._fleet = fleet
+        self._excused, self._worlds, self._begun, self._starts = set(), {}, set(), {}
+        self._safe_step = self._saved_step = self._progressed_at = 0
+        self._saves, self._succeeded = {}, False
+        self.faults = Counter()
+        self.seen = Counter()  # What the schedule has exercised.
+
+    def excuse(self, *names):
+        self._excused.update(names)
+
+    def begins(self, host, verdict):
+        fleet, attempt, rule = self._fleet, verdict["attempt"], "two groups train as one job"
+        require((attempt, host.name) not in self._begun, rule, f"{host.name} begins attempt {attempt} again")
+        self._begun.add((attempt, host.name))
+        require(self._worlds.setdefault(attempt, verdict["nodes"]) == verdict["nodes"], rule, "two worlds")
+        for other in fleet.hosts.values():
+            # A frozen host can stop its workers only once it thaws, and they have no peers by then.
+            awake = other.runs and fleet.timeline.now - other.thawed_at > SHORT_GRACE_SECONDS + 1
+            if awake and host.thawed_at < fleet.timeline.now - 1 and (rank := other.workers.rank):
+                require(rank.attempt == attempt, rule, f"{other.name} runs {rank.attempt} beside {attempt}")
+        needed = fleet.launch["min_nodes"] or len(fleet.trainers)
+        require(len(world.trainers(verdict["nodes"])) >= needed, "a world is too small", verdict["nodes"])
+        require(not self._succeeded, "a finished job trains again", f"attempt {attempt}")
+        self.seen["restart"] += attempt > 1
+
+    def may_save(self, attempt, step):
+        """All ranks get one answer. Several files are overwritten only once their last state is copied."""
+        if (attempt, step) not in self._saves:
+            waits = self._fleet.script.overwrites_several_files and self._safe_step < self._saved_step
+            self._saves[attempt, step] = not waits
+            self._saved_step = self._saved_step if waits else step
+        return self._saves[attempt, step]
+
+    def progress(self):
+        self._progressed_at = self._fleet.timeline.now
+
+    def is_stuck(self):
+        """Whether nothing has happened for longer than any of the launch's waits may take."""
+        launch = self._fleet.launch
+        waits = launch["peer_timeout"] + launch["recovery_timeout"], launch["join_timeout"]
+        return self._fleet.timeline.now - self._progressed_at > max(waits) + SLACK_SECONDS
+
+    def all_hold(self, snapshot):
+        files = {name: Content.of(entry["digest"]) for name, entry in snapshot["files"].items()}
+        self._safe_step = self._usable_step(files, f"snapshot {snapshot['id']}")
+
+    def resumes(self, host, attempt):
+        step = self._usable_step(host.disk.files, f"the folder of {host.name}") if self._fleet.script else 0
+        require(
+            self._starts.setdefault(attempt, step) == step, "ranks resume from different steps", host.name
+        )
+        self.seen["resume"] += step > 0
+        self._saved_step = min(self._saved_step, step)
+        return step
+
+    def records(self, host, record):
+        self.progress()
+        causes = [restart["cause"] for restart in record["restarts"][-1:] if ": " in restart["cause"]]
+        if record["state"] == "failed":
+            causes += [record["detail"], f"{record['failure']['host']}: is named as the failure"]
+        for cause in causes:
+            named = cause.partition(": ")[0].split(", ")
+            require(self._excused.issuperset(named), "a healthy host is blamed", cause)
+        if record["state"] == "succeeded":
+            self._succeeded = True
+            ranks = [
+                self._fleet.ranks.get((record["attempt"], name)) for name in world.trainers(record["nodes"])
+            ]
+            require(all(rank and rank.finished for rank in ranks), "a false success", record["attempt"])
+
+    def ends(self):
+        record = self._fleet.leader.job.record if self._fleet.leader.job else {"state": "leaderless"}
+        self.seen[record["state"]] += 1
+        if set(self.faults) <= {"kill_worker"} and self.faults.total() <= self._fleet.launch["max_restarts"]:
+            require(record["state"] == "succeeded", "a job that could recover fails", record["detail"])
+            require(self._safe_step == self._saved_step, "the last save is not copied", self._safe_step)
+
+    def _usable_step(self, files, where):
+        try:
+            step = self._fleet.script.resume(files)
+        except Unusable as error:
+            raise Violation(f"a checkpoint is unusable: in {where}, {error}") from error
+        require(
+            step >= self._safe_step, "a checkpoint is lost", f"{where} has step {step}, not {self._safe_step}"
+        )
+        return step

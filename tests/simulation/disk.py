@@ -1,0 +1,104 @@
+"""A stand-in for a node's checkpoint folder and snapshot store. It can fill up, and lose power."""
+
+import errno
+from typing import NamedTuple
+
+WHOLE_BYTES = 100
+
+
+class PowerCut(BaseException):
+    """Ends whatever the host was doing, as no code of the product can catch it."""
+
+
+class Content(NamedTuple):
+    step: int
+    ranks: int  # How many took part in the save.
+    size: int = WHOLE_BYTES
+
+    @property
+    def is_whole(self):
+        return self.size == WHOLE_BYTES
+
+    @property
+    def digest(self):
+        return "-".join(map(str, self))
+
+    @classmethod
+    def of(cls, digest):
+        return cls(*map(int, digest.split("-")))
+
+
+class StandInDisk:
+    def __init__(self, timeline):
+        self._timeline = timeline
+        self.full = 0
+        self.writes_left = None  # Until the power fails.
+        self.wipe()
+
+    def wipe(self):
+        self.files, self.stamps, self.blobs, self.aside, self.state = {}, {}, set(), {}, None
+
+    def touch(self, *, needs_room=True):
+        if self.writes_left is not None:
+            self.writes_left -= 1
+            if self.writes_left < 0:
+                raise PowerCut(self)
+        if self.full and needs_room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def write(self, name, content):
+        self.touch(needs_room=content.size > 0)
+        self.files[name], self.stamps[name] = content, [content.size, int(self._timeline.now * 1e9)]
+
+    def add_blob(self, digest):
+        self.touch()
+        self.blobs.add(digest)
+
+    # The rest is what a Replica needs.
+
+    def load(self):
+        return self.state
+
+    def save(self, state):
+        self.touch()
+        self.state = state
+
+    def look(self):
+        return dict(self.stamps)
+
+    def has_folder(self, folder):
+        return any(name.startswith(f"{folder}/") for name in self.files)
+
+    def capture(self, name, stamp, *, writer):
+        content = self.files[name]
+        if not content.is_whole and name.endswith((".pt", ".pth", ".ckpt", ".safetensors")):
+            return None
+        if 0 < content.size < WHOLE_BYTES and name.endswith((".bin", ".distcp", "state.json", ".metadata")):
+            return None
+        self.add_blob(content.digest)
+        return {"stamp": stamp, "mode": 0o644, "digest": content.digest, "link": None, "writer": writer}
+
+    def place(self, name, entry):
+        assert entry["digest"] in self.blobs, f"{name} is in the snapshot, but not in the store"
+        content = Content.of(entry["digest"])
+        self.write(name, content._replace(size=content.size // 2))
+        self.write(name, content)
+        self.stamps[name] = entry["stamp"]
+
+    def remove(self, name):
+        self.touch(needs_room=False)
+        del self.files[name], self.stamps[name]
+
+    def set_aside(self, name, epoch):
+        self.aside[*epoch, name] = self.files[name]
+        self.remove(name)
+
+    def prune_aside(self, **_):
+        pass
+
+    def digests(self):
+        return set(self.blobs)
+
+    def drop_blob(self, digest):
+        self.touch(needs_room=False)
+        self.blobs.remove(digest)

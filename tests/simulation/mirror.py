@@ -1,0 +1,95 @@
+"""A stand-in for the mirror's server: carries the real conductor's requests to the real replicas."""
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import KEEP
+from wiretrain_node.programs.mirror.conductor import QUIET_SECONDS, Conductor, ReplicaFailed
+from wiretrain_node.programs.mirror.replica import Replica
+
+WAIT = "wait"
+
+
+class StandInMirror:
+    def __init__(self, host, verdict):
+        self._host, self._fleet, self._attempt = host, host.fleet, verdict["attempt"]
+        self._trainers = [self._fleet.hosts[name] for name in world.trainers(verdict["nodes"])]
+        plan = {
+            "host": host.name,
+            "addresses": {trainer.name: trainer.name for trainer in self._trainers},
+            "epoch": [1, self._attempt],
+            "cut_short": True,
+            "folder": "out",
+            "store": "store",
+        }
+        self.restored, self.ended = None, False
+        self._finished = None
+        self.replica = Replica(plan, host.disk, fetch=self._fetch, say=host.note, tell=self._hear)
+        conducts = host is self._trainers[0]
+        self._life = self._conduct(Conductor(plan, say=host.note)) if conducts else self._serve()
+
+    def advance(self):
+        """Raise ReplicaFailed if the checkpoint cannot be restored."""
+        self.ended = next(self._life, None) is None
+
+    def finish(self, *, cut_short):
+        self._finished = {"cut_short": cut_short}
+
+    def _serve(self):
+        first = self._trainers[0]
+        while not (self._finished and self._fleet.network.joins(self._host, first) and not self._at(first)):
+            yield WAIT
+
+    def _conduct(self, conductor):
+        while not all(map(self._at, self._trainers)):
+            yield WAIT
+        yield from self._carry_out(conductor.restore())
+        while not self._finished:
+            rested = self._fleet.timeline.now + QUIET_SECONDS
+            while self._fleet.timeline.now < rested:
+                yield WAIT
+            yield from self._carry_out(conductor.watch())
+        yield from self._carry_out(conductor.finish(**self._finished))
+
+    def _carry_out(self, steps):
+        answers = failure = None
+        while True:
+            try:
+                due = steps.throw(failure) if failure else steps.send(answers)
+            except StopIteration:
+                return
+            answers, failure = {}, None
+            for name in self._fleet.random.sample(due.hosts, len(due.hosts)):
+                peer = self._fleet.hosts[name]
+                while not self._fleet.network.joins(self._host, peer) or self._fleet.random.random() < 0.03:
+                    yield WAIT
+                try:
+                    answers[name] = self._post(peer, due)
+                except (OSError, WiretrainError) as error:
+                    failure = ReplicaFailed(name, error)
+            if not failure:
+                answers = {name: answers[name] for name in due.hosts}
+                if due.operation is KEEP:
+                    self._fleet.checks.all_hold(due.request["snapshot"])
+
+    def _post(self, peer, due):
+        if not (mirror := self._at(peer)):
+            raise ConnectionRefusedError("Connection refused")
+        with peer.power:
+            return getattr(mirror.replica, due.operation.name)(due.request)
+        raise ConnectionResetError("Connection reset by peer")
+
+    def _fetch(self, name, digest):
+        peer = self._fleet.hosts[name]
+        if not (self._fleet.network.joins(self._host, peer) and self._at(peer)):
+            raise ConnectionRefusedError("Connection refused")
+        if digest in peer.disk.blobs:
+            self._host.disk.add_blob(digest)
+        return digest in peer.disk.blobs
+
+    def _at(self, peer):
+        """This attempt's mirror on a host, while it runs."""
+        mirror = peer.workers and peer.workers.mirror
+        return mirror if mirror and mirror._attempt == self._attempt and not mirror.ended else None
+
+    def _hear(self, event):
+        self.restored = event["restored"]

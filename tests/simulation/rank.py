@@ -1,0 +1,75 @@
+"""A stand-in for one worker: a training loop whose steps need all its peers."""
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+
+from .disk import WHOLE_BYTES, Content
+from .scripts import BARRIER, Write
+
+STEPS, SAVE_EVERY = 9, 3
+
+
+class PeerGone(Exception):
+    pass
+
+
+class StandInRank:
+    def __init__(self, host, verdict):
+        self._host, self._fleet, self.attempt = host, host.fleet, verdict["attempt"]
+        self._names = world.trainers(verdict["nodes"])
+        self._rank, self._barriers = self._names.index(host.name), 0
+        self.alive, self.joined, self.finished = True, False, False
+        self._fleet.ranks[self.attempt, host.name] = self
+        self._life = self._train()
+
+    def advance(self):
+        """Run for a tick. Raise PeerGone or OSError where a real worker would crash."""
+        self.finished = not next(self._life, False)
+
+    def _train(self):
+        fleet, disk = self._fleet, self._host.disk
+        yield from self._barrier()
+        self.joined = True
+        step = fleet.checks.resumes(self._host, self.attempt)
+        if fleet.untidy and self._rank == 0:
+            for name in (".gitkeep", "val.bin", "empty.pt"):
+                disk.write(name, Content(0, 0, size=0))
+        while step < STEPS:
+            yield True
+            yield from self._barrier()
+            step += 1
+            if fleet.untidy and self._rank == 0:
+                disk.write("progress.txt", Content(0, 0))
+            fleet.checks.progress()
+            if fleet.script and step % SAVE_EVERY == 0 and fleet.checks.may_save(self.attempt, step):
+                yield from self._save(step)
+        yield from self._barrier()  # torchrun's own, as it exits.
+
+    def _save(self, step):
+        disk = self._host.disk
+        for action in self._fleet.script.save(step, self._rank, disk.files):
+            if action is BARRIER:
+                yield from self._barrier()
+            elif isinstance(action, Write):
+                for size in (0, WHOLE_BYTES // 2, WHOLE_BYTES):
+                    disk.write(action.name, Content(step, len(self._names), size))
+                    yield from self._linger()
+            else:
+                for name in [name for name in disk.files if name.startswith(action.prefix)]:
+                    disk.remove(name)
+        self._host.note(f"has saved step {step}")
+
+    def _linger(self):
+        if self._fleet.random.random() < 0.08:
+            yield from [True] * self._fleet.random.randint(1, 3)
+
+    def _barrier(self):
+        self._barriers += 1
+        for name in self._names:
+            while True:
+                peer = self._fleet.ranks.get((self.attempt, name))
+                if peer and self._fleet.network.joins(self._host, self._fleet.hosts[name]):
+                    if peer._barriers >= self._barriers:
+                        break
+                    if not peer.alive:
+                        raise PeerGone
+                yield True

@@ -1,0 +1,30 @@
+"""The simulation is worth something only if it finds bugs, so these tests put some in."""
+
+import pytest
+
+from wiretrain_node.launch.follower import Follower
+from wiretrain_node.launch.job import Job
+from wiretrain_node.launch.leader import Leader
+from wiretrain_node.programs.mirror import rules
+from wiretrain_node.programs.mirror.doubts import Judge
+
+from .checks import Violation
+from .schedule import Schedule
+
+SEEDS = 2000
+BUGS = {
+    "the leader does not wait for a lost node to stop": (Leader, "_may_train", False, "two groups train"),
+    "a follower keeps its lease for ever": (Follower, "_has_lease", True, "two groups train|neither ends"),
+    "an attempt begins before it is on disk": (Job, "_has_saved", True, "two groups train"),
+    "a thawed leader does not know that it was away": (Leader, "note_pause", None, "healthy host is blamed"),
+    "every save counts as whole": (Judge, "doubt", None, "checkpoint is unusable"),
+    "a deletion counts before its successor": (rules, "_spared", set(), "checkpoint is lost"),
+}
+
+
+@pytest.mark.parametrize(("owner", "rule", "answer", "finding"), BUGS.values(), ids=BUGS)
+def test_a_broken_rule_is_found(monkeypatch, owner, rule, answer, finding):
+    monkeypatch.setattr(owner, rule, lambda *_, **__: answer)
+
+    with pytest.raises(Violation, match=finding):
+        all(Schedule(seed).play() for seed in range(SEEDS))

@@ -1,0 +1,94 @@
+"""A stand-in for the Runner. Its workers take their whole grace period to stop, now and then."""
+
+import math
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from wiretrain_node.launch.postmortem import REACTION
+from wiretrain_node.launch.verdicts import IDLE_PHASES, blame
+from wiretrain_node.programs.mirror.conductor import ReplicaFailed
+
+from .mirror import StandInMirror
+from .rank import PeerGone, StandInRank
+
+
+class StandInWorkers:
+    def __init__(self, host):
+        self._host, self._fleet = host, host.fleet
+        self.phase, self.warning = "ready", None
+        self.rank = self.mirror = self._suspect = None
+
+    def prepare(self):
+        if not self._host.has_secrets:
+            raise WiretrainError("its secrets are gone. Run the job again.")
+        self.phase, self._until = "preparing", self._host.now() + self._fleet.random.uniform(0, 2)
+
+    def begin(self, verdict):
+        self._fleet.checks.begins(self._host, verdict)
+        self._verdict, self._suspect = verdict, None
+        if not verdict["nodes"][self._host.name]["procs"]:
+            self.phase = "running"
+        elif self._fleet.script:
+            self.phase, self.mirror = "restoring", StandInMirror(self._host, verdict)
+        else:
+            self._start_rank()
+
+    def halt(self, halt):
+        if self.phase in IDLE_PHASES or (self.phase == "preparing" and not halt.for_good):
+            return
+        if self.phase != "stopping":
+            self._stop("ready", halt.why)
+        self._until = min(self._until, self._host.now() + halt.grace)
+
+    def advance(self):
+        if self.phase in ("preparing", "stopping"):
+            if self._host.now() >= self._until:
+                self.phase = self._then if self.phase == "stopping" else "ready"
+                self.close()
+            return
+        try:
+            self._run()
+        except PeerGone:
+            self.fail("Connection closed by peer", doubt=REACTION)
+        except ReplicaFailed as error:
+            self.fail("cannot restore the checkpoint", doubt=REACTION, host=error.host)
+        except OSError as error:
+            self.fail(str(error))
+
+    def fail(self, message, *, doubt=0, host=None):
+        if self.phase in ("restoring", "joining", "running") and (self.rank or self.mirror):
+            self.close()
+            failure = blame(host or self._host.name, message)
+            self._stop("ready", {"failure": failure, "doubt": doubt, "at": self._host.now()})
+
+    def suspect(self):
+        return self._suspect
+
+    def at_store(self):
+        return True
+
+    def close(self):
+        if self.rank:
+            self.rank.alive = False
+        self.rank = self.mirror = None
+
+    def _run(self):
+        if mirror := self.mirror:
+            mirror.advance()
+            if self.phase == "restoring" and self.mirror and mirror.restored is not None:
+                self._start_rank()
+            elif mirror.ended:
+                self._stop("finished", None)
+        if self.rank:
+            self.rank.advance()
+            self.phase = "running" if self.rank.joined else "joining"
+            if self.rank.finished:
+                self.rank.alive, self.rank = False, None
+                mirror.finish(cut_short=False) if mirror else self._stop("finished", None)
+
+    def _start_rank(self):
+        self.phase, self.rank = "joining", StandInRank(self._host, self._verdict)
+
+    def _stop(self, then, suspect):
+        stubborn = self.rank and self._fleet.random.random() < 0.4
+        self.phase, self._then, self._suspect, self.mirror = "stopping", then, suspect, None
+        self._until = math.inf if stubborn else self._host.now()

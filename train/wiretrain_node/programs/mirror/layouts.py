@@ -1,0 +1,92 @@
+"""What the names in a checkpoint folder tell: which files make up one save, and which are none. Pure."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Snapshot
+
+SHARD, SHARDS_INDEX = ".distcp", ".metadata"  # Of torch.distributed.checkpoint.
+TRAINER_STATE = "trainer_state.json"
+WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", SHARD, ".npz", ".pkl", ".msgpack", ".h5", ".tar")
+STEP_FOLDER = re.compile(r"(checkpoint|ckpt|step|iter|iteration|epoch|snapshot)[-_=]?\d", re.I)
+# model.pt needs the optimizer.pt beside it. ckpt.pt and epoch=3.ckpt stand alone.
+PART = re.compile(r"model|weights|optim|sched|scaler|state|shard|rank", re.I)
+VARIANT = re.compile(r"best|last|latest|final|init", re.I)
+NO_CHECKPOINT = re.compile(
+    r"\..*|(readme|placeholder|config|hparams|args|training_args)(\..*)?|.*\.(ya?ml|toml|md|lock|pid)", re.I
+)
+NUMBER = re.compile(r"\d+")
+
+
+class Unit(NamedTuple):
+    """Files that are worth something only together."""
+
+    kind: Literal["step folder", "shards", "parts", "file"]
+    path: str
+
+    @property
+    def family(self) -> str:
+        """What this unit shares with the script's earlier and later saves."""
+        return masked(self.path)
+
+    @property
+    def numbers(self) -> list[int]:
+        return [int(number) for number in NUMBER.findall(self.path)]
+
+
+@lru_cache(maxsize=1 << 16)
+def unit_of(name: str) -> Unit:
+    *folders, file = name.split("/")
+    depths = [depth for depth, folder in enumerate(folders, 1) if STEP_FOLDER.search(folder)]
+    if folders and folders[-1].isdecimal():
+        depths.append(len(folders))
+    if depths:
+        return Unit("step folder", "/".join(folders[: depths[0]]))
+    if file.endswith(SHARD) or file == SHARDS_INDEX:
+        return Unit("shards", posixpath.join(*folders, f"*{SHARD}"))
+    if PART.search(file) and not STEP_FOLDER.search(file) and holds_weights(file):
+        return Unit("parts", posixpath.join(*folders, f"{''.join(VARIANT.findall(file))}*"))
+    # Hosts that each write a file of one pattern save together, whatever its format.
+    return Unit("parts", masked(name)) if re.search("shard|rank", file, re.I) else Unit("file", name)
+
+
+def by_unit(names: Iterable[str]) -> dict[Unit, list[str]]:
+    units: dict[Unit, list[str]] = {}
+    for name in names:
+        units.setdefault(unit_of(name), []).append(name)
+    return units
+
+
+@lru_cache(maxsize=1 << 16)
+def masked(name: str) -> str:
+    return NUMBER.sub("#", name)
+
+
+def holds_weights(name: str) -> bool:
+    return name.lower().endswith(WEIGHTS)
+
+
+def checkpoint_files(snapshot: Snapshot) -> list[str]:
+    """The files from which a script could resume: no placeholder, setting, link or empty file."""
+    restless = set(snapshot.get("restless", ()))
+    return [
+        name
+        for name, entry in snapshot["files"].items()
+        if entry["digest"]
+        and entry["stamp"][0]
+        and name not in restless
+        and not NO_CHECKPOINT.fullmatch(posixpath.basename(name))
+    ]
+
+
+def newest_file(snapshot: Snapshot) -> str | None:
+    """The file that best names the snapshot's checkpoint, if it holds one."""
+    files = snapshot["files"]
+    return max(
+        checkpoint_files(snapshot), key=lambda n: (holds_weights(n), files[n]["stamp"][1]), default=None
+    )
