@@ -9,9 +9,9 @@ CPU_TORCH := $(shell grep '^torch==' requirements.txt)$(if $(filter Linux,$(shel
 PYTEST := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)") $(BIN)/pytest
 # Tests spend half their time waiting, so two run at once, each on its own lab.
 LABS ?= 2
-TEST_PACKAGES := git iproute2 iptables openssh-client openssh-server wireguard-go wireguard-tools qemu-system-x86
+TEST_PACKAGES := git procps iproute2 iptables openssh-client openssh-server wireguard-go wireguard-tools qemu-system-x86
 
-.PHONY: setup demo test lint chaos bench test-gpu docs test-tools
+.PHONY: setup demo test test-quick test-long replay lint chaos bench test-gpu docs test-tools
 
 setup: .venv/controller  ## Create .venv, with Ansible and the wiretrain command.
 
@@ -21,17 +21,28 @@ demo: setup  ## Train the GPT example on three lab hosts.
 	wiretrain run -i .lab/inventory
 	@echo 'The lab is still up. `.venv/bin/wiretrain lab down` removes it.'
 
-test: lint test-tools  ## Run the linters and all tests that need no GPU.
+test: lint test-tools  ## Run the linters, and every layer of tests up to the journeys on the lab.
 	$(PYTEST) --numprocesses=$(LABS) --dist=loadfile $(TESTS)
+
+test-quick: .venv/development  ## Run the unit tests and the simulation. Needs no root.
+	pytest --numprocesses=2 tests/unit tests/simulation
+
+test-long: test-tools  ## Run the tests on the lab that `make test` leaves out.
+	$(PYTEST) --numprocesses=$(LABS) --dist=loadfile -m long $(TESTS)
 
 lint: .venv/development
 	ruff check .
 	ruff format --check .
 	mypy
+	lint-imports --no-cache
 	ansible-lint </dev/null
 
-chaos: test-tools  ## Strike one job with 30 faults, and kill the controller in every task of every playbook.
-	$(PYTEST) -m chaos -rP
+chaos: test-tools  ## Simulate 100,000 schedules, strike a real job with 30 faults, and kill the controller in every task.
+	pytest --numprocesses=2 -m chaos tests/simulation
+	$(PYTEST) -m chaos -rP tests/fleet
+
+replay: .venv/development  ## Print what happens in the simulated schedule SEED.
+	python -m tests.simulation $(SEED)
 
 bench: setup  ## Measure wiretrain on the lab beside a set-up made by hand. BENCH picks parts.
 	scripts/need-packages openssh-client

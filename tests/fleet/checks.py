@@ -6,7 +6,8 @@ import shlex
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE
 
-from .harness import JOBS, STATE, wait_for
+from ..waiting import wait_for
+from .harness import JOBS, STATE
 
 SHORT_GPT = ["--steps", "12", "--eval-interval", "12"]
 
@@ -100,8 +101,10 @@ def unanswered(fleet, host, peers, *, seconds=5):
     """Ping the peers one after the other, over their direct paths, and return those that did not answer."""
     addresses = {peer: fleet.members(host)[peer]["address"] for peer in set(peers)}
     script = (
-        f"import sys; sys.path.insert(0, '{NODE_STATE.supervisor}'); from wiretrain_node.mesh import pulse\n"
+        f"import sys; sys.path.insert(0, '{NODE_STATE.supervisor}')\n"
+        "from wiretrain_node.mesh import endpoints, pulse\n"
         f"for peer in {peers}:\n"
-        f"    if pulse.exchange(pulse.address_of({addresses}[peer]), timeout={seconds}) is None: print(peer)"
+        f"    address = endpoints.pulse_address({addresses}[peer])\n"
+        f"    if pulse.exchange(address, timeout={seconds}) is None: print(peer)"
     )
     return fleet.node(host, f"python3 -c {shlex.quote(script)}").stdout.split()

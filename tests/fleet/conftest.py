@@ -5,6 +5,11 @@ from wiretrain_lab import Lab
 from .harness import Fleet, wipe
 
 
+def pytest_itemcollected(item):
+    if not (item.get_closest_marker("journey") or item.get_closest_marker("chaos")):
+        item.add_marker("long")
+
+
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("lab"))

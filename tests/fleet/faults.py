@@ -2,8 +2,9 @@
 
 from contextlib import contextmanager
 
+from ..waiting import wait_for
 from .checks import dropping
-from .harness import STATE, wait_for
+from .harness import STATE
 
 
 def kill_workers(fleet, host, script):

@@ -8,34 +8,16 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from ..waiting import wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 JOBS = Path(__file__).parent / "jobs"
 STATE = "/var/lib/wiretrain/wiretrain"
-
-
-def wait_for(condition, what, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.5)
-    return result
-
-
-def holds_for(condition, what, seconds):
-    """For what must not happen while time passes."""
-    end = time.monotonic() + seconds
-
-    def lasted():
-        assert condition(), f"{what} did not hold for {seconds} s"
-        return time.monotonic() > end
-
-    wait_for(lasted, what, seconds + 60)
 
 
 @dataclass

@@ -9,8 +9,9 @@ from itertools import pairwise
 
 import pytest
 
+from ..waiting import holds_for, wait_for
 from . import faults
-from .harness import JOBS, STATE, holds_for, wait_for
+from .harness import JOBS, STATE
 
 pytestmark = pytest.mark.chaos
 

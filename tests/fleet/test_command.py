@@ -8,8 +8,8 @@ import pexpect
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ..waiting import wait_for
 from .checks import assert_job_advances, release, steady, steps
-from .harness import wait_for
 
 
 class TestBesideAJob:

@@ -4,8 +4,9 @@ import json
 
 from wiretrain_lab import Link
 
+from ..waiting import wait_for
 from .checks import assert_path, dropping, link, release, steady, unbatched
-from .harness import STATE, wait_for
+from .harness import STATE
 
 QUICK = {"doctor_seconds": 1, "mesh_link_timeout": 4}
 

@@ -11,7 +11,7 @@ import pytest
 
 from wiretrain_lab.waiting import in_parallel
 
-from .harness import wait_for
+from ..waiting import wait_for
 from .standins import hosts, repositories
 
 CONTROL_DEVICES = {"/dev/net/tun", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"}

@@ -1,37 +1,24 @@
 """wiretrain as users install it: in a new venv, away from the checkout."""
 
 import json
-import shutil
-import subprocess
+import re
 import sys
-from pathlib import Path
 
+from ..pythons import NEWEST_ON_CONTROLLER, python
 from .checks import SHORT_GPT, assert_gpt_trained
 from .harness import BIN, ROOT
 
-
-def newest_python():
-    """ansible-core 2.20 and later need Python 3.12."""
-    found = [shutil.which(f"python3.{minor}") for minor in range(20, 11, -1)]
-    found += sorted(Path.home().glob(".pyenv/versions/3.1[2-9].*/bin/python"), reverse=True)
-    works = (
-        path
-        for path in found
-        if path
-        and subprocess.run(
-            [path, "-m", "ensurepip", "--version"], capture_output=True, check=False
-        ).returncode
-        == 0
-    )
-    return next(works, None)
+OLDEST, BEYOND = map(int, re.findall(r"2\.(\d+)", (ROOT / "meta/runtime.yml").read_text()))
 
 
-def install(fleet, python, *requirements):
+def install(fleet, interpreter, *requirements):
+    """Return the minor version of the ansible-core that came with it."""
     venv = fleet.folder / "venv"
-    fleet.run([python, "-m", "venv", venv])
+    fleet.run([interpreter, "-m", "venv", venv])
     fleet.run([venv / "bin/pip", "install", "--quiet", "--no-compile", *requirements])
     fleet.env["PATH"] = fleet.env["PATH"].replace(str(BIN), str(venv / "bin"))
     assert "No module" in fleet.run([venv / "bin/python", "-c", "import torch"], ok=False).stderr
+    return int(re.search(r"core 2\.(\d+)", fleet.run(["ansible", "--version"]).stdout)[1])
 
 
 def trains_both_ways(fleet, hosts):
@@ -62,13 +49,14 @@ def test_the_wheel_on_the_oldest_ansible(fleet):
     fleet.run(
         [sys.executable, "-m", "build", "--outdir", "dist", ROOT]
     )  # The sdist, and the wheel from that.
-    install(fleet, sys.executable, next(fleet.folder.glob("dist/*.whl")), "ansible-core==2.19.*")
+    wheel = next(fleet.folder.glob("dist/*.whl"))
+    assert install(fleet, sys.executable, wheel, f"ansible-core==2.{OLDEST}.*") == OLDEST
     trains_both_ways(fleet, ["node1", "node2", "node3"])
     brings_up_a_lab(fleet)
 
 
 def test_the_repository_on_the_newest_ansible(fleet):
-    install(fleet, newest_python() or sys.executable, f"git+file://{ROOT}")
+    assert install(fleet, python(NEWEST_ON_CONTROLLER), f"git+file://{ROOT}") == BEYOND - 1
     fleet.use("node1", "node2")
     trains_both_ways(fleet, ["node1", "node2"])
     brings_up_a_lab(fleet)

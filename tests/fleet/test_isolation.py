@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
+from ..waiting import wait_for
 from .checks import assert_job_advances, reaches, release, steady
-from .harness import wait_for
 
 MARKER = "PLAINTEXT-MARKER"
 STORE_PORT = 29400

@@ -2,7 +2,8 @@
 
 import signal
 
-from .harness import STATE, wait_for
+from ..waiting import wait_for
+from .harness import STATE
 
 STUBBORN = """
     import os, signal, subprocess, sys, time

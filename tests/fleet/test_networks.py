@@ -7,8 +7,9 @@ import pytest
 
 from wiretrain_lab import Lab, Link, Site
 
+from ..waiting import holds_for, wait_for
 from .checks import assert_job_advances, assert_path, dropping, link, reaches, release, steady, unanswered
-from .harness import Fleet, holds_for, wait_for, wipe
+from .harness import Fleet, wipe
 
 HOSTS = [f"node{number}" for number in range(1, 6)]
 NAT_SECONDS = 4

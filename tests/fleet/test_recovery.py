@@ -5,10 +5,11 @@ import re
 
 from wiretrain_lab import Link
 
+from ..waiting import holds_for, wait_for
 from . import faults
 from .checks import assert_job_advances, release, steady
 from .faults import await_attempt
-from .harness import JOBS, STATE, holds_for, wait_for
+from .harness import JOBS, STATE
 
 GPT = {"job_args": ["--steps=240", "--checkpoint-interval=10", "--eval-interval=120", "--width=32"]}
 

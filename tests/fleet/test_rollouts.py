@@ -4,8 +4,9 @@ import json
 import re
 from contextlib import ExitStack
 
+from ..waiting import wait_for
 from .checks import identities, peers, reaches
-from .harness import STATE, wait_for
+from .harness import STATE
 
 HOSTS = ["node1", "node2", "node3"]
 FINGERPRINT = (

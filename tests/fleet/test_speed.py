@@ -9,9 +9,10 @@ import pytest
 
 from wiretrain_lab import Link
 
+from ..waiting import wait_for
 from . import faults
 from .checks import assert_job_advances, link, release, steady
-from .harness import STATE, wait_for
+from .harness import STATE
 
 TWO = ("node1", "node2")
 

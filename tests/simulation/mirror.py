@@ -5,6 +5,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors im
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import KEEP
 from wiretrain_node.programs.mirror.conductor import QUIET_SECONDS, Conductor, ReplicaFailed
 from wiretrain_node.programs.mirror.replica import Replica
+from wiretrain_node.programs.mirror.server import SILENT_SECONDS
 
 WAIT = "wait"
 
@@ -36,7 +37,14 @@ class StandInMirror:
 
     def _serve(self):
         first = self._trainers[0]
-        while not (self._finished and self._fleet.network.joins(self._host, first) and not self._at(first)):
+        while not self._finished:
+            yield WAIT
+        heard_at = self._fleet.timeline.now
+        while self._fleet.timeline.now - heard_at < SILENT_SECONDS:
+            if self._fleet.network.joins(self._host, first):
+                if not self._at(first):
+                    return
+                heard_at = self._fleet.timeline.now
             yield WAIT
 
     def _conduct(self, conductor):

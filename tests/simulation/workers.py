@@ -36,7 +36,7 @@ class StandInWorkers:
         if self.phase in IDLE_PHASES or (self.phase == "preparing" and not halt.for_good):
             return
         if self.phase != "stopping":
-            self._stop("ready", halt.why)
+            self._stop("unfit" if self.phase == "preparing" else "ready", halt.why)
         self._until = min(self._until, self._host.now() + halt.grace)
 
     def advance(self):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,12 @@ Guard = Callable[[], AbstractContextManager[object]]
 # Steps taken during an exchange have already undone some of what its result corrects. Kept whole, they
 # would overshoot. Streaming DiLoCo (Douillard et al., 2025) also keeps a half.
 OVERLAP_KEPT = 0.5
+
+
+class OuterState(TypedDict):
+    steps: int
+    shared: torch.Tensor
+    velocity: torch.Tensor
 
 
 class DiLoCo(DistributedDataParallel):
@@ -100,12 +106,12 @@ class DiLoCo(DistributedDataParallel):
                 self._adopt(self._shared)
         _take_from_rank_0(*self.module.buffers())
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def get_extra_state(self) -> OuterState:
         """Part of state_dict. An exchange under way has changed nothing yet, so it is left out."""
         count = sum(self._sizes)  # The padding depends on the number of hosts.
         return {"steps": self._steps, "shared": self._shared[:count], "velocity": self._velocity[:count]}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: OuterState) -> None:
         with torch.no_grad():
             self._complete()  # The other hosts count on its transfers.
         count = sum(self._sizes)

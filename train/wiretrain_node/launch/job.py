@@ -188,7 +188,8 @@ class Job:
         at_store = workers.phase == "joining" and workers.at_store()
         with self._lock:
             follower.observe(workers.phase, at_store=at_store, suspect=workers.suspect())
-        if follower.is_idle and follower.is_ending(verdict):
+        # Not sooner: a leader that restarts forgets an ending that is not yet final, and goes on.
+        if follower.is_idle and verdict["state"] in FINAL_STATES:
             self._finish()
 
     def _begin(self, verdict: Verdict) -> None:

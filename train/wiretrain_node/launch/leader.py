@@ -86,7 +86,8 @@ class Leader:
         if self.verdict["state"] in FINAL_STATES:
             return self.verdict
         self.verdict = self.verdict.copy()
-        if not self.verdict["ending"]:
+        # A node that is told to stop does so at once, and its peers may fail before its report arrives.
+        if not self.verdict["ending"] or (self._outcome == "failed" and self._cause is None):
             timeout = self.launch["timeout"]
             if stop := next(filter(None, (report["stop"] for report in self._reports.values())), None):
                 self._end("stopped", stop)

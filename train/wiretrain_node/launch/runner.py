@@ -112,7 +112,8 @@ class Runner:
         if self.phase != "stopping":
             self._why: Suspect | None = halt.why
             # The last save is worth copying only if no attempt follows, which would restore it anyway.
-            self._begin_stopping("ready", copies=halt.for_good and not halt.why and self._is_in_reach())
+            copies = halt.for_good and not halt.why and self._is_in_reach()
+            self._begin_stopping("unfit" if self.phase == "preparing" else "ready", copies=copies)
         self._kill_at = min(self._kill_at, time.monotonic() + halt.grace)
 
     def advance(self) -> None:

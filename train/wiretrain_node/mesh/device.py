@@ -15,7 +15,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors im
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import INTERFACE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE
 
-from . import pulse, system
+from . import endpoints, system
 
 PULSE_SEGMENT_BYTES = 536  # The smallest, as TCP between pulse addresses has no route with a measured MTU.
 METRIC_WORDS = {"mtu": "mtu", "congestion": "congctl"}  # As `ip` prints them, and as it takes them.
@@ -43,12 +43,12 @@ def ensure_routes(interface: IPv4Interface, wanted: Mapping[str, Metrics]) -> No
     """A peer with metrics gets a route of its own."""
     listing = json.loads(system.run("ip", "-json", "route", "show", "dev", INTERFACE))
     routes = {route["dst"]: route for route in listing if route.get("protocol") != "kernel"}
-    own, lines = pulse.address_of(str(interface.ip)), []
-    if routes.pop(str(pulse.PULSE_SUBNET), {}).get("prefsrc") != own:
+    own, lines = endpoints.pulse_address(str(interface.ip)), []
+    if routes.pop(str(endpoints.PULSE_SUBNET), {}).get("prefsrc") != own:
         # Not on wg0, where Gloo and NCCL might take it for the node's address.
         lines.append(f"address replace {own}/32 dev lo")
         lines.append(
-            f"route replace {pulse.PULSE_SUBNET} dev {INTERFACE} src {own} advmss {PULSE_SEGMENT_BYTES}"
+            f"route replace {endpoints.PULSE_SUBNET} dev {INTERFACE} src {own} advmss {PULSE_SEGMENT_BYTES}"
         )
     own_routes = {address: metrics for address, metrics in wanted.items() if metrics}
     lines += [f"route del {address} dev {INTERFACE}" for address in routes.keys() - own_routes.keys()]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Collection, Iterable
-from ipaddress import ip_address, ip_interface
-from pathlib import Path
+from ipaddress import IPv4Address, IPv4Network, ip_address, ip_interface
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import Member, PathKind
+
+PULSE_SUBNET = IPv4Network("240.0.0.0/8")  # Reserved, so that no network in use is shadowed.
 
 
 def join(address: str, port: int | str) -> str:
@@ -38,19 +38,17 @@ def kind(own: Member, peer: Member, endpoint: str | None, *, resolved: Collectio
     return "direct" if endpoint in _local_endpoints(peer) else "punched"
 
 
-def resolve(endpoint: str, *, numeric: bool = False) -> list[str]:
-    """With `numeric`, it never waits for DNS, and a name gives nothing."""
+def literal(endpoint: str) -> list[str]:
+    """The endpoint in WireGuard's spelling, or nothing if it holds a name that must be looked up."""
     name, port = split(endpoint)
     try:
-        found = socket.getaddrinfo(name, None, type=socket.SOCK_DGRAM, flags=socket.AI_NUMERICHOST * numeric)
-    except (OSError, UnicodeError):
+        return [join(str(ip_address(name)), port)]
+    except ValueError:
         return []
-    return [join(str(entry[4][0]), port) for entry in found]
 
 
-def node_has_ipv6() -> bool:
-    table = Path("/proc/net/if_inet6")
-    return table.exists() and any(line.split()[3] == "00" for line in table.read_text().splitlines())
+def pulse_address(mesh_address: str) -> str:
+    return str(PULSE_SUBNET[int(IPv4Address(mesh_address)) % PULSE_SUBNET.num_addresses])
 
 
 def _local_endpoints(member: Member) -> list[str]:

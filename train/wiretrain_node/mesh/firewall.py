@@ -14,7 +14,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh impo
 
 from .. import rpc
 from . import system
-from .pulse import PULSE_SUBNET
+from .endpoints import PULSE_SUBNET
 
 
 def rules(membership: Membership, *, version: int) -> str:

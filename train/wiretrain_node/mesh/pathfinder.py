@@ -15,7 +15,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh impo
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import SIGHTINGS, LostPeers
 
 from .. import rpc
-from . import endpoints, pathmtu, pulse
+from . import pathmtu, pulse, system
 from .paths import Measurement, Paths
 
 LOOKUP_SECONDS = 5
@@ -95,7 +95,7 @@ class Pathfinder:
     def _look_up(self) -> None:
         """A name's address may have changed. DNS can take long, so it has a thread of its own."""
         while True:
-            if found := {name: endpoints.resolve(name) for name in self._paths.call(Paths.to_look_up)}:
+            if found := {name: system.resolve(name) for name in self._paths.call(Paths.to_look_up)}:
                 self._paths.call(partial(Paths.looked_up, found=found))
             time.sleep(LOOKUP_SECONDS)
 

@@ -29,7 +29,6 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh impo
 
 from . import endpoints
 from .peering import Entry, LivePeer
-from .pulse import address_of
 
 PINGS_A_SECOND = 50  # In all. A small mesh pings each peer once a second.
 DEAD_SECONDS = 8
@@ -109,11 +108,13 @@ class Paths:
         self.links: dict[str, Link] = {
             name: kept.get(m["address"]) or Link(now, now) for name, m in self.peers.items()
         }
-        self._by_pulse_address = {address_of(m["address"]): name for name, m in self.peers.items()}
+        self._by_pulse_address = {
+            endpoints.pulse_address(m["address"]): name for name, m in self.peers.items()
+        }
         for name, member in self.peers.items():
             former, endpoint = before.peers.get(name) if before else None, member["endpoint"]
             if former is None or former["endpoint"] != endpoint:
-                self.links[name].resolved = endpoints.resolve(endpoint, numeric=True) if endpoint else []
+                self.links[name].resolved = endpoints.literal(endpoint) if endpoint else []
                 self.links[name].last_good = None
 
     @property
@@ -234,7 +235,7 @@ class Paths:
         """The lost peers, and the pulse addresses of the helpers to ask about them."""
         lost = [name for name in self.lost(now) if now - self.links[name].created_at > DIAL_SECONDS]
         able = [name for name in self.helpers if lost and self.is_direct(name, now)]
-        return lost, {name: address_of(self.peers[name]["address"]) for name in able}
+        return lost, {name: endpoints.pulse_address(self.peers[name]["address"]) for name in able}
 
     def asked(self, now: float, *, answers: Mapping[str, Mapping[str, Sighting] | None]) -> bool:
         """Return whether anything is new. A helper that gave no answer may be busy, so its last one holds."""

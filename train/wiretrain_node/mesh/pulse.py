@@ -12,7 +12,6 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import PathKind, Pulse
@@ -20,13 +19,8 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema im
 
 from ..rpc import PORT
 
-PULSE_SUBNET = IPv4Network("240.0.0.0/8")  # Reserved, so that no network in use is shadowed.
 HEADER_BYTES = 28
 IP_MTU_DISCOVER, IP_PMTUDISC_PROBE = 10, 3
-
-
-def address_of(mesh_address: str) -> str:
-    return str(PULSE_SUBNET[int(IPv4Address(mesh_address)) % PULSE_SUBNET.num_addresses])
 
 
 class Port:

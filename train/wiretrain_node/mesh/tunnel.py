@@ -32,7 +32,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import StateDir
 
 from .. import rpc
-from . import congestion, device, endpoints, firewall, names, peering, system
+from . import congestion, device, firewall, names, peering, system
 from .pathfinder import Pathfinder, PathsThread
 from .paths import Paths, Route
 
@@ -113,7 +113,7 @@ class Tunnel:
         if stamp != self._loaded_stamp or self._membership is None:
             membership = self._state.members.require()
             firewall.apply(membership)  # First, so that there never is a tunnel without it.
-            self._paths.adopt(membership, ipv6=endpoints.node_has_ipv6())
+            self._paths.adopt(membership, ipv6=system.node_has_ipv6())
             self._membership, self._loaded_stamp = membership, stamp
             self._news.set()
         return self._membership

@@ -43,6 +43,7 @@ from .replica import Replica
 
 PORT = 29401
 START_SECONDS = 60
+SILENT_SECONDS = 20
 PARALLEL_NODES = 32
 ERRORS = (OSError, WiretrainError, http.client.HTTPException)
 
@@ -140,7 +141,7 @@ def main() -> None:
 
 
 def _is_serving(address: str) -> bool:
-    with suppress(ConnectionError), _request(address, "GET", "nothing") as response:
+    with suppress(*ERRORS), _request(address, "GET", "nothing", timeout=SILENT_SECONDS) as response:
         return bool(response.read())
     return False
 
@@ -158,9 +159,9 @@ def _post(host: str, address: str, due: Round) -> object:
 
 @contextmanager
 def _request(
-    address: str, method: str, name: str, body: str | None = None
+    address: str, method: str, name: str, body: str | None = None, *, timeout: float | None = None
 ) -> Iterator[http.client.HTTPResponse]:
-    """With no timeout: a copy may take long, and the supervisors end the attempt if a node is lost."""
-    with closing(http.client.HTTPConnection(address, PORT)) as connection:
+    """A copy has no timeout: it may take long, and the supervisors end the attempt if a node is lost."""
+    with closing(http.client.HTTPConnection(address, PORT, timeout=timeout)) as connection:
         connection.request(method, f"/{name}", body)
         yield connection.getresponse()

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import ranks
 from wiretrain_node.patches import compression, pieces
 
-from .factories import fleet, settings
+from ..unit.factories import fleet, settings
 from .test_checkpoint import DEADLINE, FORK
 from .test_diloco import _dynamo_is_imported, loss_of, on_hosts  # noqa: F401
 

@@ -8,7 +8,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers i
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import ranks
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.collection import supervisor_archive
 
-from .factories import settings
+from ..unit.factories import settings
 
 SCRIPT = """
 import builtins, sys

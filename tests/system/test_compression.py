@@ -15,7 +15,7 @@ from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import lau
 from wiretrain_node.patches import compression
 from wiretrain_torch import DiLoCo
 
-from .factories import fleet, provisioned, settings
+from ..unit.factories import fleet, provisioned, settings
 from .test_diloco import _dynamo_is_imported, gather, loss_of  # noqa: F401
 from .test_planner_launch import planned
 

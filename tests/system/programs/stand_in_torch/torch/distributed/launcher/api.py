@@ -1,0 +1,3 @@
+"""A stand-in for the part of torchrun that the supervisor configures."""
+
+LocalElasticAgent = object

@@ -1,0 +1,10 @@
+"""A stand-in for torchrun that starts in milliseconds. It starts the workers, and forms no world."""
+
+import os
+import subprocess
+import sys
+
+split = sys.argv.index("--no-python")
+options = dict(word.split("=", 1) for word in sys.argv[1:split])
+ranks = {"LOCAL_RANK": "0", "RANK": options["--node_rank"], "WORLD_SIZE": options["--nnodes"]}
+sys.exit(subprocess.call(sys.argv[split + 1 :], env={**os.environ, **ranks}))
