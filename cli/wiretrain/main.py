@@ -154,6 +154,8 @@ def status(target: Target, as_json: bool, prometheus: bool, output: Path) -> Non
     document = run_playbook("status", target, Quiet())["wiretrain_status"]
     if not (as_json or prometheus):
         _console().print(report.status_table(document), report.job_line(document["job"]))
+        for line in report.problem_lines(document):
+            _console().print(line)
         return
     try:
         with click.open_file(output, "w", atomic=True) as stream:

@@ -51,6 +51,10 @@ def status_table(status: FleetStatus) -> Table:
     return table
 
 
+def problem_lines(status: FleetStatus) -> list[Text]:
+    return [Text(f"{node['host']}: {text}", "red") for node in status["nodes"] for text in node["problems"]]
+
+
 def job_line(job: JobRecord | UnknownJob | None) -> Text:
     if job is None:
         return Text("No job has run yet.")

@@ -20,15 +20,17 @@ class ActionModule(Action):
             self._note_failure("unreachable", str(error))
             raise
         except ModuleFailed as failure:
-            self._note_failure("failed", f"{failure} {failure.result.get('module_stderr')}")
+            self._note_failure("failed", f"{failure} {failure.result.get('module_stderr', '')}")
             raise
         if "survey" in facts:
             self.record.note_survey(self.host, facts["survey"])
         else:
             system = facts["foreign_system"].replace("Darwin", "macOS")
-            self.record.note_absence(self.host, Absence(why="failed", system=system))
+            self.record.note_absence(
+                self.host, Absence(why="failed", system=system, message=f"it runs {system}")
+            )
         return facts
 
     def _note_failure(self, why: Literal["unreachable", "failed"], message: str) -> None:
         system = "Windows" if WINDOWS_SHELL_ERROR.search(message) else None
-        self.record.note_absence(self.host, Absence(why=why, system=system))
+        self.record.note_absence(self.host, Absence(why=why, system=system, message=message.strip()))

@@ -1,8 +1,9 @@
-"""Brings one host's logs and output to the controller."""
+"""Brings one host's logs and output to the controller, or the job's checkpoint."""
 
 from __future__ import annotations
 
 import tempfile
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import quote
@@ -13,42 +14,55 @@ from ..module_utils.contract.transfers import Listing, Packed, Watch
 from ..plugin_utils.adapter.action import Action, Arguments, Result
 from ..plugin_utils.report.plot import draw_metrics
 from ..plugin_utils.run.record import Fetched
-from ..plugin_utils.transfer.download import Download
+from ..plugin_utils.transfer import checkpoint
+from ..plugin_utils.transfer.download import Download, Earlier
 
 METRICS = "output/metrics.jsonl"
 
 
-class ActionModule(Action, options=("name", "job", "dest", "patterns")):
+class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoint")):
     def perform(self, args: Arguments) -> Result:
         watch = expect(Watch, args["job"], "the job")
         question = {"name": args["name"], **watch}
         job_folder = Path(args["dest"]).expanduser() / watch["job_name"]
         folder = job_folder / (quote(self.host, safe="") if "/" in self.host else self.host)
-        files = self.call("job_info", Listing, **question, query="files")["files"]
-        download = Download(folder, files, args.get("patterns"))
+        listing = self.call_in_bulk("job_info", Listing, {}, **question, query="files")
+        earlier = Earlier.of(job_folder, listing["job"]) if listing["job"] else None
+        saved = [artifact for artifact in listing["files"] if "blob" in artifact]
+        own = [artifact for artifact in listing["files"] if "blob" not in artifact]
+        downloads = [Download(folder, own, args.get("patterns"), earlier)]
         if not self.check_mode:
-            self._transfer(download, question)
+            self._transfer(question, downloads[0])
+            if earlier and (snapshot := listing["snapshot"]) and args.get("checkpoint"):
+                with self.record.checkpoint_turn(snapshot) as is_newest:
+                    transfer = partial(self._transfer, question)
+                    downloads += [checkpoint.fetch(job_folder, saved, earlier, transfer)] if is_newest else []
+        done = [artifact for download in downloads for artifact in download.done]
         picture = folder / "metrics.png"
         drawn = (
-            any(artifact["name"] == METRICS for artifact in download.done)
+            any(artifact["name"] == METRICS for artifact in done)
             and find_spec("matplotlib")  # The collection can be installed without the wheel.
             and draw_metrics(folder / METRICS, picture, title=watch["job_name"])
         )
         fetched = Fetched(
             folder=str(job_folder),
-            fetched=len(download.done),
-            bytes=sum(artifact["size"] for artifact in download.done),
-            left={reason: listed(names) for reason, names in download.left.items()},
+            fetched=len(done),
+            bytes=sum(artifact["size"] for artifact in done),
+            left={reason: listed(names) for download in downloads for reason, names in download.left.items()},
             picture=str(picture) if drawn else None,
+            checkpoint=str(job_folder / checkpoint.NAME) if downloads[1:] and downloads[1].is_whole else None,
+            earlier=str(earlier.folder) if earlier and any(each.displaced for each in downloads) else None,
         )
         self.record.fetched[self.host].write(fetched)
-        return {**fetched, "changed": bool(download.wanted)}
+        return {**fetched, "changed": any(download.wanted for download in downloads)}
 
-    def _transfer(self, download: Download, question: Arguments) -> None:
+    def _transfer(self, question: Arguments, download: Download) -> None:
         """Ansible's own fetch holds a whole file in memory when it runs with become."""
         for pieces in download.packs():
             remote = self.remote_file("pack")
-            answer = self.call("job_info", Packed, **question, query="pack", pieces=pieces, target=remote)
+            answer = self.call_in_bulk(
+                "job_info", Packed, {"pieces": pieces}, **question, query="pack", target=remote
+            )
             with tempfile.NamedTemporaryFile(dir=self.scratch) as local:
                 self.receive(remote, Path(local.name))
                 with open(local.name, "rb") as stream:

@@ -14,7 +14,9 @@ POLL_SECONDS = 15
 RECONNECT_SECONDS = 60
 
 
-class ActionModule(Action, options=("name", "job", "launch", "until", "output", "progress", "pause")):
+class ActionModule(
+    Action, options=("name", "job", "launch", "until", "output", "progress", "pause", "keep_up")
+):
     def perform(self, args: Arguments) -> Result:
         followed = self.record.followed[self.host]
         followed.write(None)  # If the host is lost meanwhile, the summary must not take that for a success.
@@ -25,6 +27,7 @@ class ActionModule(Action, options=("name", "job", "launch", "until", "output", 
     def _follow(self, args: Arguments) -> JobRecord | None:
         watch = expect(Watch, args["job"], "the job")
         question = {"name": args["name"], **watch, "launch": args["launch"], "query": "log"}
+        question["keep_up"] = bool(args.get("keep_up"))
         # Each call takes CPU time from workers that are loading torch, so a job's start is shown only when
         # a poll ends anyway.
         is_watched = args.get("progress") or args["until"] == "running"
@@ -34,8 +37,11 @@ class ActionModule(Action, options=("name", "job", "launch", "until", "output", 
             wait = 0 if args["until"] == "now" else POLL_SECONDS
             answer = self._ask({**question, "cursor": cursor, "seen": seen, "wait": wait})
             job = answer["job"]
-            if answer["text"]:
+            if megabytes := answer["skipped"] / 1e6:
+                events.say(f"{self.host}: skipped {megabytes:.1f} MB of log to keep up. logs.yml shows it.")
+            if answer["text"] or answer["skipped"]:
                 cursor = answer["cursor"]
+            if answer["text"]:
                 events.log(self.host, answer["text"])
             if job and is_active(job) and job["detail"] != seen and args.get("progress"):
                 events.say(f"Job '{job['name']}' is {job['state']}: {job['detail']}.")

@@ -1,4 +1,4 @@
-"""Gives the job module what only the controller has: the code and the secrets."""
+"""Gives the job module what only the controller has: the code, the secrets and job_resume_from."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from pathlib import Path
 from ..module_utils.contract.jobs import Order
 from ..module_utils.contract.messages import Empty
 from ..module_utils.contract.schema import expect
-from ..module_utils.contract.transfers import Code, Staged
+from ..module_utils.contract.transfers import Code, Seed, Staged
 from ..plugin_utils.adapter.action import Action, Arguments, Result, seal, without
-from ..plugin_utils.transfer import source
+from ..plugin_utils.transfer import seed, source
 
 
 class ActionModule(Action):
     def perform(self, args: Arguments) -> Result:
         if args["state"] == "staged":
             return self._stage(self._contents(args), without(args, "source"))
+        if args["state"] == "seeded":
+            return self._seed(expect(Seed, args["seed"], "the seed"), args)
         if args["state"] == "started":
             order = expect(Order, {**args["order"], "launch": args["launch"]}, "the order")
             trains = order["launch"]["nodes"][self.host]["procs"]
@@ -31,16 +33,23 @@ class ActionModule(Action):
         return source.blobs(expect(Code, args["source"], "the source"), saved_in=self.record.folder)
 
     def _stage(self, contents: dict[str, Path], args: Arguments) -> Result:
-        missing = self.call("job", Staged, **args, blobs=list(contents))["missing"]
+        missing = self.call_in_bulk("job", Staged, {"blobs": list(contents)}, **args)["missing"]
         if missing and not self.check_mode:
             with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-                archive = Path(folder, "code.tar.gz")
+                archive = Path(folder, "code.gz")
                 source.write_archive(archive, {digest: contents[digest] for digest in missing})
-                self.call("job", Staged, **args, blobs=missing, archive=self.send(archive))
+                self.call("job", Staged, **args, archive=self.send(archive))
         # One of the blobs is the manifest.
         return {"changed": bool(missing), "sent_files": max(0, len(missing) - 1)}
+
+    def _seed(self, wanted: Seed, args: Arguments) -> Result:
+        if not self.check_mode:
+            with tempfile.NamedTemporaryFile(dir=self.scratch) as piece:
+                for offset in seed.pieces(wanted, Path(piece.name)):
+                    self.call("job", Empty, **args, offset=offset, archive=self.send(Path(piece.name)))
+        return {"changed": True}
 
     def _enclosed(self, contents: dict[str, Path]) -> Arguments:
         with tempfile.NamedTemporaryFile(dir=self.scratch) as archive:
             source.write_archive(Path(archive.name), contents)
-            return {"blobs": list(contents), "content": base64.b64encode(archive.read()).decode()}
+            return {"content": base64.b64encode(archive.read()).decode()}

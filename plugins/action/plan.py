@@ -7,7 +7,7 @@ from typing import cast
 
 from ..module_utils.contract.published import Published
 from ..plugin_utils.adapter.action import Action, Arguments, Result, publishing
-from ..plugin_utils.run import doctor, job, mesh, survey
+from ..plugin_utils.run import doctor, job, mesh, summary, survey
 from ..plugin_utils.run.context import Run
 
 
@@ -24,8 +24,8 @@ class ActionModule(Action, options=("step", "goal"), connects=False):
             "verify": mesh.verify,
             "launch": job.plan,
             "locate": job.locate,
-            "summary": job.summarize,
-            "status": job.status,
+            "summary": summary.summarize,
+            "status": summary.status,
             "examination": doctor.examination,
             "load": doctor.load,
             "diagnosis": doctor.diagnosis,

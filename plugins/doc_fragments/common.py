@@ -8,6 +8,9 @@ options:
     description: The mesh, which names the container and the state folder.
     type: str
     required: true
+  packed:
+    description: For wiretrain's own actions, more options as compressed JSON. The result comes likewise.
+    type: str
 requirements:
   - Python 3.9 or later on the host, and root
 """

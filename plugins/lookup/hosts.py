@@ -24,10 +24,9 @@ from typing import Any
 
 from ansible.plugins.lookup import LookupBase
 
-from ..plugin_utils.adapter.inventory import group_names
+from ..plugin_utils.adapter.inventory import fleet_groups
 
 
 class LookupModule(LookupBase):
     def run(self, terms: list[Any], variables: Any = None, **kwargs: Any) -> list[str]:
-        groups = [group for names in group_names(variables) for group in names if variables["groups"][group]]
-        return groups or ["localhost"]
+        return fleet_groups(variables) or ["localhost"]

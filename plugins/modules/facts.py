@@ -23,6 +23,10 @@ options:
   code: {description: The digest of a job's code to look for., type: str}
   probe: {description: "Peers to test, as host name to mesh address.", type: dict}
   peers: {description: "Without O(probe), members to test once.", type: list, elements: str}
+  inventory:
+    description: The run's hosts. If given, the mesh's other members are asked what they hold of the job.
+    type: list
+    elements: str
   probe_seconds: {description: How long a link may take to come up., type: int, default: 30}
 """
 
@@ -54,6 +58,7 @@ OPTIONS = {
     "code": {"type": "str"},
     "probe": {"type": "dict"},
     "peers": {"type": "list", "elements": "str"},
+    "inventory": {"type": "list", "elements": "str"},
     "probe_seconds": {"type": "int", "default": 30},
 }
 

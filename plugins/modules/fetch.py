@@ -15,6 +15,7 @@ options:
   job: {description: "The job's C(job_name) and C(data_dir), from the planner.", type: dict, required: true}
   dest: {description: The results folder., type: str, required: true}
   patterns: {description: Globs in C(.gitignore) style. By default all output., type: list, elements: str}
+  checkpoint: {description: Offer this host's copy of the checkpoint too., type: bool, default: false}
 """
 
 EXAMPLES = r"""
@@ -27,5 +28,7 @@ fetched: {description: How many files were fetched., returned: success, type: in
 bytes: {description: Their size., returned: success, type: int}
 folder: {description: The job's folder on the controller., returned: success, type: str}
 left: {description: "What stays on the host, by reason.", returned: success, type: dict}
+checkpoint: {description: Where the checkpoint is if it was fetched., returned: success, type: str}
+earlier: {description: Where an earlier launch's files were moved., returned: success, type: str}
 picture: {description: The plot if one was drawn., returned: success, type: str}
 """

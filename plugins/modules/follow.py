@@ -16,6 +16,7 @@ options:
   until: {description: When to return., type: str, choices: [now, running, ended], required: true}
   output: {description: Show the node's log., type: bool, required: true}
   progress: {description: Show each change of the job's state., type: bool, default: false}
+  keep_up: {description: Skip output that comes faster than it can be shown., type: bool, default: false}
   pause: {description: Seconds to let output gather between calls., type: float, default: 0}
 """
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+
 DOCUMENTATION = r"""
 module: job
 short_description: Send code to a node, and start or stop a launch there
@@ -17,13 +19,16 @@ options:
   state:
     description:
       - V(staged) stores code without touching a running job.
+      - V(seeded) stores C(job_resume_from) for the launch that follows.
       - V(stopped) returns when no process of the job is left on the node.
     type: str
-    choices: [staged, started, stopped]
+    choices: [staged, seeded, started, stopped]
     required: true
   source: {description: "The planner's scan of job_src. With V(started), it is sent whole.", type: dict}
   blobs: {description: The digests of the files that the code consists of., type: list, elements: str}
   archive: {description: A file on the host that holds the missing ones., type: str}
+  seed: {description: "For V(seeded), what to send, from the planner.", type: dict}
+  offset: {description: "For V(seeded), how many bytes have come before O(archive).", type: int, default: 0}
   content: {description: "For V(started), an archive of them all in base64.", type: str}
   launch: {description: "For V(started), the launch, from the planner.", type: dict}
   order: {description: "For V(started), this node's part in it.", type: dict}
@@ -52,9 +57,11 @@ from ..module_utils.host import launches
 from ..module_utils.host.module import Result, locked, run_module, unseal
 
 OPTIONS = {
-    "state": {"type": "str", "choices": ["staged", "started", "stopped"], "required": True},
+    "state": {"type": "str", "choices": ["staged", "seeded", "started", "stopped"], "required": True},
     "blobs": {"type": "list", "elements": "str"},
     "archive": {"type": "str"},
+    "seed": {"type": "dict"},
+    "offset": {"type": "int", "default": 0},
     "content": {"type": "str", "no_log": True},  # Or the code would be in the host's system log.
     "order": {"type": "dict"},
     "secrets": {"type": "str", "no_log": True},
@@ -70,15 +77,21 @@ def converge(module: AnsibleModule, state: StateDir) -> Result:
         if params["state"] == "started":
             order = expect(Order, params["order"], "the order")
             if params["content"] and not check_mode:
-                archive = Path(module.tmpdir, "code.tar.gz")
-                archive.write_bytes(base64.b64decode(params["content"]))
-                launches.store_blobs(launches.data_dir(state), str(archive), params["blobs"])
+                launches.store_blobs(
+                    launches.data_dir(state), io.BytesIO(base64.b64decode(params["content"]))
+                )
             changed = launches.start(state, order, unseal(params["secrets"]), check_mode=check_mode)
             return {"changed": changed, "diff": {"before": {}, "after": order["launch"]}}
         data = launches.data_dir(state)
+        if params["state"] == "seeded":
+            launches.store_seed(
+                data, params["seed"]["job_name"], Path(params["archive"]), offset=params["offset"]
+            )
+            return {"changed": True}
         if params["archive"]:
-            launches.store_blobs(data, params["archive"], params["blobs"])
-        missing = launches.missing_blobs(data, params["blobs"])
+            with open(params["archive"], "rb") as archive:
+                launches.store_blobs(data, archive)
+        missing = launches.missing_blobs(data, params["blobs"] or [])
         return {"changed": bool(params["archive"] or missing), "missing": missing}
 
 

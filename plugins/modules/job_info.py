@@ -26,6 +26,7 @@ options:
   seen: {description: The job's last known detail. A different one ends the wait., type: str}
   wait: {description: Seconds to wait for news., type: float, default: 0}
   quiet_in: {description: States in which O(seen) is ignored., type: list, elements: str, default: []}
+  keep_up: {description: Skip lines rather than fall behind., type: bool, default: false}
   pieces: {description: Parts of listed files., type: list, elements: dict}
   target: {description: A new file in the SSH user's temporary folder., type: str}
 """
@@ -40,6 +41,7 @@ RETURN = r"""
 job: {description: The launch's record., returned: for a log, type: dict}
 text: {description: Whole lines of the log., returned: for a log, type: str}
 cursor: {description: Where to read on., returned: for a log, type: list, elements: int}
+skipped: {description: How many bytes were passed over., returned: for a log, type: int}
 more: {description: Whether more lines are waiting., returned: for a log, type: bool}
 files: {description: The job's files., returned: for files, type: list, elements: dict}
 packed: {description: Whether each piece was copied., returned: for a pack, type: list, elements: bool}
@@ -52,7 +54,7 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import DataDir, StateDir
-from ..module_utils.contract.transfers import Listing, Packed, Piece
+from ..module_utils.contract.transfers import Packed, Piece
 from ..module_utils.host import artifacts, logtail
 from ..module_utils.host.module import Result, run_module
 
@@ -65,6 +67,7 @@ OPTIONS = {
     "seen": {"type": "str"},
     "wait": {"type": "float", "default": 0},
     "quiet_in": {"type": "list", "elements": "str", "default": []},
+    "keep_up": {"type": "bool", "default": False},
     "pieces": {"type": "list", "elements": "dict"},
     "target": {"type": "str"},
 }
@@ -74,10 +77,10 @@ def read(module: AnsibleModule, state: StateDir) -> Result:
     params = module.params
     data, job = DataDir(Path(params["data_dir"])), params["job_name"]
     if params["query"] == "log":
-        waiting = {key: params[key] for key in ("cursor", "seen", "wait", "quiet_in")}
+        waiting = {key: params[key] for key in ("cursor", "seen", "wait", "quiet_in", "keep_up")}
         return logtail.tail(state, data.launch(job, params["launch"]), **waiting)
     if params["query"] == "files":
-        return Listing(files=artifacts.list_artifacts(data, job))
+        return artifacts.listing(data, job)
     pieces, target = expect(list[Piece], params["pieces"], "pieces"), Path(params["target"])
     target.unlink(missing_ok=True)
     with target.open("xb") as stream:

@@ -60,7 +60,7 @@ def run_test(module: AnsibleModule, state: StateDir) -> Result:
     answer = supervisor_client.ask(state, call, request, timeout=request["seconds"] + MARGIN_SECONDS)
     if answer is None:
         raise WiretrainError("its supervisor does not answer. Run provision.yml.")
-    if call is PROBE and (node := state.node.read()):
+    if call is PROBE and (node := state.node.salvage()):
         answer["software"] = container.versions(state.root.name, node["user"])
     return {"answer": answer}
 

@@ -16,18 +16,19 @@ def test_every_module_runs_on_the_oldest_python(fleet):
     left_out = [f"--exclude={name}" for name in ("test", "site-packages", "__pycache__", "config-*")]
     packed = subprocess.check_output(["tar", "-cz", *left_out, "-C", program.parents[1], *parts])
     host.run(f"mkdir -p {PLACE} && base64 -d | tar -xz -C {PLACE}", input=base64.b64encode(packed).decode())
-    # Each module call leaves its version behind, which shows that no other Python has stood in.
+    # The wrapper notes each call, which shows that no other Python has stood in.
     wrapper = f'#!/bin/sh\nexport LD_LIBRARY_PATH={PLACE}/lib\necho "$*" >>{PLACE}/calls\n'
     host.put(f"{PLACE}/python", f'{wrapper}exec {PLACE}/bin/{program.name} "$@"\n')
     host.run(f"chmod +x {PLACE}/python; install -m 666 /dev/null {PLACE}/calls")
     assert host.run(f"{PLACE}/python -V").stdout.startswith(f"Python {OLDEST_ON_HOSTS}.")
     fleet.use(f"node1 ansible_python_interpreter={PLACE}/python", "node2")
-    fleet.env["ANSIBLE_PIPELINING"] = "false"  # So that each call names its module.
+    named = "--extra-vars=ansible_pipelining=false"  # So that each call names its module.
 
     try:
-        assert "rank 0 weights" in fleet.play("site", job_script="minimal.py").stdout
-        fleet.play("rotate_keys")
-        fleet.play("teardown", mesh_teardown=True)
+        assert "rank 0 weights" in fleet.play("site", named, job_script="minimal.py").stdout
+        fleet.play("rotate_keys", named)
+        fleet.play("doctor", named, ok=None)
+        fleet.play("teardown", named, mesh_teardown=True)
         called = set(
             re.findall(r"AnsiballZ_(?:wiretrain\.fleet\.)?(\w+)", host.run(f"cat {PLACE}/calls").stdout)
         )

@@ -85,6 +85,9 @@ class StandInDisk:
         self.write(name, content)
         self.stamps[name] = entry["stamp"]
 
+    def is_intact(self, digest):
+        return digest in self.blobs
+
     def remove(self, name):
         self.touch(needs_room=False)
         del self.files[name], self.stamps[name]
@@ -101,4 +104,4 @@ class StandInDisk:
 
     def drop_blob(self, digest):
         self.touch(needs_room=False)
-        self.blobs.remove(digest)
+        self.blobs.discard(digest)

@@ -86,13 +86,12 @@ class StandInMirror:
             return getattr(mirror.replica, due.operation.name)(due.request)
         raise ConnectionResetError("Connection reset by peer")
 
-    def _fetch(self, name, digest):
+    def _fetch(self, name, digests):
         peer = self._fleet.hosts[name]
         if not (self._fleet.network.joins(self._host, peer) and self._at(peer)):
             raise ConnectionRefusedError("Connection refused")
-        if digest in peer.disk.blobs:
+        for digest in sorted(peer.disk.blobs.intersection(digests)):
             self._host.disk.add_blob(digest)
-        return digest in peer.disk.blobs
 
     def _at(self, peer):
         """This attempt's mirror on a host, while it runs."""

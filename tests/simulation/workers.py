@@ -14,7 +14,7 @@ from .rank import PeerGone, StandInRank
 class StandInWorkers:
     def __init__(self, host):
         self._host, self._fleet = host, host.fleet
-        self.phase, self.warning = "ready", None
+        self.phase, self.warning, self.notes = "ready", None, []
         self.rank = self.mirror = self._suspect = None
 
     def prepare(self):

@@ -1,5 +1,6 @@
 """Two real supervisors on the oldest Python, driven by the modules' own code. torchrun is a stand-in."""
 
+import io
 import os
 import shutil
 import subprocess
@@ -107,7 +108,7 @@ class Pair:
         for each in self:
             missing = launches.missing_blobs(each.data, list(blobs))
             source.write_archive(archive, {digest: blobs[digest] for digest in missing})
-            launches.store_blobs(each.data, str(archive), missing)
+            launches.store_blobs(each.data, io.BytesIO(archive.read_bytes()))
             order = {"launch": launch, "host": each.name, "user": NOBODY, "issued": launch["id"], "env": {}}
             launches.start(each.state, order, secrets or {}, check_mode=False)
 

@@ -73,6 +73,8 @@ class Plan:
                 "node": {"gpus": int(host.uses_gpus), "recipe": "stand-in"},
                 "job": None,
                 "last_of_name": None,
+                "holding": {"launch": None, "checkpoint": None},
+                "elsewhere": None,
             }
             for name, host in self.fleet.hosts.items()
         }

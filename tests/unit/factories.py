@@ -82,6 +82,9 @@ def survey(name, **changes):
         holds_code=False,
         job=None,
         last_of_name=None,
+        holding={"launch": None, "checkpoint": None},
+        elsewhere=None,
+        damage=[],
     )
     return blank | changes
 

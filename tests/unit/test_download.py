@@ -32,7 +32,7 @@ class Transfer:
         return path
 
     def start(self, patterns=None):
-        listing = json.dumps(artifacts.list_artifacts(self.data, "job"), ensure_ascii=False).encode()
+        listing = json.dumps(artifacts.listing(self.data, "job")["files"], ensure_ascii=False).encode()
         return download.Download(self.results, json.loads(listing), patterns)
 
     def finish(self, fetch, *, after_each_pack=lambda: None):

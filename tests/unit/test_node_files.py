@@ -12,7 +12,7 @@ from wiretrain_node.launch import workspace
 from wiretrain_node.mesh import names
 from wiretrain_node.process import journal
 from wiretrain_node.process.streams import Streams
-from wiretrain_node.programs.sync import sync
+from wiretrain_node.programs.sync import Sync
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def send(tmp_path):
             if digest:
                 (blobs / digest).write_text(text)
             manifest[name] = {"digest": digest, "link": None, "mode": 0o755}
-        sync(folder, blobs, old=manifests[-1], new=manifest)
+        send.notes = Sync(folder, blobs, old=manifests[-1]).to(manifest)
         manifests.append(manifest)
         return {
             str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()

@@ -1,11 +1,13 @@
+import io
 import os
 import subprocess
-import tarfile
 from random import Random
 
 import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import source
 
 from .factories import settings
@@ -146,9 +148,10 @@ def test_archive_holds_each_content_once_whatever_its_name(tmp_path):
         tmp_path / "code.tgz", source.blobs({"root": str(root), "code": code}, saved_in=tmp_path)
     )
 
-    with tarfile.open(tmp_path / "code.tgz") as archive:
-        contents = [archive.extractfile(member).read() for member in archive if member.name != code]
-        assert code in archive.getnames()
+    data = DataDir(tmp_path)
+    launches.store_blobs(data, io.BytesIO((tmp_path / "code.tgz").read_bytes()))
+    contents = [blob.read_bytes() for blob in data.blobs.iterdir() if blob.name != code]
+    assert launches.holds_code(data, code)
     assert sorted(contents) == [b"other", b"same"]
 
 

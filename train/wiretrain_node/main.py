@@ -12,6 +12,7 @@ PROGRAMS = {
     "sync": ("programs.sync", "main"),
     "shim": ("programs.shim", "main"),
     "mirror": ("programs.mirror.server", "main"),
+    "take-in": ("programs.mirror.intake", "main"),
     "check-etcd": ("programs.etcd", "check"),
 }
 

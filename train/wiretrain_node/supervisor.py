@@ -18,8 +18,11 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
     BANDWIDTH,
     DRAIN,
     ECHO,
+    EXPORT,
     FINISH_COLLECTIVE,
     FLOOD,
+    HOLDING,
+    INQUIRE,
     PROBE,
     REPORT,
     SIGHTINGS,
@@ -31,10 +34,10 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
     StatusRequest,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Heartbeat, Lease
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
 from . import rpc
-from .launch import commands
+from .launch import commands, handover
 from .launch.collective import Collective
 from .launch.driver import Driver
 from .mesh import probe
@@ -84,6 +87,8 @@ class Supervisor:
         routes.add(ACCEPTS, self._tunnel.accepts)
         routes.add(SIGHTINGS, self._tunnel.sightings)
         routes.add(REPORT, self._report)
+        routes.add(HOLDING, lambda request: handover.holding(request, self._tunnel.host))
+        routes.add_transfer(EXPORT, handover.export)
         routes.add_transfer(DRAIN, probe.drain)
         routes.add_transfer(FLOOD, probe.flood)
         return routes
@@ -91,6 +96,7 @@ class Supervisor:
     def _routes_for_host(self) -> rpc.Routes:
         routes, collective = rpc.Routes(), Collective()
         routes.add(STATUS, self._status)
+        routes.add(INQUIRE, handover.inquire)
         routes.add(PROBE, self._probe)
         routes.add(BANDWIDTH, probe.bandwidth)
         routes.add(START_COLLECTIVE, collective.start)
@@ -99,9 +105,9 @@ class Supervisor:
 
     def _take_order(self) -> bool:
         """Return whether there is a new launch to run."""
-        if (order := NODE_STATE.order.read()) is None:
+        if (order := NODE_STATE.order.salvage()) is None:
             return False
-        record = self._driver.job.record if self._driver else NODE_STATE.job.read()
+        record = self._driver.job.record if self._driver else _stored_record(order)
         if record and (record["launch"] != order["launch"]["id"] or _is_recalled(record, order)):
             record = None
         elif self._driver is not None:
@@ -133,6 +139,12 @@ class Supervisor:
         pathfinder.measure()  # The probe may have waited for paths that are not measured yet.
         shm_bytes = shutil.disk_usage("/dev/shm").free
         return {**self._status({"reconcile": True}), "links": links, "shm_bytes": shm_bytes}
+
+
+def _stored_record(order: Order) -> JobRecord | None:
+    """The launch's own folder has a second copy."""
+    launch = order["launch"]
+    return NODE_STATE.job.salvage() or NODE_DATA.launch(launch["name"], launch["id"]).result.salvage()
 
 
 def _is_recalled(record: JobRecord, order: Order) -> bool:

@@ -49,7 +49,7 @@ class Format(Generic[T]):
             return validate(self.kind, document)
         # A migration meets the document before it is validated, and fails as it reaches for a missing part.
         except (Invalid, LookupError, TypeError, AttributeError) as error:
-            raise Damaged(f"{name} is damaged: {error}. Move it away and run again.") from error
+            raise Damaged(f"{name} is damaged: {error}.") from error
 
 
 class Damaged(WiretrainError):
@@ -70,6 +70,15 @@ class Document(Generic[T]):
         except FileNotFoundError:
             return None
         return self.format.decode(content, name=str(self.path))
+
+    def salvage(self, damage: Optional[list[str]] = None) -> Optional[T]:
+        """For a document that can be made anew: None if it is damaged, which is then noted in `damage`."""
+        try:
+            return self.read()
+        except Damaged as error:
+            if damage is not None:
+                damage.append(str(error))
+            return None
 
     def require(self) -> T:
         if (value := self.read()) is None:

@@ -1,11 +1,17 @@
-"""Digests, and writes that survive a crash or a power cut."""
+"""Digests, writes that survive a crash or a power cut, and reads in folders that a job controls."""
 
+import ctypes
 import hashlib
 import json
 import os
+import stat
 import tempfile
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO, Callable
+
+FEW_FILES = 64  # Beyond so many, one sync of the whole disk is quicker than one for each.
 
 
 def digest_of(value: object) -> str:
@@ -37,8 +43,46 @@ def write_atomically(path: Path, content: bytes, *, mode: int = 0o600) -> None:
 
 def sync_folder(folder: Path) -> None:
     """A file's new name is on disk only once its folder has been synced."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    _sync(folder, os.fsync)
+
+
+def make_durable(paths: Collection[Path]) -> None:
+    """Bring these files, which lie on one disk, and their names onto it."""
+    if len(paths) > FEW_FILES:
+        _sync(next(iter(paths)).parent, _sync_disk)
+        return
+    for path in (*paths, *{path.parent for path in paths}):
+        if not path.is_symlink():
+            _sync(path, os.fsync)
+
+
+def open_beneath(root: Path, *parts: str) -> BinaryIO:
+    """Open a regular file without following any link below `root`, or raise FileNotFoundError."""
+    descriptor = os.open(root, os.O_RDONLY)
+    for part in parts:
+        parent = descriptor
+        try:
+            if part == ".." or "/" in part:
+                raise FileNotFoundError(part)
+            descriptor = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+        except OSError as error:  # It is gone, or has become a link.
+            raise FileNotFoundError(root.joinpath(*parts)) from error
+        finally:
+            os.close(parent)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise FileNotFoundError(root.joinpath(*parts))
+    return open(descriptor, "rb")
+
+
+def _sync(path: Path, how: Callable[[int], None]) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        how(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _sync_disk(descriptor: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

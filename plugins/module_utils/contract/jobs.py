@@ -19,7 +19,18 @@ class Participant(TypedDict):
     procs: int
 
 
-class Launch(TypedDict):
+class CheckpointSource(TypedDict):
+    """Where a launch finds a newer checkpoint than its own nodes hold."""
+
+    host: str
+    address: Optional[str]  # Of a member that takes no part. None: the controller has sent it to `host`.
+
+
+class _LaunchExtras(TypedDict, total=False):
+    checkpoint_from: CheckpointSource
+
+
+class Launch(_LaunchExtras):
     """One launch of a job, the same on every node."""
 
     id: str
@@ -76,7 +87,11 @@ class Restart(TypedDict):
     members: list[str]  # That attempt's trainers in rank order, once it has begun.
 
 
-class JobRecord(TypedDict):
+class _RecordExtras(TypedDict, total=False):
+    notes: list[str]  # For the summary: what this node resumed from, and which sent files it found changed.
+
+
+class JobRecord(_RecordExtras):
     """How far a launch has come, as one node knows it."""
 
     name: str

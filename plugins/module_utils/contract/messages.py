@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Generic, Literal, Optional, TypedDict, TypeVar
 
 from .errors import WiretrainError
+from .holdings import Holding
 from .jobs import JobRecord
 from .mesh import Sighting, TunnelStatus
 from .nodes import Software
@@ -93,12 +94,18 @@ class Duration(TypedDict):
     seconds: float
 
 
+class JobName(TypedDict):
+    job: str
+
+
 # Between supervisors.
 ECHO = Call("echo", Echo, Echoed)
 ACCEPTS = Call("accepts", Key, Accepts)
 SIGHTINGS = Call("sightings", LostPeers, Sightings)
 REPORT = Call("report", Heartbeat, Lease)
-# These two are followed by a stream of bytes in place of an answer.
+HOLDING = Call("holding", JobName, Holding)
+# These are followed by a stream of bytes in place of an answer.
+EXPORT = Call("export", JobName, Empty)
 DRAIN = Call("drain", Duration, Empty)
 FLOOD = Call("flood", Duration, Empty)
 
@@ -164,7 +171,16 @@ class Reduced(TypedDict):
     workers: list[WorkerResult]
 
 
+class Inquiry(JobName):
+    addresses: dict[str, str]
+
+
+class Holdings(TypedDict):
+    holdings: dict[str, Optional[Holding]]  # None for a member that does not answer.
+
+
 # From the host's modules.
+INQUIRE = Call("inquire", Inquiry, Holdings)
 STATUS = Call("status", StatusRequest, Status)
 PROBE = Call("probe", ProbeRequest, Status)
 BANDWIDTH = Call("bandwidth", BandwidthRequest, Rates)

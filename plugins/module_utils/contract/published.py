@@ -41,6 +41,7 @@ class NodeStatus(TypedDict):
     wireguard: Optional[str]
     gpus: list[str]
     peers: dict[str, PeerStatus]
+    problems: list[str]
 
 
 class UnknownJob(TypedDict):

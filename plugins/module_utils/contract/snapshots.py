@@ -1,5 +1,6 @@
 """Snapshots of job_checkpoint_dir: what a node stores of them, and what the nodes' mirrors ask each other."""
 
+import time
 from dataclasses import dataclass
 from typing import Generic, Optional, TypedDict, TypeVar
 
@@ -24,6 +25,7 @@ class File(TypedDict):
 
 class _SnapshotExtras(TypedDict, total=False):
     restless: list[str]  # Files that were changing all the time, and so are no checkpoint.
+    newest: Optional[str]  # The file that names its checkpoint, or None if it holds none.
 
 
 class Snapshot(_SnapshotExtras):
@@ -31,7 +33,14 @@ class Snapshot(_SnapshotExtras):
     files: dict[str, File]
 
 
-class State(TypedDict):
+class _StateExtras(TypedDict, total=False):
+    seed: Snapshot  # From job_resume_from. It is used only if the nodes turn out to hold no checkpoint.
+    takes_options: (
+        bool  # Only in an answer. A replica of release 0.3.0 fails on any key that it does not know.
+    )
+
+
+class State(_StateExtras):
     folder: str
     epoch: list[int]  # The launch and attempt for which the folder was last restored.
     members: list[str]  # The trainers of that attempt.
@@ -98,3 +107,21 @@ KEEP: Operation[Keep, None] = Operation("keep", Keep, type(None))
 RESTORE: Operation[Restore, None] = Operation("restore", Restore, type(None))
 
 SNAPSHOT_STATE = Format(State)
+
+
+def newest_file(snapshot: Snapshot) -> Optional[str]:
+    """To release 0.3.0, which did not record it, any file was a checkpoint."""
+    files = snapshot["files"]
+    return snapshot.get("newest", max(files, key=lambda name: files[name]["stamp"][1], default=None))
+
+
+def describe_checkpoint(snapshot: Snapshot) -> Optional[str]:
+    if (name := newest_file(snapshot)) is None:
+        return None
+    entry = snapshot["files"][name]
+    written = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(entry["stamp"][1] // 10**9))
+    return f"{name.removeprefix(SINGLE_FILE)}, written by {entry['writer']} at {written}"
+
+
+def digests_of(*snapshots: Snapshot) -> set[str]:
+    return {entry["digest"] for each in snapshots for entry in each["files"].values() if entry["digest"]}

@@ -51,7 +51,7 @@ class LaunchDir:
         self.root = root
         self.launch = LAUNCH.at(root / "launch.json")
         self.result = JOB_RECORD.at(root / "result.json")
-        self.prepared = root / ".prepared"  # Spares a restarted node the sync and job_setup.
+        self.prepared = root / ".prepared"  # Spares a restarted node job_setup.
 
     def segment(self, number: int) -> Path:
         return self.root / f"output-{number:06d}.log"
@@ -98,6 +98,10 @@ class DataDir:
     def snapshots(self, job: str) -> Path:
         return self.jobs / job / "snapshots"
 
+    def seed(self, job: str) -> Path:
+        """job_resume_from as a parcel, until the launch has taken it in."""
+        return self.jobs / job / "seed"
+
     def last(self, job: str) -> Document[JobRecord]:
         return JOB_RECORD.at(self.jobs / job / "last.json")
 
@@ -107,6 +111,10 @@ class DataDir:
     def synced(self, job: str) -> Document[Manifest]:
         """The manifest that the working folder was last brought up to."""
         return MANIFEST.at(self.jobs / job / "synced.json")
+
+    def unfinished_syncs(self, job: str) -> Path:
+        """The manifests of the syncs that have begun since. Any of their files may be in the folder."""
+        return self.jobs / job / "syncing"
 
 
 NODE_STATE = StateDir(Path("/wiretrain"))

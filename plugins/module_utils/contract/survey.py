@@ -2,6 +2,7 @@
 
 from typing import Optional, TypedDict
 
+from .holdings import Holding
 from .jobs import JobRecord
 from .mesh import Keys, Membership
 from .messages import Status
@@ -65,6 +66,10 @@ class Survey(Keys):
     holds_code: bool
     job: Optional[JobRecord]
     last_of_name: Optional[JobRecord]
+    holding: Holding
+    # What the members that are not in the inventory hold. None if the host was not asked, or cannot tell.
+    elsewhere: Optional[dict[str, Optional[Holding]]]
+    damage: list[str]  # Documents that could not be read, and count as missing.
 
 
 class Facts(TypedDict, total=False):

@@ -1,11 +1,16 @@
 """A job's files on their way to a host, and its log and output on their way back."""
 
+import base64
+import json
 import os
+import zlib
+from collections.abc import Mapping
 from typing import Optional, TypedDict
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from .documents import Format
 from .jobs import JobRecord
+from .schema import parse
 
 
 class SourceFile(TypedDict):
@@ -30,6 +35,16 @@ class Code(TypedDict):
     size: int
     command: list[str]
     commit: Optional[str]
+    left_out: list[str]  # A folder's name ends with a slash.
+    warnings: list[str]
+
+
+class Seed(TypedDict):
+    """job_resume_from, on the controller."""
+
+    path: str
+    checkpoint_dir: str
+    job_name: str
 
 
 class Staged(TypedDict):
@@ -48,10 +63,18 @@ class Tail(TypedDict):
     text: str
     cursor: list[int]  # Segment and offset.
     more: bool
+    skipped: int  # Bytes of log before `text` that a reader who must keep up does not get.
 
 
-class Artifact(TypedDict):
-    name: str  # `output/...`, `src/...` or `logs/...`; percent-encoded, as a file's name need not be text.
+class _ArtifactExtras(TypedDict, total=False):
+    blob: str  # For a file of the checkpoint, its digest.
+    in_checkpoint: bool  # The checkpoint has this same file.
+    too_deep: bool  # A folder whose files have paths that no program can open.
+
+
+class Artifact(_ArtifactExtras):
+    # Under `output/`, `src/`, `logs/` or `checkpoint/`. It is percent-encoded, as a name need not be text.
+    name: str
     regular: bool
     size: int
     mode: int
@@ -61,6 +84,8 @@ class Artifact(TypedDict):
 
 class Listing(TypedDict):
     files: list[Artifact]
+    job: Optional[JobRecord]  # The last launch of this name.
+    snapshot: Optional[list[int]]  # The id of the one that the checkpoint's files are from.
 
 
 class Piece(TypedDict):
@@ -82,3 +107,16 @@ def encode_name(name: str) -> str:
 
 def decode_name(name: str) -> str:
     return os.fsdecode(unquote_to_bytes(name))
+
+
+class Packing(TypedDict):
+    packed: str
+
+
+def pack_json(value: object) -> str:
+    """Ansible takes long over each item of a module's arguments and result, so long lists go as one text."""
+    return base64.b64encode(zlib.compress(json.dumps(value).encode(), 1)).decode()
+
+
+def unpack_json(text: str) -> Mapping[str, object]:
+    return parse(dict, zlib.decompress(base64.b64decode(text)))

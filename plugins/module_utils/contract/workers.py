@@ -24,7 +24,7 @@ class Brief(TypedDict):
 
 
 class Event(TypedDict, total=False):
-    """From a shim as its worker starts and ends, or from the mirror when it has restored the checkpoint."""
+    """From a shim as its worker starts and ends, from the mirror, or from the sync."""
 
     local_rank: int
     rank: int
@@ -32,6 +32,7 @@ class Event(TypedDict, total=False):
     signalled: bool
     restored: bool  # Whether there was a checkpoint.
     newest: str  # Its newest file, and when that was written.
+    note: str  # For the summary.
     failed_on: str  # The host on which the restore has failed.
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import gzip
 import shutil
-import tarfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import IO
 
+from ..contract import bundles
 from ..contract.errors import WiretrainError
 from ..contract.files import file_digest
 from ..contract.jobs import Order, is_active
@@ -18,35 +21,36 @@ ACCEPT_SECONDS = 30
 STOP_MARGIN_SECONDS = 30
 
 
-def missing_blobs(data: DataDir, digests: list[str]) -> list[str]:
-    return [digest for digest in digests if not (data.blobs / digest).exists()]
+def missing_blobs(data: DataDir, digests: Iterable[str]) -> list[str]:
+    """A blob that a power cut has damaged counts as missing."""
+    blobs = (data.blobs / digest for digest in digests)
+    return [blob.name for blob in blobs if not blob.exists() or file_digest(blob) != blob.name]
 
 
 def holds_code(data: DataDir, code: str) -> bool:
-    return not missing_blobs(data, list(_blobs_of(data, code)))
+    return not missing_blobs(data, [code]) and not missing_blobs(data, _blobs_of(data, code))
 
 
-def store_blobs(data: DataDir, archive: str, digests: list[str]) -> None:
-    """The archive names each file by its digest."""
+def store_blobs(data: DataDir, archive: IO[bytes]) -> None:
+    """`archive` is a bundle in gzip."""
     data.blobs.mkdir(exist_ok=True)
     data.blobs.chmod(0o755)
-    partial, expected = data.blobs / "partial", set(digests)
-    with tarfile.open(archive, "r|gz") as tar:
-        for member in tar:
-            content = tar.extractfile(member)
-            if content is None or member.name not in expected:
-                raise WiretrainError(f"the code archive holds the unexpected entry {member.name!r}.")
-            with partial.open("wb") as stream:
-                shutil.copyfileobj(content, stream)
-            if file_digest(partial) != member.name:
-                raise WiretrainError("a file in job_src changed while it was being sent. Run again.")
-            partial.chmod(0o644)
-            partial.rename(data.blobs / member.name)
+    with gzip.open(archive) as bundle:
+        if bundles.unpack(bundle, data.blobs):
+            raise WiretrainError("a file in job_src changed while it was being sent. Run again.")
+
+
+def store_seed(data: DataDir, job: str, piece: Path, *, offset: int) -> None:
+    """Add to the parcel of job_resume_from. The node checks its digests as it takes it in."""
+    data.seed(job).parent.mkdir(parents=True, exist_ok=True)
+    with piece.open("rb") as source, data.seed(job).open("ab") as parcel:
+        parcel.truncate(offset)
+        shutil.copyfileobj(source, parcel)
 
 
 def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode: bool) -> bool:
     launch = order["launch"]
-    previous = state.order.read()
+    previous = state.order.salvage()
     if previous and previous["issued"] == order["issued"]:
         return False
     if check_mode:
@@ -86,7 +90,7 @@ def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode:
 
 
 def stop(state: StateDir, reason: str, *, check_mode: bool) -> bool:
-    order = state.order.read()
+    order = state.order.salvage()
     status = supervisor_client.status(state)
     if order is None or (status is not None and _has_ended(status, order)):
         return False
@@ -106,7 +110,7 @@ def stop(state: StateDir, reason: str, *, check_mode: bool) -> bool:
 
 
 def data_dir(state: StateDir) -> DataDir:
-    node = state.node.read()
+    node = state.node.salvage()
     if node is None:
         raise WiretrainError("it has no node yet. Run provision.yml.")
     return DataDir(Path(node["data_dir"]))
@@ -122,7 +126,7 @@ def _has_ended(status: Status, order: Order) -> bool:
 
 
 def _blobs_of(data: DataDir, code: str) -> set[str]:
-    manifest = data.manifest(code).read() or Manifest(files={})
+    manifest = data.manifest(code).salvage() or Manifest(files={})
     return {code, *(entry["digest"] for entry in manifest["files"].values() if entry["digest"])}
 
 

@@ -12,6 +12,7 @@ from ..contract.transfers import Tail
 from . import supervisor_client
 
 BATCH_BYTES = 1 << 20
+SHOWN_AFTER_SKIP_BYTES = 16 << 10
 
 
 def tail(
@@ -22,22 +23,29 @@ def tail(
     seen: str | None,
     wait: float,
     quiet_in: Sequence[str] = (),
+    keep_up: bool = False,
 ) -> Tail:
     """Wait for new lines, or for the job's detail to differ from `seen`. No cursor asks for no lines.
 
-    In the states `quiet_in`, a new detail does not end the wait.
+    In the states `quiet_in`, a new detail does not end the wait. With `keep_up`, a reader that is more than a
+    batch behind waits for the job's end or the deadline, and then gets only the last lines.
     """
     deadline = time.monotonic() + wait
     while True:
         # The record first: if it is final, then the log is complete.
         job = supervisor_client.current_job(state, supervisor_client.status(state))
         if job is None or job["launch"] != logs.root.name:
-            job = logs.result.read()
-        text, after = read(logs, cursor) if cursor else ("", [0, 0])
-        news = job and job["detail"] != seen and job["state"] not in quiet_in
-        if text or news or not is_active(job) or time.monotonic() > deadline:
-            return Tail(job=job, text=text, cursor=after, more=bool(text and read(logs, after)[0]))
-        time.sleep(0.1 if cursor else 0.5)
+            job = logs.result.salvage()
+        is_due = not is_active(job) or time.monotonic() > deadline
+        skipped, start = _skip(logs, cursor) if cursor and keep_up else (0, cursor)
+        if is_due or not skipped:
+            text, after = read(logs, start) if start else ("", [0, 0])
+            text = text.partition("\n")[2] if skipped else text
+            news = job and job["detail"] != seen and job["state"] not in quiet_in
+            if text or news or is_due:
+                more = bool(text and read(logs, after)[0])
+                return Tail(job=job, text=text, cursor=after, more=more, skipped=skipped)
+        time.sleep(0.1 if cursor and not skipped else 0.5)
 
 
 def read(logs: LaunchDir, cursor: list[int]) -> tuple[str, list[int]]:
@@ -50,3 +58,17 @@ def read(logs: LaunchDir, cursor: list[int]) -> tuple[str, list[int]]:
             if whole_lines := batch[: batch.rfind(b"\n") + 1]:
                 return whole_lines.decode(errors="replace"), [segment, start + len(whole_lines)]
     return "", cursor
+
+
+def _skip(logs: LaunchDir, cursor: list[int]) -> tuple[int, list[int]]:
+    """How many bytes to pass over, and where to read on."""
+    sizes = {}
+    for segment in (segment for segment in logs.segments() if segment >= cursor[0]):
+        with suppress(FileNotFoundError):
+            sizes[segment] = logs.segment(segment).stat().st_size
+    behind = sum(sizes.values()) - (cursor[1] if cursor[0] in sizes else 0)
+    if behind <= BATCH_BYTES:
+        return 0, cursor
+    last = max(sizes)
+    shown = min(sizes[last], SHOWN_AFTER_SKIP_BYTES)
+    return behind - shown, [last, sizes[last] - shown]

@@ -15,7 +15,7 @@ def store(
     state: StateDir, membership: Membership, *, revision: int | None, check_mode: bool
 ) -> list[dict[str, str]]:
     """Return Ansible's diff of the files that change. `revision` is the one that the survey read."""
-    stored = state.members.read()
+    stored = state.members.salvage()
     if stored and stored != membership and stored["table"]["revision"] != revision:
         raise WiretrainError("another run changed the member table while this one was planning. Run again.")
     diff = []

@@ -13,6 +13,7 @@ from ansible.module_utils.basic import AnsibleModule
 from ..contract.errors import WiretrainError
 from ..contract.schema import parse
 from ..contract.state import StateDir
+from ..contract.transfers import pack_json, unpack_json
 
 LOCK_SECONDS = 1800  # Another controller may be pulling an image.
 
@@ -20,11 +21,17 @@ Result = Mapping[str, object]
 
 
 def run_module(options: Mapping[str, object], work: Callable[[AnsibleModule, StateDir], Result]) -> None:
-    module = AnsibleModule({"name": {"type": "str", "required": True}, **options}, supports_check_mode=True)
+    common = {"name": {"type": "str", "required": True}, "packed": {"type": "str", "no_log": True}}
+    module = AnsibleModule({**common, **options}, supports_check_mode=True)
+    packed = module.params["packed"]
     try:
+        module.params = {**module.params, **(unpack_json(packed) if packed else {})}
         result = work(module, StateDir.of(module.params["name"]))
     except (WiretrainError, OSError) as error:
+        module.params = {}  # Ansible would echo them.
         module.fail_json(msg=str(error))
+    if packed:
+        module.params, result = {}, {"changed": result.get("changed", False), "packed": pack_json(result)}
     module.exit_json(**result)
 
 

@@ -59,9 +59,9 @@ class Node:
         new_code = self._differs("supervisor", stored and _digest(stored), _digest(supervisor))
         idle = self._differs("container", found["State"]["Status"] if found else "absent", "running")
         policy = self._differs("restart", found and found["HostConfig"]["RestartPolicy"]["Name"], "always")
-        new_tuning = self._differs("tuning", self._state.tuning.read(), tuner.document)
+        new_tuning = self._differs("tuning", self._state.tuning.salvage(), tuner.document)
         if self._check_mode:
-            record = self._state.node.read()
+            record = self._state.node.salvage()
             self._differs("user", record and record["user"], spec["user"])
             return
 
@@ -92,7 +92,7 @@ class Node:
         self._record(spec, found, base, recipe, data)
 
     def remove(self, *, data_dir: str | None, purge: bool) -> None:
-        record = self._state.node.read()
+        record = self._state.node.salvage()
         data = Path(record["data_dir"]) if record else DataDir.of(self._name, data_dir).root
         has_engine = shutil.which("docker") is not None
         if has_engine and self._own("container"):
@@ -205,7 +205,7 @@ class Node:
             raise WiretrainError(f"the tunnel is down: {status['tunnel']['error']}")
 
     def _record(self, spec: NodeSpec, found: Any, base: Any, recipe: str, data: DataDir) -> None:
-        old = self._state.node.read()
+        old = self._state.node.salvage()
         if old and (old["container"], old["user"]) == (found["Id"], spec["user"]):
             return
         self._differs("user", old and old["user"], spec["user"])

@@ -39,7 +39,7 @@ def wait_for(state: StateDir, condition: Callable[[Status], object], *, seconds:
 
 
 def current_job(state: StateDir, answer: Status | None) -> JobRecord | None:
-    job = answer["job"] if answer else state.job.read()
+    job = answer["job"] if answer else state.job.salvage()
     if answer is None and job is not None and is_active(job):
         job.update({"state": "unknown", "detail": "the node is not running"})
     return job

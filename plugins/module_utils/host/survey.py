@@ -7,7 +7,16 @@ import zipfile
 from pathlib import Path
 
 from ..commands import succeeds
-from ..contract.messages import PROBE, ProbeRequest
+from ..contract import holdings
+from ..contract.holdings import Holding
+from ..contract.mesh import Membership, peers_of
+from ..contract.messages import (
+    INQUIRE,
+    PROBE,
+    Inquiry,
+    ProbeRequest,
+    Refused,
+)
 from ..contract.nodes import NodeRecord
 from ..contract.state import DataDir, StateDir
 from ..contract.survey import Survey
@@ -29,9 +38,13 @@ def take(
     probe_seconds: int,
     code: str | None = None,
     peers: list[str] | None = None,
+    inventory: list[str] | None = None,
 ) -> Survey:
     name = state.root.name
-    membership = state.members.read()
+    damage: list[str] = []
+    membership = state.members.salvage(damage)
+    for document in (state.job, state.order, state.tuning):
+        document.salvage(damage)
     if probe is None and peers is not None and membership:
         known = membership["table"]["members"]
         probe, probe_seconds = {peer: known[peer]["address"] for peer in peers if peer in known}, 0
@@ -42,7 +55,7 @@ def take(
         status = supervisor_client.ask(state, PROBE, request, timeout=probe_seconds + 120)
     docker = engine.survey(name, port)
     base_image = None if docker["error"] else engine.inspect("image", image)
-    node = state.node.read()
+    node = state.node.salvage(damage)
     data = DataDir(Path(node["data_dir"])) if node else DataDir.of(name, data_dir)
     gpus, no_gpu_reason = machine.gpus()
     public = keys.read(state)
@@ -77,8 +90,23 @@ def take(
         and zipfile.Path(state.supervisor, STARTUP_FILE).exists(),
         holds_code=code is not None and launches.holds_code(data, code),
         job=supervisor_client.current_job(state, status),
-        last_of_name=data.last(job_name).read(),
+        last_of_name=data.last(job_name).salvage(damage),
+        holding=holdings.holding(data, job_name, membership["host"] if membership else ""),
+        elsewhere=_elsewhere(state, membership, inventory, job_name) if membership and inventory else None,
+        damage=damage,
     )
+
+
+def _elsewhere(
+    state: StateDir, membership: Membership, inventory: list[str], job: str
+) -> dict[str, Holding | None] | None:
+    listed = set(inventory)
+    addresses = {name: peer["address"] for name, peer in peers_of(membership).items() if name not in listed}
+    try:
+        answer = supervisor_client.ask(state, INQUIRE, Inquiry(job=job, addresses=addresses), timeout=120)
+    except Refused:  # By a supervisor of release 0.3.0.
+        return None
+    return answer["holdings"] if answer else None
 
 
 def _unwritable_mounts(node: NodeRecord) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +15,11 @@ from ansible.utils.vars import transform_to_native_types
 from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.published import Published
 from ...module_utils.contract.schema import expect
+from ...module_utils.contract.transfers import (
+    Packing,
+    pack_json,
+    unpack_json,
+)
 from ..planner.settings import Settings
 from ..run.context import Run
 from ..run.record import Record
@@ -85,7 +91,7 @@ class Action(BareAction):
             inventory_sources=list(variables.get("ansible_inventory_sources", [])),
             inventory_problems=inventory.problems,
             inventory_warnings=inventory.warnings,
-            names_job=inventory.is_set(fleet.trainers[0].name, "job_name"),
+            is_set=partial(inventory.is_set, fleet.trainers[0].name),
         )
 
     def call(self, module: str, answer: type[T], /, **arguments: object) -> T:
@@ -94,6 +100,11 @@ class Action(BareAction):
         if result.get("failed"):
             raise ModuleFailed(result)
         return expect(answer, result, f"what the {module} module returned")
+
+    def call_in_bulk(self, module: str, answer: type[T], lists: Result, /, **arguments: object) -> T:
+        """The same, where `lists` or the answer may have many thousand items."""
+        packed = self.call(module, Packing, **arguments, packed=pack_json(lists))["packed"]
+        return expect(answer, unpack_json(packed), f"what the {module} module returned")
 
 
 def without(args: Arguments, *names: str) -> Arguments:

@@ -12,8 +12,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ansible import constants
+from ansible import constants, context
 from ansible.inventory.manager import IGNORED
+from ansible.parsing.splitter import parse_kv
 from ansible.plugins.action import ActionBase
 from ansible.template import Templar
 
@@ -101,6 +102,12 @@ def raw_host_variables(variables: Variables, host: str) -> Variables:
 def extra_variables(variables: Variables) -> Variables:
     found: Variables = variables["hostvars"]._variable_manager.extra_vars
     return found
+
+
+def extra_variable_names() -> list[list[str]]:
+    """The names that each `-e KEY=VALUE ...` sets, in their order."""
+    options = context.CLIARGS.get("extra_vars", ())
+    return [list(parse_kv(text)) for text in options if not text.startswith(("@", "[", "{"))]
 
 
 def parsed_sources(variables: Variables) -> set[str]:

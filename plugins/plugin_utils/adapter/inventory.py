@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from ansible import constants
@@ -37,6 +38,14 @@ def group_names(task_vars: Variables) -> list[list[str]]:
     return [[group for group in task_vars["groups"] if group.lower() == name] for name in wanted]
 
 
+def fleet_groups(task_vars: Variables) -> list[str]:
+    """Too many hosts are refused here, before Ansible has spent minutes on setting up a play for them."""
+    groups = [group for names in group_names(task_vars) for group in names if task_vars["groups"][group]]
+    if (count := len({host for group in groups for host in task_vars["groups"][group]})) > MAX_HOSTS:
+        raise AnsibleError(f"The inventory has {count} hosts, and a mesh holds up to {MAX_HOSTS}.")
+    return groups
+
+
 class Inventory:
     def __init__(self, task_vars: Variables, templar: Templar) -> None:
         self.problems, self.warnings = Problems(), Problems()
@@ -50,12 +59,8 @@ class Inventory:
             dict.fromkeys(host for group in names for host in groups[group])
             for names in group_names(self._task_vars)
         )
-        if len(trainers) + len(coordinators) > MAX_HOSTS:
-            raise WiretrainError(
-                f"The inventory has {len(trainers) + len(coordinators)} hosts, and a mesh holds up to "
-                f"{MAX_HOSTS}."
-            )
         self._check_group_overrides()
+        self._check_extra_variables()
         for name in filter(trainers.__contains__, coordinators):
             self.problems.add(
                 name, "both a trainer and the coordinator, which does not train. Keep it in one group."
@@ -99,6 +104,33 @@ class Inventory:
         for name in GROUP_VARIABLES:
             if name not in extra_vars and own.get(name) not in (None, variables.parse(name, None)):
                 raise WiretrainError(f"{name} has no effect in the inventory. Give it with -e.")
+
+    def _check_extra_variables(self) -> None:
+        """Ansible splits `-e KEY=VALUE` at spaces, once the shell has taken away the quotes."""
+        given = internals.extra_variables(self._task_vars)
+        spelling = """Quote the value twice, as in -e "job_args='--lr 3e-4'", or put it in a file."""
+        if stray := [name for name in given if variables.is_stray(name)]:
+            words = " ".join(
+                str(given[name]) if name[0] == "_" else f"{name}={given[name]}" for name in stray
+            )
+            shown = "words" if any(map(variables.is_secret, given)) else repr(words)
+            self.problems.add(
+                (), f"-e has split a value at its spaces, and {shown} would be lost. {spelling}"
+            )
+        for names in internals.extra_variable_names():
+            for before, name in pairwise(names):
+                is_foreign = not (
+                    variables.is_ours(name) or variables.is_stray(name) or name.startswith("ansible_")
+                )
+                if before in variables.VERBATIM and is_foreign:
+                    self.warnings.add((), f"-e makes {name} a variable, and no part of {before}. {spelling}")
+        for name in given:
+            if name.partition("_")[0] in variables.ROLES and not (
+                variables.is_ours(name) or variables.near_miss(name)
+            ):
+                self.warnings.add(
+                    (), f"{name} means nothing to wiretrain. docs/variables.md lists what does."
+                )
 
     def _sources(self) -> list[str]:
         sources = self._task_vars.get("ansible_inventory_sources", [])

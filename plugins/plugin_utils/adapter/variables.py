@@ -12,6 +12,7 @@ from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
 from ansible.module_utils.common.yaml import yaml_load
 
 from ..planner.settings import PARSERS, Settings
+from ..planner.values import LONGEST_ARGUMENT
 from ..transfer.collection import ROOT
 
 ROLES = ("host", "mesh", "node", "job", "doctor")
@@ -69,6 +70,11 @@ def parse(name: str, value: object) -> Any:
             "is text that only looks like a list. Leave out the brackets, or give it as YAML, or with -e as "
             f"""JSON: -e '{{"{name}": [...]}}'"""
         )
+    texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
+    if option["type"] != "raw" and any("\0" in text or len(text) > LONGEST_ARGUMENT for text in texts):
+        raise ValueError("has a NUL byte or more than 128 KiB, which no program can be given")
+    if option["type"] == "int" and str(value).lower().strip("+-.") in ("inf", "infinity", "nan"):
+        raise ValueError(f"is {value!r}, but must be a whole number. Leave it out for the default")
     kind = {key: value for key, value in option.items() if key in ("type", "elements")}
     result = ArgumentSpecValidator({name: kind}).validate({name: value})
     if result.error_messages or (option["type"] == "int" and isinstance(value, bool)):
@@ -99,6 +105,11 @@ def is_ours(name: str) -> bool:
 
 def is_secret(name: str) -> bool:
     return is_ours(name) and options()[name].get("no_log", False)
+
+
+def is_stray(name: str) -> bool:
+    """Whether Ansible has made this variable of words that were meant as part of another's value."""
+    return name == "_raw_params" or name.startswith("-")
 
 
 @cache

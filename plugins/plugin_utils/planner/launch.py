@@ -12,7 +12,7 @@ from ...module_utils.contract.files import digest_of
 from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, Launch, is_active
 from ...module_utils.contract.nodes import NodeRecord
 from ...module_utils.contract.survey import Survey
-from . import links, ranks
+from . import links, ranks, resuming
 from .fleet import Fleet
 from .problems import Problems
 from .settings import Settings
@@ -26,6 +26,23 @@ TERMS = (
     *("job_peer_timeout", "job_checkpoint_dir", "job_resume_args"),
 )
 
+# What a running launch cannot take on: its fields, and the variables that set them.
+FIXED = {
+    "rendezvous": "job_rendezvous",
+    "rdzv_endpoint": "job_rdzv_endpoint",
+    "rdzv_conf": "job_rdzv_conf",
+    "min_nodes": "job_min_nodes",
+    "max_restarts": "job_max_restarts",
+    "recovery_timeout": "job_recovery_timeout",
+    "checkpoint_dir": "job_checkpoint_dir",
+    "resume_args": "job_resume_args",
+    "timeout": "job_timeout",
+    "join_timeout": "job_join_timeout",
+    "peer_timeout": "job_peer_timeout",
+    "stop_grace": "job_stop_grace",
+    "log_limit": "job_log_limit",
+}
+
 Action = Literal["launch", "join", "attach", "nothing"]
 
 
@@ -37,6 +54,7 @@ class Origin:
     started_by: str
     commit: str | None
     token: str  # Tells apart two launches that were given one number at the same moment.
+    last_fetched: int = 0  # The highest number among the results, which may be from another fleet.
 
 
 def command(settings: Settings, files: Container[str]) -> list[str]:
@@ -145,8 +163,7 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
     restarts = settings.job_max_restarts
     if restarts is None:
         restarts = ELASTIC_RESTARTS if settings.job_min_nodes else 0
-    records = (job for survey in surveys.values() for job in (survey["job"], survey["last_of_name"]) if job)
-    number = max((job["number"] for job in records), default=0) + 1
+    number = max(resuming.last_number(surveys), origin.last_fetched) + 1
     identity = [
         *(settings.job_name, origin.code, argv, settings.job_setup, settings.job_torchrun_args),
         _distinct(digest_of(host.settings.job_env) for host in fleet.trainers),
@@ -193,7 +210,16 @@ def decide(
     current = best_record(jobs)
     if current and is_active(current):
         if current["identity"] == launch["identity"]:
-            return _rejoin(launch, current, jobs), current
+            changed = unapplied(launch, current, surveys)
+            if changed and settings.job_replace:
+                return "launch", current
+            action = _rejoin(launch, current, jobs)
+            if action == "join" and "job_procs" in changed:
+                raise WiretrainError(
+                    f"hosts can join the running job '{current['name']}' only if the others keep their "
+                    "job_procs. Restore those, or set job_replace=true."
+                )
+            return action, current
         if not settings.job_replace:
             raise WiretrainError(
                 f"the job '{current['name']}' (launch {current['launch']}, by {current['started_by']}) is "
@@ -206,6 +232,20 @@ def decide(
     # A controller may have died between stopping a job and starting its successor.
     done = done and last and not last["detail"].startswith(REPLACED)
     return "nothing" if done and not settings.job_rerun else "launch", last
+
+
+def unapplied(launch: Launch, current: JobRecord, surveys: Mapping[str, Survey]) -> list[str]:
+    """The variables in which this launch differs from the running one, though it is the same job."""
+    changed: dict[str, None] = {}
+    for name, survey in surveys.items():
+        if (running := survey["holding"]["launch"]) and running["id"] == current["launch"]:
+            changed |= {
+                variable: None for key, variable in FIXED.items() if running.get(key) != launch.get(key)
+            }
+            before, after = running["nodes"].get(name), launch["nodes"].get(name)
+            if before and after and before["procs"] != after["procs"]:
+                changed["job_procs"] = None
+    return list(changed)
 
 
 def continued(launch: Launch, current: JobRecord) -> Launch:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .settings import Settings
 
@@ -36,3 +36,19 @@ def mistakes(settings: Settings, *, trainers: int) -> Iterator[str]:
         yield f"job_min_nodes is {settings.job_min_nodes}, and there are {trainers} trainer(s). Lower it."
     if settings.job_resume_args and not settings.job_checkpoint_dir:
         yield "job_resume_args needs job_checkpoint_dir, which tells whether there is a checkpoint."
+    if settings.job_resume_from and not settings.job_checkpoint_dir:
+        yield "job_resume_from needs job_checkpoint_dir, which is where the script looks for it."
+
+
+def without_effect(settings: Settings, is_set: Callable[[str], bool]) -> Iterator[str]:
+    """Settings that others make pointless."""
+    restarts = settings.job_min_nodes if settings.job_max_restarts is None else settings.job_max_restarts
+    needs = {
+        "job_powersgd_rank": ("job_compression=powersgd", settings.job_compression == "powersgd"),
+        "job_powersgd_start": ("job_compression=powersgd", settings.job_compression == "powersgd"),
+        "job_include": ("job_src", settings.job_src),
+        "job_recovery_timeout": ("job_max_restarts or job_min_nodes", restarts or settings.job_min_nodes),
+    }
+    for name, (need, is_met) in needs.items():
+        if is_set(name) and not is_met:
+            yield f"{name} has no effect without {need}."

@@ -72,6 +72,7 @@ class Settings:
     job_recovery_timeout: int
     job_checkpoint_dir: str | None
     job_resume_args: list[str]
+    job_resume_from: str | None
     job_compression: str
     job_powersgd_rank: int
     job_powersgd_start: int

@@ -28,7 +28,14 @@ def fresh_plan(fleet: Fleet) -> FleetPlan:
     }
 
 
-def fleet_status(fleet: Fleet, surveys: Mapping[str, Survey]) -> FleetStatus:
+def damage(survey: Survey) -> list[str]:
+    return [f"{message} It counts as missing, and site.yml writes it anew." for message in survey["damage"]]
+
+
+def fleet_status(
+    fleet: Fleet, surveys: Mapping[str, Survey], failures: Mapping[str, str] = {}
+) -> FleetStatus:
+    """`failures` says why a host that SSH reaches has given no survey."""
     tables = [survey["membership"]["table"] for survey in surveys.values() if survey["membership"]]
     members = max(tables, key=lambda table: table["revision"])["members"] if tables else {}
     nodes: list[NodeStatus] = []
@@ -38,7 +45,7 @@ def fleet_status(fleet: Fleet, surveys: Mapping[str, Survey]) -> FleetStatus:
         nodes.append(
             {
                 "host": name,
-                "reachable": survey is not None,
+                "reachable": survey is not None or name in failures,
                 "address": member["address"] if member else None,
                 "node_rank": fleet.node_ranks.get(name),
                 "public_key": survey["public_key"] if survey else member["public_key"] if member else None,
@@ -46,6 +53,7 @@ def fleet_status(fleet: Fleet, surveys: Mapping[str, Survey]) -> FleetStatus:
                 "wireguard": status["tunnel"]["implementation"] if status else None,
                 "gpus": [gpu["name"] for gpu in chosen_gpus(host, survey)] if survey else [],
                 "peers": status["tunnel"]["peers"] if status else {},
+                "problems": damage(survey) if survey else [failures[name]] if name in failures else [],
             }
         )
     unknown = None if surveys else UnknownJob(name=None, state="unknown", launch=None, attempt=None)

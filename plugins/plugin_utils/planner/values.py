@@ -16,6 +16,7 @@ from ...module_utils.contract.state import NODE_DATA, NODE_STATE
 HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 # Linux passes no longer string to a program.
 LONGEST_ARGUMENT = 128 * 1024 - 1
+LARGEST_NUMBER = 10**9 - 1
 RESERVED_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(NCCL|GLOO|TP)_SOCKET_IFNAME|PET_.*"
     r"|WIRETRAIN_(HOST|OUTPUT_DIR|LAUNCH|ATTEMPT)"
@@ -72,8 +73,12 @@ def one_of(*words: str) -> Callable[[str], str]:
 
 def between(low: int, high: int | None = None) -> Callable[[int | str], int]:
     def parse(value: int | str) -> int:
-        if not re.fullmatch(r"[0-9]+", str(value)) or int(value) < low or (high and int(value) > high):
-            limit = f"from {low} to {high}" if high else f"of at least {low}"
+        if (
+            not re.fullmatch(r"[0-9]+", str(value))
+            or int(value) < low
+            or int(value) > (high or LARGEST_NUMBER)
+        ):
+            limit = f"from {low} to {high}" if high else f"of at least {low}, with up to nine digits"
             raise ValueError(f"is {value!r}, but must be a whole number {limit}")
         return int(value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypedDict
@@ -40,7 +41,9 @@ class Run:
     inventory_sources: list[str]
     inventory_problems: Problems
     inventory_warnings: Problems
-    names_job: bool  # Whether job_name is set, and not just its default.
+    is_set: Callable[
+        [str], bool
+    ]  # Whether the user has given a variable, which is then not just its default.
 
     @cached_property
     def surveys(self) -> dict[str, Survey]:

@@ -1,19 +1,19 @@
-"""Launching a job, finding one, and summing it up."""
+"""Launching a job, and finding one."""
 
 from __future__ import annotations
 
 import secrets
-from datetime import timedelta
+from pathlib import Path
 from typing import TypedDict
 
 from ...module_utils.contract import world
 from ...module_utils.contract.errors import WiretrainError, listed
-from ...module_utils.contract.jobs import JobRecord, Launch, describe_restart, is_active
+from ...module_utils.contract.jobs import JobRecord, Launch, is_active
 from ...module_utils.contract.state import DataDir
-from ...module_utils.contract.transfers import Watch
-from ..planner import launch, ranks
-from ..planner.status import fleet_status
-from ..transfer import source
+from ...module_utils.contract.transfers import Seed, Watch
+from ..planner import launch, ranks, resuming
+from ..transfer import checkpoint, ignoring, source
+from ..transfer.download import is_named
 from .context import Outcome, Run
 
 # Fewer than Ansible's five forks, so that all of them are followed at once.
@@ -41,12 +41,14 @@ class JobOrders(Outcome, total=False):
     orders: dict[str, NodeOrder]
     code_ahead: list[str]  # The hosts that are sent the code before the launch.
     code_enclosed: list[str]  # Those that get it with the launch.
+    seeds: dict[str, Seed]
 
     launch_id: str
     watch: dict[str, Watch]
     shown: list[str]
     results_dir: str
     patterns: list[str] | None
+    wants_checkpoint: bool
 
 
 def plan(run: Run) -> JobOrders:
@@ -57,7 +59,11 @@ def plan(run: Run) -> JobOrders:
     launch.check_ready(fleet, surveys, code_bytes=code["size"])
     run.console.warn(launch.warnings(fleet, surveys))
     origin = launch.Origin(
-        code=code["code"], started_by=source.operator(), commit=code["commit"], token=secrets.token_hex(3)
+        code=code["code"],
+        started_by=source.operator(),
+        commit=code["commit"],
+        token=secrets.token_hex(3),
+        last_fetched=_last_fetched(run),
     )
     new = launch.plan_launch(fleet, surveys, code["command"], origin)
     action, earlier = launch.decide(new, settings, surveys)
@@ -72,8 +78,12 @@ def plan(run: Run) -> JobOrders:
             f"{world.size(new['nodes'])} worker(s) on {len(world.trainers(new['nodes']))} node(s). "
             "Ctrl-C leaves it running; run the same command to attach, or stop.yml to stop it."
         )
+        new = _with_start(run, new)
         return result | _handing_out(run, new, origin.token)
     assert earlier is not None
+    if action != "nothing" and (changed := launch.unapplied(new, earlier, surveys)):
+        remedy = "job_replace=true applies that, in a new launch."
+        run.console.warn([f"Not applied to the running job: the change of {', '.join(changed)}. {remedy}"])
     if action == "join":
         new = launch.continued(new, earlier)
         running = [
@@ -99,7 +109,7 @@ def plan(run: Run) -> JobOrders:
 
 def locate(run: Run) -> JobOrders:
     """Find the launch that fetch and logs are about: the latest, of job_name if that is set."""
-    by_name = run.names_job
+    by_name = run.is_set("job_name")
     # After a teardown, only the records in the data folder are left.
     records = {
         name: (None if by_name else s["job"]) or s["last_of_name"] for name, s in run.available.items()
@@ -111,56 +121,26 @@ def locate(run: Run) -> JobOrders:
     return _watching(run, job["name"], job["launch"], list(run.available))
 
 
-def summarize(run: Run) -> Outcome:
-    followed, fetched = run.record.followed.read(run.fleet.hosts), run.record.fetched.read(run.fleet.hosts)
-    job = launch.best_record(followed)
-    run.console.warn(
-        sorted({record["warning"] for record in followed.values() if record and record["warning"]})
-    )
-    lines = [_headline(job)] if job else []
-    if job and is_active(job):
-        lines.append("It needs no controller. Run the same command to attach, or stop.yml to stop it.")
-    if fetched:
-        count = sum(each["fetched"] for each in fetched.values())
-        size = sum(each["bytes"] for each in fetched.values())
-        folder = next(iter(fetched.values()))["folder"]
-        lines.append(f"Results are in {folder}: {count} new file(s), {size / 1e6:.1f} MB.")
-    for name, result in fetched.items():
-        lines += [f"Drew {result['picture']}."] if result["picture"] else []
-        lines += [f"Left on {name} ({reason}): {names}" for reason, names in result["left"].items()]
-    run.console.say("\n".join(lines))
-    outcome: Outcome = {"publish": {"wiretrain_job": job}}
-    if followed and (job is None or job["state"] == "unknown"):
-        return outcome | {"failure": "No node can say how the job is doing. See status.yml."}
-    if job and job["failure"]:
-        message = f"The job '{job['name']}' failed. {job['detail']}\n{job['failure']['output']}"
-        return outcome | {"failure": message.rstrip()}
-    return outcome
+def _with_start(run: Run, new: Launch) -> Launch:
+    """Say what the launch starts from, and tell it where to find that."""
+    start, left_out = resuming.plan(new, run.fleet.settings, run.available), run.source["left_out"]
+    if notes := [f"Left out of job_src: {listed(left_out)}."] * bool(left_out) + start.notes:
+        run.console.say("\n".join(notes))
+    run.console.warn(run.source["warnings"] + start.warnings)
+    return {**new, "checkpoint_from": start.source} if start.source else new
 
 
-def status(run: Run) -> Outcome:
-    document = fleet_status(run.fleet, run.surveys)
-    document["nodes"] = [node for node in document["nodes"] if node["host"] not in run.outside_play]
-    lines = []
-    for node in document["nodes"]:
-        state = (
-            f"up, {node['wireguard']}"
-            if node["running"]
-            else "no node"
-            if node["reachable"]
-            else "unreachable"
-        )
-        shaken = sum(peer["handshake_age_s"] is not None for peer in node["peers"].values())
-        lines.append(
-            f"{node['host']} {node['address'] or '-'}: {state}; {len(node['gpus'])} GPU(s); {shaken} peer(s) "
-            "with a handshake"
-        )
-    if (job := document["job"]) is None:
-        lines.append("No job has run yet.")
-    elif job["name"] is not None:
-        lines.append(_headline(job))
-    run.console.say("\n".join(lines))
-    return {"publish": {"wiretrain_status": document}}
+def _last_fetched(run: Run) -> int:
+    folder = Path(run.fleet.settings.job_results_dir).expanduser() / run.fleet.settings.job_name
+    numbers = (path.name.partition("-")[0] for path in folder.glob("*/logs/*-*"))
+    return max((int(number) for number in numbers if number.isdecimal()), default=0)
+
+
+def _seeds(run: Run, new: Launch) -> dict[str, Seed]:
+    if not (wanted := new.get("checkpoint_from")) or wanted["address"]:
+        return {}
+    path = str(Path(str(run.fleet.settings.job_resume_from)).expanduser().absolute())
+    return {wanted["host"]: Seed(path=path, checkpoint_dir=str(new["checkpoint_dir"]), job_name=new["name"])}
 
 
 def _handing_out(run: Run, new: Launch, token: str) -> JobOrders:
@@ -183,6 +163,7 @@ def _handing_out(run: Run, new: Launch, token: str) -> JobOrders:
         "orders": orders,
         "code_ahead": [] if encloses else lacking,
         "code_enclosed": lacking if encloses else [],
+        "seeds": _seeds(run, new),
         "stop_reason": f"{launch.REPLACED} {new['id']}",
         **_watching(run, new["name"], new["id"], list(new["nodes"])),
     }
@@ -201,16 +182,11 @@ def _watching(run: Run, job_name: str, launch_id: str, hosts: list[str]) -> JobO
         "shown": list(watch)[:HOSTS_SHOWN_LIVE],
         "results_dir": settings.job_results_dir,
         "patterns": settings.job_fetch,
+        "wants_checkpoint": is_named(
+            ignoring.patterns(settings.job_fetch or []), f"{checkpoint.NAME}/", default=True
+        ),
     }
 
 
 def _past(job: JobRecord) -> str:
     return f"{'been stopped' if job['state'] == 'stopped' else job['state']} (launch {job['launch']})"
-
-
-def _headline(job: JobRecord) -> str:
-    took = (
-        f" after {timedelta(seconds=round(job['ended_at'] - job['started_at']))}" if job["ended_at"] else ""
-    )
-    headline = f"Job '{job['name']}', launch {job['launch']}: {job['state']}{took} ({job['detail']})."
-    return "\n".join([headline, *map(describe_restart, job["restarts"])])

@@ -6,9 +6,11 @@ removes when the run ends. Its values were validated when they came from the hos
 
 from __future__ import annotations
 
+import fcntl
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Generic, Literal, TypedDict, TypeVar, cast
 
@@ -34,6 +36,7 @@ class Absence(TypedDict):
 
     why: Literal["unreachable", "failed"]
     system: str | None  # What it runs, if that is not Linux.
+    message: str
 
 
 class Fetched(TypedDict):
@@ -42,6 +45,8 @@ class Fetched(TypedDict):
     bytes: int
     left: dict[str, str]  # A reason -> the files that stay on the host for it.
     picture: str | None
+    checkpoint: str | None
+    earlier: str | None  # Where files of another launch were moved, to make way.
 
 
 class Entry(Generic[T]):
@@ -100,6 +105,18 @@ class Record:
         """One call of ansible-playbook may hold several runs."""
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
+
+    @contextmanager
+    def checkpoint_turn(self, snapshot: list[int]) -> Iterator[bool]:
+        """Lets one host at a time offer its checkpoint, and tells whether none has given as new a one."""
+        newest = Entry[list[int]](self.folder / "checkpoint")
+        self.folder.mkdir(exist_ok=True)
+        with (self.folder / "checkpoint.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            is_newest = not newest.exists() or newest.read() < snapshot
+            yield is_newest
+            if is_newest:
+                newest.write(snapshot)
 
     def note_survey(self, host: str, survey: Survey) -> None:
         self.absences[host].delete()

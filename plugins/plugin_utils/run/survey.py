@@ -9,9 +9,9 @@ from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.jobs import is_active
 from ...module_utils.contract.nodes import NodeSpec
 from ...module_utils.contract.transfers import Code
-from ..planner import fleet, hosts, launch, links, members, nodes, status
+from ..planner import fleet, hosts, launch, links, members, nodes, recovery, status
 from ..planner.problems import Problems
-from ..transfer import source
+from ..transfer import seed, source
 from .context import Outcome, Run
 from .record import Start
 
@@ -19,6 +19,7 @@ from .record import Start
 CHECKED_GOALS = ("plan", "provision", "train", "site", "rotate")
 PROVISIONING_GOALS = ("provision", "site")
 TRAINING_GOALS = ("train", "site")
+KEPT_LEFT_OUT = 200
 
 
 class Ask(TypedDict):
@@ -32,6 +33,7 @@ class Ask(TypedDict):
     code: str | None
     probe_seconds: int
     peers: NotRequired[list[str]]
+    inventory: NotRequired[list[str]]
 
 
 class SurveyOrders(Outcome, total=False):
@@ -72,6 +74,8 @@ def inventory(run: Run, goal: str) -> SurveyOrders:
             _requirements(run)
         if goal in TRAINING_GOALS:
             result["source"] = _source(run)
+            run.console.warn(list(recovery.without_effect(run.fleet.settings, run.is_set)))
+            _check_seed(run)
     except (WiretrainError, OSError) as error:
         problems.add((), str(error))
     problems.raise_any()
@@ -92,6 +96,8 @@ def inventory(run: Run, goal: str) -> SurveyOrders:
         }
         for host in run.fleet.hosts.values()
     }
+    if goal in TRAINING_GOALS:
+        asks[run.fleet.leader.name]["inventory"] = list(run.fleet.hosts)
     if goal == "train" and not run.check_mode:  # Links that pass now need no second call.
         for host, peers in links.first_probes(run.fleet).items():
             asks[host]["peers"] = peers
@@ -104,6 +110,8 @@ def surveyed(run: Run, goal: str) -> HostOrders:
     for name, absence in run.absences.items():
         if system := absence["system"]:
             problems.add(name, f"it runs {system}, and hosts must run Linux. Take it out of the inventory.")
+    for name, survey in run.surveys.items():
+        run.console.warn([f"{name}: {problem}" for problem in status.damage(survey)])
     if goal == "rotate":
         _check_rotation(run, problems)
     if goal == "train":
@@ -168,6 +176,12 @@ def _requirements(run: Run) -> dict[str, str | None]:
     return {name: texts[host.settings.node_requirements] for name, host in run.fleet.hosts.items()}
 
 
+def _check_seed(run: Run) -> None:
+    settings = run.fleet.settings
+    if settings.job_resume_from and settings.job_checkpoint_dir:
+        seed.files(Path(settings.job_resume_from).expanduser(), settings.job_checkpoint_dir)
+
+
 def _source(run: Run) -> Code:
     settings = run.fleet.settings
     root = source.root_of(settings)
@@ -176,11 +190,18 @@ def _source(run: Run) -> Code:
     variables = [path.parent / name for path in inventories for name in ("group_vars", "host_vars")]
     results = Path(settings.job_results_dir).expanduser().resolve()
     leave_out = {*inventories, *variables, results, *source.unused_examples(settings)}
+    if settings.job_resume_from:
+        leave_out.add(Path(settings.job_resume_from).expanduser().resolve())
     scanned = source.scan(root, include=settings.job_include, leave_out=leave_out)
+    stray = source.stray_links(scanned, run.fleet.trainers[0].settings.node_volumes)
+    advice = "Put the files in job_src, or on the hosts and in node_volumes."
     return {
         "root": str(root),
         "code": scanned.save(run.record.folder),
         "size": scanned.size,
         "command": launch.command(settings, scanned.files),
         "commit": source.commit(root) if settings.job_src else None,
+        "left_out": scanned.left_out[:KEPT_LEFT_OUT] if settings.job_src else [],
+        "warnings": [f"These links in job_src lead to what is not sent: {listed(stray)}. {advice}"]
+        * bool(stray),
     }

@@ -2,48 +2,90 @@
 
 from __future__ import annotations
 
+import errno
+import math
 import os
+import stat
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from pathspec import GitIgnoreSpec
 
 from ...module_utils.contract.errors import WiretrainError
+from ...module_utils.contract.jobs import JobRecord
 from ...module_utils.contract.transfers import Artifact, Piece, decode_name
-from . import source
+from . import ignoring
 
 PACK_BYTES = 256 << 20  # What a fetch needs of the host's disk.
-PACK_PIECES = 2000
+PACK_PIECES = 50_000
+SHOWN_NAME = 200
+BLOCKED = "a fetched file is now a folder, or the reverse; move it away"
 
 
-def _is_named(spec: GitIgnoreSpec, *spellings: str) -> bool:
+def is_named(spec: GitIgnoreSpec, *spellings: str, default: bool = False) -> bool:
     """The last pattern that matches any spelling decides."""
     matches = [match for match in map(spec.check_file, spellings) if match.index is not None]
-    return bool(matches and max(matches, key=lambda match: match.index or 0).include)
+    return bool(max(matches, key=lambda match: match.index or 0).include) if matches else default
+
+
+class Earlier(NamedTuple):
+    """Tells which fetched files are another launch's, by their times, and says where those are kept."""
+
+    folder: Path
+    job: JobRecord
+
+    @classmethod
+    def of(cls, job_folder: Path, job: JobRecord) -> Earlier:
+        return cls(job_folder / "earlier" / f"before-{job['launch']}", job)
+
+    def claims(self, path: Path) -> bool:
+        written, ended = path.lstat().st_mtime, self.job["ended_at"] or math.inf
+        return not self.job["started_at"] <= written <= ended
+
+    def keep(self, path: Path, name: str) -> None:
+        names = (self.folder / f"{name}{f'.{number}' * (number > 0)}" for number in count())
+        target = next(each for each in names if not os.path.lexists(each))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
 
 
 class Download:
-    def __init__(self, folder: Path, artifacts: list[Artifact], patterns: list[str] | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        artifacts: list[Artifact],
+        patterns: list[str] | None,
+        earlier: Earlier | None = None,
+    ) -> None:
         self.wanted: list[Artifact] = []
         self.done: list[Artifact] = []
         self.left: defaultdict[str, list[str]] = defaultdict(list)
-        self._folder = folder
+        self.displaced = 0  # How many of another launch's files were moved to `earlier`.
+        self._folder, self._earlier = folder, earlier
         self._broken: set[str] = set()
-        spec = None if patterns is None else source.patterns(patterns)
+        self._made: set[Path] = set()
+        spec = None if patterns is None else ignoring.patterns(patterns)
         for artifact in artifacts:
             name = decode_name(artifact["name"])
             area, _, within = name.partition("/")
-            named = area == "output" if spec is None else _is_named(spec, within, name)
-            if not named and area != "logs":
+            named = area == "output" if spec is None else is_named(spec, within, name)
+            if artifact.get("in_checkpoint") and not (spec and named):
+                continue  # It is fetched once, with the checkpoint.
+            if not named and area not in ("logs", "checkpoint"):
                 self._leave(artifact, "job_fetch can name them")
+            elif artifact.get("too_deep"):
+                self._leave(artifact, "their paths are too long")
             elif not artifact["regular"]:
                 self._leave(artifact, "links and special files are not followed")
-            elif self._is_blocked(artifact):
-                self._leave(artifact, "a fetched file is now a folder, or the reverse; move it away")
-            elif not self._has(artifact):
-                self.wanted.append(artifact)
+            else:
+                self._consider(artifact)
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.done) == len(self.wanted)
 
     def packs(self) -> Iterator[list[Piece]]:
         pack: list[Piece] = []
@@ -70,7 +112,9 @@ class Download:
                 self._broken.add(artifact["name"])
                 self._leave(artifact, "changed while being fetched")
                 continue
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.parent not in self._made:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self._made.add(path.parent)
             with partial.open("ab" if piece["offset"] else "wb") as target:
                 left = piece["length"]
                 while block := stream.read(min(left, 1 << 20)):
@@ -80,28 +124,41 @@ class Download:
             if piece["offset"] + piece["length"] == artifact["size"]:
                 partial.chmod(artifact["mode"] & 0o777 | 0o600)
                 os.utime(partial, ns=(artifact["mtime_ns"], artifact["mtime_ns"]))
+                self._make_way(path, artifact)
                 partial.replace(path)
                 self.done.append(artifact)
 
+    def _consider(self, artifact: Artifact) -> None:
+        try:
+            info = self._path(artifact).stat()
+        except FileNotFoundError:
+            self.wanted.append(artifact)
+        except OSError as error:
+            self._leave(artifact, BLOCKED if error.errno == errno.ENOTDIR else str(error.strerror).lower())
+        else:
+            if stat.S_ISDIR(info.st_mode):
+                self._leave(artifact, BLOCKED)
+            elif not is_copy(info, artifact):
+                self.wanted.append(artifact)
+
+    def _make_way(self, path: Path, artifact: Artifact) -> None:
+        name = decode_name(artifact["name"])
+        # Each launch has logs of its own, so those can only have grown.
+        if self._earlier and not name.startswith("logs/") and path.exists() and self._earlier.claims(path):
+            self._earlier.keep(path, f"{self._folder.name}/{name}")
+            self.displaced += 1
+
     def _leave(self, artifact: Artifact, reason: str) -> None:
-        self.left[reason].append(os.fsencode(decode_name(artifact["name"])).decode(errors="replace"))
+        name = os.fsencode(decode_name(artifact["name"])).decode(errors="replace")
+        self.left[reason].append(name if len(name) < SHOWN_NAME else f"{name[:SHOWN_NAME]}...")
 
     def _path(self, artifact: Artifact) -> Path:
-        name = PurePosixPath(decode_name(artifact["name"]))
-        if name.is_absolute() or ".." in name.parts:
+        name = decode_name(artifact["name"])
+        if name.startswith("/") or ".." in name.split("/"):
             raise WiretrainError(f"the host listed {artifact['name']}, which lies outside the job's folder.")
         return self._folder / name
 
-    def _is_blocked(self, artifact: Artifact) -> bool:
-        path = self._path(artifact)
-        return path.is_dir() or not next(parent for parent in path.parents if parent.exists()).is_dir()
 
-    def _has(self, artifact: Artifact) -> bool:
-        path = self._path(artifact)
-        if not path.is_file():
-            return False
-        # To the microsecond: not every file system keeps nanoseconds.
-        return (path.stat().st_size, path.stat().st_mtime_ns // 1000) == (
-            artifact["size"],
-            artifact["mtime_ns"] // 1000,
-        )
+def is_copy(info: os.stat_result, artifact: Artifact) -> bool:
+    """To the microsecond: not every file system keeps nanoseconds."""
+    return (info.st_size, info.st_mtime_ns // 1000) == (artifact["size"], artifact["mtime_ns"] // 1000)

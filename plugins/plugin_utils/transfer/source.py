@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 import getpass
+import gzip
 import hashlib
+import io
 import os
-import re
+import posixpath
 import socket
 import stat
 import subprocess
-import tarfile
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pathspec import GitIgnoreSpec
 
+from ...module_utils.contract import bundles
 from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.files import file_digest
+from ...module_utils.contract.state import NODE_DATA
 from ...module_utils.contract.transfers import MANIFEST, Code, Manifest, SourceFile
 from ..planner.settings import Settings
 from .collection import EXAMPLES
+from .ignoring import Ignoring, ignores_itself, patterns
 
 MAX_BYTES = 1 << 30
 # .lab holds the lab's SSH key.
 NEVER_SENT = (".git", ".lab", "__pycache__")
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 LATER_EXAMPLES = ("gpt_diloco.py",)
-END = "\0"  # In no file's name.
-
-Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Source:
     root: Path
     files: dict[str, SourceFile]
     size: int
+    left_out: list[str]  # A folder's name ends with a slash.
 
     def save(self, folder: Path) -> str:
         """Keep the manifest for the rest of this run, and return its digest."""
@@ -63,8 +64,8 @@ def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Sour
             f"job_src {root} is not a folder. Name the folder, and the script in job_script."
         )
     found: dict[Path, os.stat_result] = {}
-    size = 0
-    for path, info in _walk(root, root, _inherited_rules(root), patterns(include), leave_out, False):
+    size, walk = 0, _Walk(root, patterns(include), leave_out)
+    for path, info in walk.through(root, Ignoring.at(root, asks_git=root != EXAMPLES), is_hidden=False):
         found[path] = info
         size += info.st_size if stat.S_ISREG(info.st_mode) else 0
         if size > MAX_BYTES:  # Before any file is read.
@@ -78,16 +79,22 @@ def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Sour
     for parent in {path.parent for path in found} - found.keys():
         found |= {folder: folder.stat() for folder in (parent, *parent.parents) if root in folder.parents}
     return Source(
-        root, {str(path.relative_to(root)): _entry(path, info) for path, info in found.items()}, size
+        root, {walk.name(path): _entry(path, info) for path, info in found.items()}, size, walk.left_out
     )
 
 
-def patterns(lines: Iterable[str]) -> GitIgnoreSpec:
-    spec = GitIgnoreSpec.from_lines([])
-    for line in lines:
-        with suppress(ValueError, re.error):  # As in git, a malformed line matches nothing.
-            spec += GitIgnoreSpec.from_lines([line])
-    return spec
+def stray_links(source: Source, volumes: list[str]) -> list[str]:
+    """The links that lead to nothing in a node, unless job_setup or the image puts something there."""
+    provided = tuple(f"{place}/" for place in (NODE_DATA.root, *(mount.split(":")[1] for mount in volumes)))
+    links = {name: entry["link"] for name, entry in source.files.items() if entry["link"] is not None}
+    return [
+        f"{name} -> {link}"
+        for name, link in links.items()
+        if (target := posixpath.normpath(posixpath.join(posixpath.dirname(name), link))) != "."
+        and not f"{target}/".startswith(provided)
+        and target not in source.files
+        and links.keys().isdisjoint(map(str, PurePosixPath(target).parents))
+    ]
 
 
 def blobs(code: Code, *, saved_in: Path) -> dict[str, Path]:
@@ -100,9 +107,8 @@ def blobs(code: Code, *, saved_in: Path) -> dict[str, Path]:
 
 
 def write_archive(target: Path, contents: dict[str, Path]) -> None:
-    with tarfile.open(target, "w:gz", compresslevel=1, dereference=True) as archive:
-        for digest, path in contents.items():
-            archive.add(path, arcname=digest)
+    with gzip.open(target, "wb", compresslevel=1) as archive, io.BufferedWriter(archive) as buffered:
+        buffered.writelines(bundles.blocks((digest, path.open("rb")) for digest, path in contents.items()))
 
 
 def operator() -> str:
@@ -122,70 +128,39 @@ def _saved(folder: Path, code: str) -> Path:
     return folder / f"manifest-{code}"
 
 
-def _rules_of(folder: Path) -> Rules:
-    path = folder / ".gitignore"
-    if not path.is_file():
-        return []
-    lines = path.read_text("utf-8-sig", errors="replace").splitlines()
-    return [(folder, patterns(map(_exact, lines)))]
+class _Walk:
+    def __init__(self, root: Path, include: GitIgnoreSpec, leave_out: Collection[Path]) -> None:
+        self.left_out: list[str] = []
+        self._prefix, self._include, self._leave_out = len(os.path.join(root, "")), include, leave_out
 
+    def name(self, path: Path) -> str:
+        return str(path)[self._prefix :]
 
-def _exact(line: str) -> str:
-    """git tries a rule on one entry at a time. pathspec also applies it to all below a folder that it
-    matches, which goes wrong with `!`. So both the rule and the path get a last part that marks the end.
-    """
-    line = re.sub(r"(?<!\\) +$", "", line)
-    rule = line.removeprefix("!").removesuffix("/")
-    if not rule or line.startswith("#") or rule.endswith("\\"):
-        return ""
-    rule = re.sub(r"/\*\*$", "/**/*", rule if "/" in rule else f"**/{rule}")
-    return f"{'!' if line.startswith('!') else ''}{rule}/{END}{'folder' if line.endswith('/') else '*'}"
+    def through(
+        self, folder: Path, ignoring: Ignoring, *, is_hidden: bool
+    ) -> Iterator[tuple[Path, os.stat_result]]:
+        for path in (folder / name for name in sorted(os.listdir(folder)) if name not in NEVER_SENT):
+            info = path.lstat()
+            is_folder = stat.S_ISDIR(info.st_mode)
+            name = self.name(path) + "/" * is_folder
+            if path in self._leave_out or (
+                is_folder and any(os.path.exists(path / m) for m in ENVIRONMENT_MARKS)
+            ):
+                self.left_out += [name] * (not is_hidden)
+                continue
+            hidden = is_hidden or ignoring.ignores(path, is_folder=is_folder)
+            wanted = not hidden or self._include.match_file(name)
+            is_file = stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)
+            if wanted and (is_file or (is_folder and not self._comes_and_goes(path))):
+                yield path, info
+            elif not is_hidden and not (wanted and is_folder):
+                self.left_out.append(name)
+            if is_folder and (wanted or self._include.patterns):
+                yield from self.through(path, ignoring.within(path), is_hidden=hidden)
 
-
-def _inherited_rules(root: Path) -> Rules:
-    """Those of the folders above, up to the top of the repository, unless they disown this one."""
-    rules: Rules = []
-    for folder in () if (root / ".git").exists() else root.parents:
-        rules = _rules_of(folder) + rules
-        if (folder / ".git").exists():
-            return [] if _is_ignored(root, rules, is_folder=True) else rules
-    return []
-
-
-def _is_ignored(path: Path, rules: Rules, *, is_folder: bool) -> bool:
-    kind = "folder" if is_folder else "file"
-    verdicts = (
-        spec.check_file(f"{path.relative_to(base)}/{END}{kind}").include for base, spec in reversed(rules)
-    )
-    return next((verdict for verdict in verdicts if verdict is not None), False)
-
-
-def _comes_and_goes(folder: Path, leave_out: Collection[Path]) -> bool:
-    """Whether the folder holds the results or is a tool's cache. Its arrival must not change the job."""
-    return any(folder in path.parents for path in leave_out) or _is_ignored(
-        folder / ".gitignore", _rules_of(folder), is_folder=False
-    )
-
-
-def _walk(
-    root: Path, folder: Path, rules: Rules, include: GitIgnoreSpec, leave_out: Collection[Path], ignored: bool
-) -> Iterator[tuple[Path, os.stat_result]]:
-    rules = rules + _rules_of(folder)
-    for path in sorted(folder.iterdir()):
-        info = path.lstat()
-        is_folder = stat.S_ISDIR(info.st_mode)
-        suffix = "/" if is_folder else ""
-        if path.name in NEVER_SENT or path in leave_out:
-            continue
-        if is_folder and any(os.path.exists(path / mark) for mark in ENVIRONMENT_MARKS):
-            continue
-        hidden = ignored or _is_ignored(path, rules, is_folder=is_folder)
-        wanted = not hidden or include.match_file(f"{path.relative_to(root)}{suffix}")
-        is_file = stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)
-        if wanted and (is_file or (is_folder and not _comes_and_goes(path, leave_out))):
-            yield path, info
-        if is_folder and (wanted or include.patterns):
-            yield from _walk(root, path, rules, include, leave_out, hidden)
+    def _comes_and_goes(self, folder: Path) -> bool:
+        """Whether the folder holds the results or is a tool's cache. Its arrival must not change the job."""
+        return any(folder in path.parents for path in self._leave_out) or ignores_itself(folder)
 
 
 def _entry(path: Path, info: os.stat_result) -> SourceFile:

@@ -72,7 +72,12 @@ argument_specs:
         description: Seconds that a restart waits for the leader, or for enough trainers.
       job_checkpoint_dir:
         type: str
-        description: A folder in the node that the trainers copy among themselves. A relative path counts from C(/job/src).
+        description: >-
+          A folder or one file in the node, which the trainers copy among themselves. A relative path counts from
+          C(/job/src). Its newest whole state is fetched to C(results/JOB/checkpoint/).
+      job_resume_from:
+        type: str
+        description: A folder or file on the controller that seeds O(job_checkpoint_dir) if the fleet holds no checkpoint.
       job_resume_args:
         type: raw
         default: []

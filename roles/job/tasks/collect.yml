@@ -5,6 +5,7 @@
     job: "{{ job_plan.watch[inventory_hostname] }}"
     dest: "{{ job_plan.results_dir }}"
     patterns: "{{ job_plan.patterns }}"
+    checkpoint: "{{ job_plan.wants_checkpoint }}"
   when:
     - job_plan.wait | default(true)
     - inventory_hostname in job_plan.watch

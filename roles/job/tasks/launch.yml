@@ -9,6 +9,13 @@
         source: "{{ wiretrain_inventory.source }}"
       when: inventory_hostname in job_plan.code_ahead
 
+    - name: Send the checkpoint to resume from
+      wiretrain.fleet.job:
+        name: "{{ wiretrain_inventory.name }}"
+        state: seeded
+        seed: "{{ job_plan.seeds[inventory_hostname] }}"
+      when: inventory_hostname in job_plan.seeds
+
     - name: Stop the earlier job
       wiretrain.fleet.job:
         name: "{{ wiretrain_inventory.name }}"

@@ -18,6 +18,7 @@
     output: "{{ job_plan.wait and inventory_hostname in job_plan.shown }}"
     progress: "{{ inventory_hostname == job_plan.shown[0] }}"
     pause: 1
+    keep_up: true
   when:
     - job_plan.action != 'nothing'
     - inventory_hostname in job_plan.watch

@@ -6,17 +6,26 @@ import compileall
 import json
 import os
 import shutil
+import socket
+import struct
+import subprocess
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Launch
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import CheckpointSource, Launch
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import EXPORT, JobName
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Plan
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Channels
+
+from .. import rpc
 
 CHANNELS = Channels(Path("/run/wiretrain"))
 CODE = Path("/run/wiretrain-code")
@@ -33,6 +42,7 @@ TORCHRUN = (
     "api.LocalElasticAgent = functools.partial(api.LocalElasticAgent, exit_barrier_timeout=20 * 86400);"
     "runpy.run_module('torch.distributed.run', run_name='__main__', alter_sys=True)"
 )
+PARCEL_SECONDS = 15  # How long a member that sends a checkpoint may be silent.
 MIRROR = "checkpoints"  # Its name in the log.
 # etcd's data is worth nothing after the attempt, and what a killed server has left could stop the next.
 ETCD = 'rm -rf "$HOME/.etcd" && exec etcd --data-dir "$HOME/.etcd" "$@"'
@@ -42,6 +52,9 @@ class Program(NamedTuple):
     name: str
     command: list[str]
     folder: Path = Path("/")
+    feed: Callable[[], AbstractContextManager[int]] = lambda: nullcontext(
+        subprocess.DEVNULL
+    )  # Opens its input.
 
 
 def unpack() -> None:
@@ -63,11 +76,38 @@ def environment(given: Mapping[str, str], launch: Launch, attempt: int | None) -
     }
 
 
-def preparation(launch: Launch, *, trains: bool) -> list[Program]:
-    steps = [Program("sync", [*OWN_PROGRAM, "sync", launch["name"], launch["code"]])]
-    if launch["setup"] and trains:
+def preparation(launch: Launch, host: str, *, again: bool) -> list[Program]:
+    """A node that restarts only checks its code `again`."""
+    steps = [Program("sync", [*OWN_PROGRAM, "sync", launch["name"], launch["code"], str(CHANNELS.root)])]
+    if again or not launch["nodes"][host]["procs"]:
+        return steps
+    if (source := launch.get("checkpoint_from")) and (source["address"] or source["host"] == host):
+        origin = source["host"] if source["address"] else "job_resume_from"
+        places = [str(NODE_DATA.snapshots(launch["name"])), str(launch["checkpoint_dir"])]
+        feed = partial(_open_parcel, launch["name"], source)
+        steps.append(Program("checkpoint-copy", [*OWN_PROGRAM, "take-in", *places, origin], feed=feed))
+    if launch["setup"]:
         steps.append(Program("setup", ["/bin/sh", "-c", launch["setup"]], NODE_DATA.current_src))
     return steps
+
+
+@contextmanager
+def _open_parcel(job: str, source: CheckpointSource) -> Iterator[int]:
+    """Only root can open either, so the program inherits it."""
+    if source["address"] is None:
+        with NODE_DATA.seed(job).open("rb") as parcel:
+            yield parcel.fileno()
+        return
+    try:
+        with rpc.begin(source["address"], EXPORT, JobName(job=job), timeout=PARCEL_SECONDS) as connection:
+            connection.settimeout(None)
+            patience = struct.pack("ll", PARCEL_SECONDS, 0)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
+            yield connection.fileno()
+    except OSError as error:
+        raise WiretrainError(
+            f"{source['host']} holds the checkpoint, and does not answer: {error}"
+        ) from error
 
 
 def training(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:

@@ -71,11 +71,12 @@ class Driver:
             document.write(record)
 
     def _read_orders(self) -> None:
-        if (stop := NODE_STATE.stop.read()) and stop["launch"] == self._launch["id"]:
+        if (stop := NODE_STATE.stop.salvage()) and stop["launch"] == self._launch["id"]:
             self.job.stop(stop["reason"])
         if (stamp := NODE_STATE.order.path.stat().st_mtime_ns) != self._order_stamp:
             self._order_stamp = stamp
-            self.job.amend(NODE_STATE.order.require())
+            if order := NODE_STATE.order.salvage():
+                self.job.amend(order)
 
     def _keep_reporting(self) -> None:
         address = self._launch["nodes"][self._launch["leader"]]["address"]

@@ -39,6 +39,9 @@ class Workers(Protocol):
     phase: Phase
     warning: str | None
 
+    @property
+    def notes(self) -> list[str]: ...
+
     def prepare(self) -> None: ...
 
     def begin(self, verdict: Verdict) -> None: ...
@@ -206,6 +209,8 @@ class Job:
     def _store(self, verdict: Verdict) -> None:
         record = updated(self.record, verdict)
         record["issued"], record["warning"] = self._issued, self._workers.warning or record["warning"]
+        if notes := self._workers.notes:
+            record["notes"] = notes
         record["hosts"] = list(world.seat(self.launch["nodes"], self.launch["nodes"]))
         if record["state"] in FINAL_STATES:
             record["ended_at"] = self._node.time_of_day()

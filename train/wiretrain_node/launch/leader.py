@@ -8,8 +8,9 @@ silent for so long that its lease has run out. So two attempts never train at on
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
+from itertools import accumulate
 from typing import Literal
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
@@ -30,6 +31,7 @@ FRESH_SECONDS = 5  # A node that has been silent for longer is not counted on.
 FENCE_MARGIN_SECONDS = 1
 SETTLE_SECONDS = 3  # Nodes that return together should cause one restart.
 KEPT_RESTARTS = 100
+KEPT_MEMBERS = 5000  # In all restarts together, so that a verdict fits in one message.
 
 
 class Leader:
@@ -192,7 +194,9 @@ class Leader:
     def _begin(self, chosen: Collection[str], now: float) -> None:
         nodes = world.seat(self.launch["nodes"], chosen)
         if restarts := self.verdict["restarts"]:
-            self.verdict["restarts"] = [*restarts[:-1], {**restarts[-1], "members": world.trainers(nodes)}]
+            self.verdict["restarts"] = _bounded(
+                [*restarts[:-1], {**restarts[-1], "members": world.trainers(nodes)}]
+            )
         self.verdict.update({"attempt": self.verdict["attempt"] + 1, "nodes": nodes, "grace": None})
         self._stage, self._progressed, self._whole_at = self._watch, now, now
         self._suspects.clear()
@@ -287,9 +291,17 @@ class Leader:
     def _connected(self, hosts: list[str]) -> Collection[str]:
         """Leave out nodes, never the leader, until a path joins each pair."""
         kept = dict.fromkeys(hosts)
-        while broken := [(a, b) for a in kept for b in self._reports[a]["unreached"] if b in kept]:
-            ends = Counter(host for pair in broken for host in pair if host != self.launch["leader"])
-            del kept[max(ends, key=lambda host: (ends[host], host not in self.verdict["nodes"], host))]
+        lacks: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        broken = ((a, b) for a in kept for b in self._reports[a]["unreached"] if b in kept)
+        for a, b in broken:
+            lacks[a][b] += 1
+            lacks[b][a] += 1
+        ends = {host: sum(peers.values()) for host, peers in lacks.items() if host != self.launch["leader"]}
+        while ends := {host: count for host, count in ends.items() if count and host in kept}:
+            worst = max(ends, key=lambda host: (ends[host], host not in self.verdict["nodes"], host))
+            del kept[worst]
+            for peer in lacks[worst].keys() & ends.keys():
+                ends[peer] -= lacks[worst][peer]
         return kept
 
     def _may_train(self, host: str, now: float) -> bool:
@@ -326,3 +338,11 @@ class Leader:
 
     def _count(self, hosts: Collection[str]) -> int:
         return sum(1 for host in hosts if self.launch["nodes"][host]["procs"])
+
+
+def _bounded(restarts: list[Restart]) -> list[Restart]:
+    """The older restarts of a large fleet give up their lists of members."""
+    totals = list(accumulate(len(restart["members"]) for restart in reversed(restarts)))[::-1]
+    return [
+        each if total <= KEPT_MEMBERS else {**each, "members": []} for each, total in zip(restarts, totals)
+    ]

@@ -64,6 +64,7 @@ class Runner:
     def __init__(self, order: Order, folder: LaunchDir, mesh: Mesh) -> None:
         self.phase: Phase = "ready"
         self.warning: str | None = None
+        self._notes: dict[str, str] = {}  # By topic, so that each attempt's start replaces the last one's.
         self._order, self._folder, self._mesh = order, folder, mesh
         self._host, self._launch = order["host"], order["launch"]
         self._procs = self._launch["nodes"][self._host]["procs"]
@@ -74,19 +75,24 @@ class Runner:
         self._kill_at = self._reaped_at = self._looked_at = time.monotonic()
         self._reset()
 
+    @property
+    def notes(self) -> list[str]:
+        return list(self._notes.values())
+
     def prepare(self) -> None:
         launch = self._launch
         journal.prune(NODE_DATA, limit=launch["log_limit"])
         self._folder.root.mkdir(parents=True, exist_ok=True)
         self._folder.launch.write(launch)
-        if (stored := NODE_STATE.secrets.read()) is None:
+        if (stored := NODE_STATE.secrets.salvage()) is None:
             raise WiretrainError("its secrets are gone. Run the job again.")
         self._environment = {**self._order["env"], **stored["secrets"]}
         self._journal = Journal(self._folder, limit=launch["log_limit"], secrets=stored["secrets"].values())
         self._account.register()
         workspace.activate(NODE_DATA, launch["name"], self._account)
-        if not self._folder.prepared.exists():
-            self._start("preparing", steps=commands.preparation(launch, trains=bool(self._procs)))
+        workspace.begin_sync(NODE_DATA, launch["name"], launch["code"])
+        steps = commands.preparation(launch, self._host, again=self._folder.prepared.exists())
+        self._start("preparing", steps=steps)
 
     def close(self) -> None:
         if self.phase not in IDLE_PHASES:  # Only after an error.
@@ -97,6 +103,7 @@ class Runner:
         self._attempt, self._nodes = attempt, nodes = verdict["attempt"], verdict["nodes"]
         self._journal.write("wiretrain", list(map(describe_restart, verdict["restarts"][-1:])))
         self._mesh.publish_names(nodes)
+        workspace.activate(NODE_DATA, self._launch["name"], self._account)
         services = commands.services(self._launch, nodes, self._host, attempt=attempt)
         steps = commands.training(self._launch, nodes, self._host, attempt=attempt)
         if not self._procs:
@@ -194,7 +201,7 @@ class Runner:
         shutil.rmtree(CHANNELS.root, ignore_errors=True)
         CHANNELS.root.mkdir()
         self._streams.close()
-        self._streams, owner = Streams(), (self._account.uid, self._account.gid)
+        self._streams, owner = Streams(self._journal.secrets), (self._account.uid, self._account.gid)
         self._streams.open(CHANNELS.events, self._note, owner=owner)  # First: it tells the workers' ranks.
         workers = [CHANNELS.worker(local_rank) for local_rank in range(self._procs)]
         for source in [*workers, *(program.name for program in (*steps, *services))]:
@@ -212,7 +219,8 @@ class Runner:
     def _brief_workers(self) -> None:
         launch, resumes = self._launch, bool(self._restored and self._restored["restored"])
         if self._restored:
-            self._journal.write("wiretrain", [_describe_start(self._restored, launch)])
+            self._notes["start"] = _describe_start(self._restored, launch)
+            self._journal.write("wiretrain", [self._notes["start"]])
         if resumes and not launch["resume_args"] and self._attempt == 1:
             self.warning = (
                 f"{launch['checkpoint_dir']} holds a checkpoint, and job_resume_args is not set. "
@@ -242,6 +250,8 @@ class Runner:
                 event = parse(Event, line)
                 if "restored" in event:
                     self._restored = event
+                elif "note" in event and self.phase == "preparing":
+                    self._notes[event["note"][:20]] = event["note"]
                 elif "failed_on" in event:
                     self._failed_on = event["failed_on"]
                 elif event["local_rank"] in range(self._procs):
@@ -254,9 +264,9 @@ class Runner:
 
     def _spawn(self, program: Program) -> None:
         env = commands.environment(self._environment, self._launch, self._attempt)
-        with CHANNELS.output(program.name).open("ab") as output:
+        with CHANNELS.output(program.name).open("ab") as output, program.feed() as feed:
             self._children[program.name] = self._account.spawn(
-                program.command, env=env, output=output, folder=program.folder
+                program.command, env=env, output=output, folder=program.folder, feed=feed
             )
 
     def _ended(self, name: str, status: int) -> None:
@@ -271,11 +281,12 @@ class Runner:
             self._begin_stopping("unfit" if self.phase == "preparing" else "ready")
             return
         if name == "sync":
-            NODE_DATA.synced(self._launch["name"]).write(NODE_DATA.manifest(self._launch["code"]).require())
+            workspace.end_sync(NODE_DATA, self._launch["name"], self._launch["code"])
         if self._steps:
             self._next_step()
         elif self.phase == "preparing":
             self._folder.prepared.touch()
+            NODE_DATA.seed(self._launch["name"]).unlink(missing_ok=True)
             self.phase = "ready"
         else:
             self._begin_stopping("finished", copies=True)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import shutil
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import sync_folder
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.transfers import MANIFEST
 
 from ..process.account import Account
 
@@ -20,3 +24,15 @@ def activate(data: DataDir, job: str, account: Account) -> None:
         data.parked_src(job).rename(data.current_src)
     for folder in (data.current_src, data.output(job), data.snapshots(job), data.home):
         account.own(folder)
+
+
+def begin_sync(data: DataDir, job: str, code: str) -> None:
+    """If the sync is interrupted, the next one must know whose files it may find."""
+    data.unfinished_syncs(job).mkdir(exist_ok=True)
+    MANIFEST.at(data.unfinished_syncs(job) / code).write(data.manifest(code).require())
+
+
+def end_sync(data: DataDir, job: str, code: str) -> None:
+    (data.unfinished_syncs(job) / code).replace(data.synced(job).path)
+    sync_folder(data.synced(job).path.parent)
+    shutil.rmtree(data.unfinished_syncs(job))

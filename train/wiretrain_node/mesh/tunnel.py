@@ -75,6 +75,10 @@ class Tunnel:
         ipv6, peers = self._paths.call(_status_of) if self._membership else (False, {})
         return TunnelStatus(implementation=self._implementation, error=self._error, ipv6=ipv6, peers=peers)
 
+    @property
+    def host(self) -> str:
+        return self._membership["host"] if self._membership else ""
+
     def accepts(self, request: Key) -> Accepts:
         return Accepts(accepts=request["key"] in self._live)
 
@@ -119,7 +123,7 @@ class Tunnel:
         return self._membership
 
     def _converge(self, membership: Membership) -> None:
-        tuning = self._state.tuning.read() or Tuning(congestion_control="host", batch=False)
+        tuning = self._state.tuning.salvage() or Tuning(congestion_control="host", batch=False)
         interface, port = own_interface(membership), own_member(membership)["port"]
         mtu = self._paths.call(lambda paths, _: paths.device_mtu)
         self._implementation = device.ensure(interface, mtu=mtu, batch=tuning["batch"])

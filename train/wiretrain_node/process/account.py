@@ -6,6 +6,7 @@ import ctypes
 import grp
 import os
 import pwd
+import stat
 import subprocess
 import sys
 from collections.abc import Collection, Iterator, Mapping
@@ -54,13 +55,19 @@ class Account:
         }
 
     def spawn(
-        self, command: list[str], *, env: Mapping[str, str], output: IO[bytes] | int, folder: Path = Path("/")
+        self,
+        command: list[str],
+        *,
+        env: Mapping[str, str],
+        output: IO[bytes] | int,
+        folder: Path = Path("/"),
+        feed: int = subprocess.DEVNULL,
     ) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             command,
             cwd=folder,
             env={**self.environment(), **env},
-            stdin=subprocess.DEVNULL,
+            stdin=feed,
             stdout=output,
             stderr=subprocess.STDOUT,
             user=self.uid,
@@ -70,8 +77,10 @@ class Account:
         )
 
     def own(self, folder: Path) -> None:
-        """Create the folder, or hand it over after node_user has changed."""
+        """Create the folder, or hand it over after node_user has changed or the job has locked itself out."""
         folder.mkdir(parents=True, exist_ok=True)
+        if (mode := folder.stat().st_mode) & stat.S_IRWXU != stat.S_IRWXU:
+            folder.chmod(mode | stat.S_IRWXU)
         if (folder.stat().st_uid, folder.stat().st_gid) != (self.uid, self.gid):
             for _, folders, files, descriptor in os.fwalk(folder):
                 for name in folders + files:
@@ -117,7 +126,7 @@ def enter() -> None:
     account = Account.of(sys.argv[2])
     account.register()
     account.own(NODE_DATA.home)
-    order = NODE_STATE.order.read()
+    order = NODE_STATE.order.salvage()
     folder = NODE_DATA.current_src if NODE_DATA.current_src.exists() else NODE_DATA.home
     environment = {**account.environment(), "PWD": str(folder), **(order["env"] if order else {})}
     os.setgroups(account.groups())

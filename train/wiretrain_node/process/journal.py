@@ -26,12 +26,13 @@ class Journal:
         masked = sorted(
             (part for part in parts if len(part) >= SHORTEST_MASKED_SECRET), key=len, reverse=True
         )
-        self._secrets = re.compile("|".join(map(re.escape, masked))) if masked else None
+        self.secrets = masked
+        self._pattern = re.compile("|".join(map(re.escape, masked))) if masked else None
 
     def write(self, source: str, lines: list[str]) -> list[str]:
         """Return the lines as they were written, with secrets masked."""
-        if self._secrets:
-            lines = [self._secrets.sub("********", line) for line in lines]
+        if self._pattern:
+            lines = [self._pattern.sub("********", line) for line in lines]
         stamp = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%f")[:-3]
         records = [f"{stamp}Z {source} {line}\n".encode() for line in lines]
         with suppress(OSError):  # A full disk costs the log, not the job.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import selectors
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 LONGEST_LINE = 1 << 16
@@ -16,7 +16,10 @@ Sink = Callable[[list[str]], None]
 
 
 class Streams:
-    def __init__(self) -> None:
+    def __init__(self, unbroken: Iterable[str] = ()) -> None:
+        """A long line is never cut inside one of the `unbroken` texts, as half a secret is not masked."""
+        self._unbroken = [text.encode(errors="replace") for text in unbroken]
+        self._margin = max(map(len, self._unbroken), default=0)
         self._selector = selectors.DefaultSelector()
         self._partial: dict[int, bytes] = {}
 
@@ -32,8 +35,9 @@ class Streams:
         """Pipes are read in the order in which they were opened."""
         for key in sorted((key for key, _ in self._selector.select(timeout)), key=lambda key: key.fd):
             *lines, rest = LINE_END.split(self._partial[key.fd] + os.read(key.fd, PIPE_BYTES))
-            if len(rest) >= LONGEST_LINE:
-                lines, rest = [*lines, rest], b""
+            if len(rest) >= LONGEST_LINE + self._margin:
+                cut = self._place_to_cut(rest)
+                lines, rest = [*lines, rest[:cut]], rest[cut:]
             self._partial[key.fd] = rest
             if lines:
                 key.data([line.decode(errors="replace") for line in lines])
@@ -45,3 +49,12 @@ class Streams:
                 key.data([rest.decode(errors="replace")])
             os.close(key.fd)
         self._selector.close()
+
+    def _place_to_cut(self, line: bytes) -> int:
+        """What follows the margin may be the start of a text whose end has not come yet."""
+        cut = len(line) - self._margin
+        starts = (
+            (line.find(text, max(0, cut - len(text) + 1), cut + len(text) - 1), text)
+            for text in self._unbroken
+        )
+        return max((start + len(text) for start, text in starts if start >= 0), default=cut)

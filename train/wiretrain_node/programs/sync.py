@@ -2,80 +2,149 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
-import shutil
+import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Optional
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import file_digest
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError, listed
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import file_digest, make_durable
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.transfers import Manifest, SourceFile
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.transfers import (
+    MANIFEST,
+    Manifest,
+    SourceFile,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Channels, Event
 
 Files = Mapping[str, SourceFile]
+Content = tuple[Optional[str], Optional[str]]  # A file's digest, and a link's target.
+FOLDER = (None, None)
+BLOCK_BYTES = 1 << 20
 
 
-def sync(folder: Path, blobs: Path, *, old: Files, new: Files) -> None:
+class Sync:
     """What the job has written stays: where it is, or beside a newer file that needs its name."""
-    for name in sorted(old.keys() - new.keys(), reverse=True):
-        path = folder / name
-        if _holds(path, old[name]):
+
+    def __init__(self, folder: Path, blobs: Path, *, old: Files, unfinished: Sequence[Files] = ()) -> None:
+        """`old` was synced to the end. Each of `unfinished` was begun since, and may have left any file."""
+        self._folder, self._blobs, self._old, self._earlier = folder, blobs, old, [old, *unfinished]
+        self._written: list[Path] = []
+        self._edited: list[str] = []
+        self._damaged: list[str] = []
+        self._displaced: list[str] = []
+
+    def to(self, new: Files) -> list[str]:
+        """Return what the user should know."""
+        for name in sorted({name for files in self._earlier for name in files} - new.keys(), reverse=True):
+            path = self._folder / name
             with suppress(OSError):  # A folder in which the job has written.
-                path.rmdir() if _is_folder(old[name]) else path.unlink()
-    for name, entry in sorted(new.items()):
-        path = folder / name
-        if os.path.lexists(path):
-            if old.get(name) == entry:
-                continue
-            if _holds(path, entry):
+                if self._was_sent(name, found := _content_of(path)):
+                    path.rmdir() if found == FOLDER else path.unlink()
+        for name, entry in sorted(new.items()):
+            self._update(name, entry)
+        make_durable(self._written)
+        notes = {
+            "Kept as the job has changed them, so they differ from job_src": self._edited,
+            "Sent again, as they were cut short": self._damaged,
+            "Written by the job and now sent in job_src, so the job's versions were renamed": self._displaced,
+        }
+        return [f"{what}: {listed(names)}." for what, names in notes.items() if names]
+
+    def _update(self, name: str, entry: SourceFile) -> None:
+        path = self._folder / name
+        found, is_same = _content_of(path), self._old.get(name) == entry
+        if found == _content_in(entry):
+            if not is_same:
                 _set_mode(path, entry)
-                continue
-            if name in old and not _is_folder(old[name]) and _holds(path, old[name]):
-                path.unlink()
-            else:
-                _set_aside(path)
-        _create(path, entry, blobs)
+            return
+        if found is not None and found != FOLDER and self._was_sent(name, found):
+            path.unlink()
+        elif found is not None and self._is_cut_short(path, entry):
+            self._damaged.append(name)
+            _set_aside(path) if path.stat().st_size else path.unlink()
+        elif found is not None and is_same and _content_in(entry) != FOLDER:
+            self._edited.append(name)
+            return
+        elif found is not None:
+            self._displaced.append(str(_set_aside(path).relative_to(self._folder)))
+        self._create(path, entry)
+
+    def _was_sent(self, name: str, found: Content | None) -> bool:
+        return any(name in files and _content_in(files[name]) == found for files in self._earlier)
+
+    def _is_cut_short(self, path: Path, entry: SourceFile) -> bool:
+        """A power cut leaves the start of a file, perhaps followed by zeros."""
+        if entry["digest"] is None or path.is_symlink() or not path.is_file():
+            return False
+        with path.open("rb") as found, (self._blobs / entry["digest"]).open("rb") as sent:
+            while block := found.read(BLOCK_BYTES):
+                if not sent.read(BLOCK_BYTES).startswith(block.rstrip(b"\0")):
+                    return False
+        return True
+
+    def _create(self, path: Path, entry: SourceFile) -> None:
+        if entry["link"] is not None:
+            path.symlink_to(entry["link"])
+        elif entry["digest"] is not None:
+            partial, digest = path.with_name(".wiretrain-partial"), hashlib.sha256()
+            with (self._blobs / entry["digest"]).open("rb") as blob, partial.open("wb") as target:
+                while block := blob.read(BLOCK_BYTES):
+                    digest.update(block)
+                    target.write(block)
+            if digest.hexdigest() != entry["digest"]:
+                partial.unlink()
+                raise WiretrainError(f"the stored copy of {path} is damaged. Run again to send it anew.")
+            partial.rename(path)
+        else:
+            path.mkdir()
+        _set_mode(path, entry)
+        self._written.append(path)
 
 
-def _is_folder(entry: SourceFile) -> bool:
-    return entry["digest"] is None and entry["link"] is None
+def _content_in(entry: SourceFile) -> Content:
+    return entry["digest"], entry["link"]
 
 
-def _holds(path: Path, entry: SourceFile) -> bool:
-    if path.is_symlink():
-        return os.readlink(path) == entry["link"]
-    return path.is_dir() if _is_folder(entry) else path.is_file() and file_digest(path) == entry["digest"]
+def _content_of(path: Path) -> Content | None:
+    """It first gives back any permission that the job has taken from itself."""
+    try:
+        mode = path.lstat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if stat.S_ISLNK(mode):
+        return None, os.readlink(path)
+    needed = stat.S_IRWXU if stat.S_ISDIR(mode) else stat.S_IRUSR
+    if mode & needed != needed:
+        path.chmod(mode | needed)
+    return FOLDER if stat.S_ISDIR(mode) else (file_digest(path) if stat.S_ISREG(mode) else "special", None)
 
 
-def _set_aside(path: Path) -> None:
+def _set_aside(path: Path) -> Path:
     names = (path.with_name(f"{path.name}.job-{number}") for number in count(1))
-    aside = next(name for name in names if not os.path.lexists(name))
-    path.rename(aside)
-    print(f"{path} was written by the job and is now sent in job_src; the job's version is {aside.name}")
-
-
-def _create(path: Path, entry: SourceFile, blobs: Path) -> None:
-    if entry["link"] is not None:
-        path.symlink_to(entry["link"])
-    elif entry["digest"] is not None:
-        partial = path.with_name(".wiretrain-partial")
-        shutil.copyfile(blobs / entry["digest"], partial)
-        partial.rename(path)
-    else:
-        path.mkdir()
-    _set_mode(path, entry)
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def _set_mode(path: Path, entry: SourceFile) -> None:
     if entry["link"] is None:
         # The copy is writable even if the original lies in a read-only place.
-        path.chmod(entry["mode"] | (0o700 if _is_folder(entry) else 0o600))
+        path.chmod(entry["mode"] | (0o600 if entry["digest"] else 0o700))
 
 
 def main() -> None:
-    job, code = sys.argv[2:]
-    old = NODE_DATA.synced(job).read() or Manifest(files={})
-    new = NODE_DATA.manifest(code).require()
-    sync(NODE_DATA.current_src, NODE_DATA.blobs, old=old["files"], new=new["files"])
+    job, code, channels = sys.argv[2:]
+    documents = [NODE_DATA.synced(job), *map(MANIFEST.at, NODE_DATA.unfinished_syncs(job).glob("[!.]*"))]
+    old, *unfinished = ((document.salvage() or Manifest(files={}))["files"] for document in documents)
+    try:
+        new = NODE_DATA.manifest(code).require()["files"]
+        notes = Sync(NODE_DATA.current_src, NODE_DATA.blobs, old=old, unfinished=unfinished).to(new)
+    except (OSError, WiretrainError) as error:
+        sys.exit(str(error))
+    for note in notes:
+        print(note)
+        Channels(Path(channels)).tell(Event(note=note))

@@ -2,5 +2,6 @@
 
 Each trainer has a `replica`. The first also runs the `conductor`, which tells all replicas what to do. It
 follows the `rules`, which ask `layouts` which files make up one save and `doubts` whether a save is whole.
-None of these does I/O, so the simulation runs them as they are. `disk`, `intact` and `server` do it for them.
+None of these does I/O, so the simulation runs them as they are. `disk`, `intact` and `server` do it for
+them, and `intake` brings in a checkpoint from outside.
 """

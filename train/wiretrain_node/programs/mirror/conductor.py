@@ -33,7 +33,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots
 )
 
 from . import rules
-from .layouts import Unit, newest_file, unit_of
+from .layouts import Unit, choose_newest, unit_of
 from .motion import Motion
 
 QUIET_SECONDS = 1.0  # Between two looks at the folders.
@@ -77,20 +77,26 @@ class Conductor:
         """Give every node the newest whole checkpoint."""
         states = yield from self._ask(STATE, Nothing())
         old, last = _newest(states), max(states.values(), key=lambda state: state["epoch"])
+        # If the snapshot has come from hosts that trained later, these folders are behind it.
+        is_behind = bool(last["epoch"]) and last["epoch"] < old["id"][:2]
         current = [
-            h for h, state in states.items() if state["epoch"] == last["epoch"] and not state["restoring"]
+            host
+            for host, state in states.items()
+            if state["epoch"] == last["epoch"] and not (state["restoring"] or is_behind)
         ]
         changes = rules.unless_wiped((yield from self._ask(STAGE, Stage(), current)))
         if last["epoch"]:
             cut_short = self._plan["cut_short"]
             merged = rules.merge(old, changes, hosts=last["members"], busy=(), trusts=lambda _: not cut_short)
         else:
-            merged = rules.adopt(changes)
+            merged = rules.adopt(old, changes)
         for unit, doubt in merged.held.items():
             self._say(f"leaving out {unit.path}: {doubt.reason}")
-        snapshot = Snapshot(
-            id=[*self._plan["epoch"], 0], files=merged.files, restless=old.get("restless", [])
-        )
+        id = [*self._plan["epoch"], 0]
+        snapshot = _snapshot(id, merged.files, old.get("restless", []))
+        seeds = [state["seed"] for state in states.values() if "seed" in state]
+        if seeds and not snapshot["newest"]:
+            snapshot = _snapshot(id, merged.files | seeds[0]["files"], [])
         yield from self._keep(snapshot, merged, changes, states)
         yield from self._ask(RESTORE, Restore(current=current))
         states = yield from self._ask(STATE, Nothing())
@@ -126,16 +132,16 @@ class Conductor:
         # After a failure some nodes may have kept a snapshot, and the next one must build on it.
         states = yield from self._ask(STATE, Nothing())
         old = _newest(states)
-        changes = rules.unless_wiped((yield from self._ask(STAGE, Stage(skip=sorted(motion.unfinished())))))
+        can_skip = all(state.get("takes_options") for state in states.values())
+        request = Stage(skip=sorted(motion.unfinished())) if can_skip else Stage()
+        changes = rules.unless_wiped((yield from self._ask(STAGE, request)))
         if motion.note_again((yield from self._ask(LOOK, Nothing()))):
             self._judged = None
         changes = {host: rules.without(each, motion.restless()) for host, each in changes.items()}
         merged = rules.merge(old, changes, hosts=self._hosts, busy=motion.unfinished(), trusts=trusts)
         self._note_doubts(merged)
         restless = motion.restless(old.get("restless", []))
-        snapshot = Snapshot(
-            id=[*self._plan["epoch"], old["id"][-1] + 1], files=merged.files, restless=restless
-        )
+        snapshot = _snapshot([*old["id"][:-1], old["id"][-1] + 1], merged.files, restless)
         is_everywhere = all(state["snapshots"][:1] == [old] for state in states.values())
         if merged.taken or restless != old.get("restless", []) or not is_everywhere:
             yield from self._keep(snapshot, merged, changes, states)
@@ -151,7 +157,7 @@ class Conductor:
         yield from self._ask(KEEP, Keep(snapshot=snapshot, seen=seen))
         self._seen = {host: state["seen"] for host, state in states.items()} | seen
         files = snapshot["files"]
-        if files != self._announced and (newest := newest_file(snapshot)):
+        if files != self._announced and (newest := snapshot["newest"]):
             size = sum(entry["stamp"][0] for entry in files.values())
             self._say(f"every node holds {len(files)} file(s), {size / 1e6:.1f} MB; the newest is {newest}")
         self._announced = files
@@ -185,6 +191,11 @@ class Conductor:
     ) -> Steps[dict[str, A]]:
         answers: dict[str, A] = yield Round(operation, request, self._hosts if hosts is None else hosts)
         return answers
+
+
+def _snapshot(id: list[int], files: dict[str, File], restless: list[str]) -> Snapshot:
+    snapshot = Snapshot(id=id, files=files, restless=restless)
+    return {**snapshot, "newest": choose_newest(snapshot)}
 
 
 def _newest(states: Mapping[str, State]) -> Snapshot:

@@ -12,8 +12,12 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import bundles
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import sync_folder
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import (
+    file_digest,
+    make_durable,
+)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
     SINGLE_FILE,
     SNAPSHOT_STATE,
@@ -34,13 +38,22 @@ class RealDisk:
     def __init__(self, store: Path, folder: Path) -> None:
         self._folder, self._blobs, self._aside = folder, store / "blobs", store / "set-aside"
         self._state = SNAPSHOT_STATE.at(store / "state.json")
+        self._unsynced: set[Path] = set()
         self._blobs.mkdir(exist_ok=True)
 
     def load(self) -> State | None:
-        return self._state.read()
+        damage: list[str] = []
+        state = self._state.salvage(damage)
+        for message in damage:
+            print(f"{message} This node takes the other nodes' snapshots, or else its folder.", flush=True)
+        return state
 
     def save(self, state: State) -> None:
-        sync_folder(self._blobs)  # The state must not name a blob that a power cut could take away.
+        # The state must not name a file that a power cut could take away. The two may be on different disks.
+        blobs = {path for path in self._unsynced if path.parent == self._blobs}
+        for paths in (blobs, self._unsynced - blobs):
+            make_durable([path for path in paths if path.exists()])
+        self._unsynced.clear()
         self._state.write(state)
 
     def look(self) -> Stamps:
@@ -87,6 +100,10 @@ class RealDisk:
             shutil.copyfile(self.blob(str(entry["digest"])), path)
             path.chmod(entry["mode"])
         os.utime(path, ns=(entry["stamp"][1],) * 2, follow_symlinks=False)
+        self._unsynced.add(path)
+
+    def is_intact(self, digest: str) -> bool:
+        return self.blob(digest).exists() and file_digest(self.blob(digest)) == digest
 
     def remove(self, name: str) -> None:
         self._path(name).unlink()
@@ -116,15 +133,16 @@ class RealDisk:
                 while block := stream.read(BLOCK_BYTES):
                     digest.update(block)
                     blob.write(block)
-                blob.flush()
-                os.fsync(blob.fileno())
-            partial.replace(self.blob(digest.hexdigest()))
+            self._unsynced.add(partial.replace(self.blob(digest.hexdigest())))
         finally:
             partial.unlink(missing_ok=True)
         return digest.hexdigest()
 
+    def add_bundle(self, bundle: bundles.Readable) -> None:
+        bundles.unpack(bundle, self._blobs)
+
     def drop_blob(self, digest: str) -> None:
-        self.blob(digest).unlink()
+        self.blob(digest).unlink(missing_ok=True)
 
     def _path(self, name: str) -> Path:
         if name.startswith("/") or ".." in name.split("/"):

@@ -84,7 +84,7 @@ def checkpoint_files(snapshot: Snapshot) -> list[str]:
     ]
 
 
-def newest_file(snapshot: Snapshot) -> str | None:
+def choose_newest(snapshot: Snapshot) -> str | None:
     """The file that best names the snapshot's checkpoint, if it holds one."""
     files = snapshot["files"]
     return max(

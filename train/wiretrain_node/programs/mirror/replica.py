@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Protocol
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError, listed
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
-    SINGLE_FILE,
     Changes,
     File,
     Keep,
     Nothing,
     Plan,
     Restore,
+    Snapshot,
     Stage,
     Stamps,
     State,
+    describe_checkpoint,
+    digests_of,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Event
 
 from . import rules
-from .layouts import checkpoint_files, newest_file
+from .layouts import checkpoint_files
 
 KEPT_SNAPSHOTS = 2
 
@@ -44,6 +45,8 @@ class Disk(Protocol):
     def place(self, name: str, entry: File) -> None:
         """Copy a blob to the folder."""
 
+    def is_intact(self, digest: str) -> bool: ...
+
     def remove(self, name: str) -> None: ...
 
     def set_aside(self, name: str, epoch: list[int]) -> None: ...
@@ -62,18 +65,16 @@ class Replica:
         plan: Plan,
         disk: Disk,
         *,
-        fetch: Callable[[str, str], bool],
+        fetch: Callable[[str, list[str]], None],
         say: Callable[[str], None],
         tell: Callable[[Event], None],
     ) -> None:
-        """`fetch` copies a host's blob to this disk. `say` is for the log, and `tell` for the supervisor."""
+        """`fetch` copies a host's blobs to this disk. `say` is for the log, and `tell` for the supervisor."""
         self._plan, self._disk, self._fetch, self._say, self._tell = plan, disk, fetch, say, tell
-        blank = State(folder=plan["folder"], epoch=[], members=[], restoring=False, seen={}, snapshots=[])
-        stored = disk.load()
-        self._state = stored if stored and stored["folder"] == plan["folder"] else blank
+        self._state = state_for(plan["folder"], disk.load())
 
     def state(self, _: Nothing) -> State:
-        return self._state
+        return {**self._state, "takes_options": True}
 
     def look(self, _: Nothing) -> Stamps:
         return self._disk.look()
@@ -99,11 +100,8 @@ class Replica:
 
     def keep(self, request: Keep) -> None:
         """A snapshot counts as kept only when this node holds every file of it."""
-        snapshot, trainers = request["snapshot"], self._plan["addresses"]
-        sources = [host for host in (*sorted(rules.writers(snapshot)), *trainers) if host in trainers]
-        for digest in sorted(rules.digests([snapshot]) - self._disk.digests()):
-            if not any(self._fetch(host, digest) for host in sources):
-                raise WiretrainError(f"no node has an intact copy of the file with the digest {digest}")
+        snapshot = request["snapshot"]
+        self._complete(snapshot)
         older = [
             old
             for old in self._state["snapshots"]
@@ -123,28 +121,45 @@ class Replica:
         # While a node was away, the others may have gone on from an older checkpoint than it has.
         was_away = plan["host"] not in request["current"]
         unsaved = {name for name in stale if was_away or self._state["seen"].get(name) != stamps[name]}
+        lacking = sorted(files.keys() - (stamps.keys() - stale))
+        for digest in digests_of({**snapshot, "files": {name: files[name] for name in lacking}}):
+            if not disk.is_intact(digest):
+                disk.drop_blob(digest)
+        self._complete(snapshot)
         for name in sorted(unsaved):
             disk.set_aside(name, plan["epoch"])
         for name in sorted(stale - unsaved):
             disk.remove(name)
-        for name in sorted(files.keys() - (stamps.keys() - stale)):
+        for name in lacking:
             disk.place(name, files[name])
         # Every node holds this snapshot by now, so what is older than its checkpoint is no longer needed.
         disk.prune_aside(before=max((files[n]["stamp"][1] for n in checkpoint_files(snapshot)), default=0))
         members, seen = list(plan["addresses"]), disk.look()
+        self._state.pop("seed", None)
         self._save(
             {**self._state, "epoch": plan["epoch"], "members": members, "restoring": False, "seen": seen}
         )
         if unsaved:
             names = listed(sorted(unsaved))
             self._say(f"moved to {plan['store']}/set-aside, as the newest snapshot lacks them: {names}")
-        newest = newest_file(snapshot)
-        self._tell(
-            Event(restored=True, newest=_describe(newest, files[newest])) if newest else Event(restored=False)
-        )
+        newest = describe_checkpoint(snapshot)
+        self._tell(Event(restored=True, newest=newest) if newest else Event(restored=False))
+
+    def _complete(self, snapshot: Snapshot) -> None:
+        """Fetch the files that this node lacks, from their writers if those are here."""
+        trainers = self._plan["addresses"]
+        for host in dict.fromkeys((*sorted(rules.writers(snapshot)), *trainers)):
+            lacking = digests_of(snapshot) - self._disk.digests()
+            if lacking and host in trainers and host != self._plan["host"]:
+                self._fetch(host, sorted(lacking))
+        lacking = digests_of(snapshot) - self._disk.digests()
+        if names := [name for name, entry in snapshot["files"].items() if entry["digest"] in lacking]:
+            raise WiretrainError(f"no node has an intact copy of {listed(names)}")
 
     def _drop_unused_blobs(self) -> None:
-        for digest in self._disk.digests() - rules.digests(self._state["snapshots"]):
+        state = self._state
+        used = digests_of(*state["snapshots"], *([state["seed"]] if "seed" in state else []))
+        for digest in self._disk.digests() - used:
             self._disk.drop_blob(digest)
 
     def _save(self, state: State) -> None:
@@ -152,6 +167,8 @@ class Replica:
         self._state = state
 
 
-def _describe(name: str, entry: File) -> str:
-    written = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(entry["stamp"][1] // 10**9))
-    return f"{name.removeprefix(SINGLE_FILE)}, written by {entry['writer']} at {written}"
+def state_for(folder: str, stored: State | None) -> State:
+    """Snapshots belong to one folder, so another starts with none."""
+    if stored and stored["folder"] == folder:
+        return stored
+    return State(folder=folder, epoch=[], members=[], restoring=False, seen={}, snapshots=[])

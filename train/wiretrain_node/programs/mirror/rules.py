@@ -69,12 +69,12 @@ def merge(
     return Merged(files, taken | known | (deleted - spared), held)
 
 
-def adopt(changes: Mapping[str, Changes]) -> Merged:
-    """The first snapshot. No attempt has run, so whatever is in the folders is as its owner wants it."""
+def adopt(old: Snapshot, changes: Mapping[str, Changes]) -> Merged:
+    """For nodes on which no attempt has run, so whatever is in their folders is as its owner wants it."""
     files = {
         name: entry for each in reversed(list(changes.values())) for name, entry in each["written"].items()
     }
-    return Merged(files, set(files), {})
+    return Merged(files | old["files"], set(files.keys() - old["files"].keys()), {})
 
 
 def without(changes: Changes, names: Collection[str]) -> Changes:
@@ -103,12 +103,6 @@ def unless_wiped(changes: Mapping[str, Changes]) -> dict[str, Changes]:
 
 def writers(snapshot: Snapshot) -> set[str]:
     return {entry["writer"] for entry in snapshot["files"].values()}
-
-
-def digests(snapshots: list[Snapshot]) -> set[str]:
-    return {
-        entry["digest"] for snapshot in snapshots for entry in snapshot["files"].values() if entry["digest"]
-    }
 
 
 def parents(name: str) -> Iterator[str]:

@@ -18,6 +18,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import bundles
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import OTHER_RELEASE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import parse
@@ -42,6 +43,7 @@ from .disk import RealDisk
 from .replica import Replica
 
 PORT = 29401
+BUNDLE = "bundle"
 START_SECONDS = 60
 SILENT_SECONDS = 20
 PARALLEL_NODES = 32
@@ -51,9 +53,16 @@ ERRORS = (OSError, WiretrainError, http.client.HTTPException)
 def serve(plan: Plan) -> socketserver.BaseServer:
     disk = RealDisk(Path(plan["store"]), Path(plan["folder"]))
 
-    def fetch(host: str, digest: str) -> bool:
-        with _request(plan["addresses"][host], "GET", digest) as response:
-            return response.status == http.client.OK and disk.add_blob(response) == digest
+    def fetch(host: str, digests: list[str]) -> None:
+        address = plan["addresses"][host]
+        with _request(address, "PUT", BUNDLE, json.dumps(digests)) as response:
+            if response.status == http.client.OK:
+                disk.add_bundle(response)
+                return
+        for digest in digests:  # Release 0.3.0 serves only one file at a time.
+            with _request(address, "GET", digest) as response:
+                if response.status == http.client.OK:
+                    disk.add_blob(response)
 
     replica = Replica(plan, disk, fetch=fetch, say=say, tell=Channels(Path(plan["channels"])).tell)
     operations: dict[str, Operation[Any, Any]] = {
@@ -61,6 +70,8 @@ def serve(plan: Plan) -> socketserver.BaseServer:
     }
 
     class Handler(BaseHTTPRequestHandler):
+        wbufsize = 1 << 16
+
         def do_GET(self) -> None:
             blob = disk.blob(Path(self.path).name)
             if not blob.is_file():
@@ -69,6 +80,14 @@ def serve(plan: Plan) -> socketserver.BaseServer:
             with blob.open("rb") as stream:
                 self._answer(http.client.OK)
                 shutil.copyfileobj(stream, self.wfile)
+
+        def do_PUT(self) -> None:
+            digests = parse(list[str], self.rfile.read(int(self.headers["Content-Length"])))
+            blobs = (disk.blob(Path(digest).name) for digest in digests)
+            self._answer(http.client.OK)
+            self.wfile.writelines(
+                bundles.blocks((blob.name, blob.open("rb")) for blob in blobs if blob.is_file())
+            )
 
         def do_POST(self) -> None:
             body, name = self.rfile.read(int(self.headers["Content-Length"])), self.path[1:]

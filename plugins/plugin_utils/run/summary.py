@@ -1,0 +1,106 @@
+"""What the user is told of a job and of the fleet."""
+
+from __future__ import annotations
+
+import re
+from datetime import timedelta
+
+from ...module_utils.contract.errors import listed
+from ...module_utils.contract.jobs import (
+    JobRecord,
+    describe_restart,
+    is_active,
+)
+from ..planner import launch
+from ..planner.problems import Problems
+from ..planner.status import fleet_status
+from .context import Outcome, Run
+
+
+def summarize(run: Run) -> Outcome:
+    followed, fetched = run.record.followed.read(run.fleet.hosts), run.record.fetched.read(run.fleet.hosts)
+    job = launch.best_record(followed)
+    warnings = Problems()
+    for name, record in followed.items():
+        if record and record["warning"]:
+            warnings.add(name, record["warning"])
+    run.console.warn(warnings.lines())
+    lines = [_headline(job), *_notes(followed)] if job else []
+    if job and is_active(job):
+        lines.append("It needs no controller. Run the same command to attach, or stop.yml to stop it.")
+    if fetched:
+        count = sum(each["fetched"] for each in fetched.values())
+        size = sum(each["bytes"] for each in fetched.values())
+        folder = next(iter(fetched.values()))["folder"]
+        lines.append(f"Results are in {folder}: {count} new file(s), {size / 1e6:.1f} MB.")
+    for folder in sorted({each["earlier"] for each in fetched.values() if each["earlier"]}):
+        lines.append(f"Files that an earlier launch had left there were moved to {folder}.")
+    for name, result in fetched.items():
+        lines += [f"The checkpoint is in {result['checkpoint']}."] if result["checkpoint"] else []
+        lines += [f"Drew {result['picture']}."] if result["picture"] else []
+        lines += [f"Left on {name} ({reason}): {names}" for reason, names in result["left"].items()]
+    run.console.say("\n".join(lines))
+    outcome: Outcome = {"publish": {"wiretrain_job": job}}
+    if followed and (job is None or job["state"] == "unknown"):
+        return outcome | {"failure": "No node can say how the job is doing. See status.yml."}
+    if job and job["failure"]:
+        message = f"The job '{job['name']}' failed. {job['detail']}\n{job['failure']['output']}"
+        code = run.record.start.read()["source"]
+        hint = hint_at_left_out(job["failure"]["output"], code["left_out"] if code else [])
+        return outcome | {"failure": message.rstrip() + hint}
+    return outcome
+
+
+def status(run: Run) -> Outcome:
+    failures = {name: each["message"] for name, each in run.absences.items() if each["why"] == "failed"}
+    document = fleet_status(run.fleet, run.surveys, failures)
+    document["nodes"] = [node for node in document["nodes"] if node["host"] not in run.outside_play]
+    lines = []
+    for node in document["nodes"]:
+        state = (
+            f"up, {node['wireguard']}"
+            if node["running"]
+            else "no node"
+            if node["reachable"]
+            else "unreachable"
+        )
+        shaken = sum(peer["handshake_age_s"] is not None for peer in node["peers"].values())
+        lines.append(
+            f"{node['host']} {node['address'] or '-'}: {state}; {len(node['gpus'])} GPU(s); {shaken} peer(s) "
+            "with a handshake"
+        )
+    lines += [f"{name}: {message}" for name, message in failures.items()]
+    if (job := document["job"]) is None:
+        lines.append("No job has run yet.")
+    elif job["name"] is not None:
+        lines.append(_headline(job))
+    run.console.say("\n".join(lines))
+    return {"publish": {"wiretrain_status": document}}
+
+
+def _notes(followed: dict[str, JobRecord | None]) -> list[str]:
+    """What all hosts say alike is said once."""
+    hosts: dict[str, list[str]] = {}
+    for name, record in followed.items():
+        for note in record.get("notes", []) if record else []:
+            hosts.setdefault(note, []).append(name)
+    return [
+        note if len(names) == len(followed) else f"{listed(names)}: {note}" for note, names in hosts.items()
+    ]
+
+
+def hint_at_left_out(output: str, left_out: list[str]) -> str:
+    """A script that fails over a file which was never sent gives no clue why it is missing."""
+    for name in left_out:
+        ending = r"(/|['\"])" if name.endswith("/") else r"(?![\w.])"
+        if re.search(rf"(^|[\s'\"=]|\./|/job/src/){re.escape(name.rstrip('/'))}{ending}", output):
+            return f"\n{name} was left out of job_src. If git ignores it, job_include sends it all the same."
+    return ""
+
+
+def _headline(job: JobRecord) -> str:
+    took = (
+        f" after {timedelta(seconds=round(job['ended_at'] - job['started_at']))}" if job["ended_at"] else ""
+    )
+    headline = f"Job '{job['name']}', launch {job['launch']}: {job['state']}{took} ({job['detail']})."
+    return "\n".join([headline, *map(describe_restart, job["restarts"])])
