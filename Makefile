@@ -27,7 +27,8 @@ test: lint test-tools  ## Run the linters, and every layer of tests up to the jo
 test-quick: .venv/development  ## Run the unit tests and the simulation. Needs no root.
 	pytest --numprocesses=2 tests/unit tests/simulation
 
-test-long: test-tools  ## Run the tests on the lab that `make test` leaves out.
+test-long: test-tools  ## Run the tests that `make test` leaves out.
+	$(PIP) -r requirements-long.txt
 	$(PYTEST) --numprocesses=$(LABS) --dist=loadfile -m long $(TESTS)
 
 lint: .venv/development

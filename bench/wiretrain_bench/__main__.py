@@ -18,7 +18,7 @@ from rich.table import Table
 
 from wiretrain_lab import Lab
 
-from . import overhead, picture, recovery, training, tunnel
+from . import overhead, picture, recovery, sizes, training, tunnel
 from .results import Row
 
 # In the order in which they run. Those that enlarge the lab come last.
@@ -31,6 +31,9 @@ PARTS: dict[str, Callable[[Lab, int], Iterator[Row]]] = {
     "start": overhead.start,
     "idle": overhead.idle,
     "recovery": recovery.part,
+    "files": sizes.files,
+    "log": sizes.log,
+    "fleet": sizes.fleet,
     "provision": overhead.provision,
     "growth": overhead.growth,
 }

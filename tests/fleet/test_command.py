@@ -12,6 +12,7 @@ from ..waiting import wait_for
 from .checks import assert_job_advances, release, steady, steps
 
 
+@pytest.mark.journey
 class TestBesideAJob:
     @pytest.fixture(scope="class")
     @classmethod

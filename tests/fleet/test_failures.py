@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from .checks import assert_job_advances, dropping, steady
 
 CRASH = """
@@ -18,6 +20,7 @@ CRASH = """
 """
 
 
+@pytest.mark.journey
 def test_a_bug_uses_up_the_restarts_and_its_rank_is_named_with_the_traceback(mesh):
     outcome = mesh.play(
         "train",

@@ -28,6 +28,7 @@ def end_capture(host, name):
     host.run(f"pid=$(cat /tmp/{name}.pid); kill $pid; tail --pid=$pid -s 0.1 -f /dev/null")
 
 
+@pytest.mark.journey
 class TestWhileAJobRuns:
     @pytest.fixture(scope="class")
     @classmethod

@@ -53,6 +53,7 @@ def spare_lab(tmp_path_factory):
     spare.down()
 
 
+@pytest.mark.journey
 def test_no_machine_has_a_route_out(lab):
     for machine in (lab.services, *lab.hosts):
         for family in ("-4", "-6"):

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from ..waiting import wait_for
 from .harness import STATE
 
@@ -25,6 +27,7 @@ def job_processes(fleet, host):
     )
 
 
+@pytest.mark.journey
 def test_a_failed_job_is_relaunched_and_a_finished_one_only_on_request(mesh):
     mesh.use("node1")
     script = "import os; again = os.path.exists('tried'); open('tried', 'w'); assert again"

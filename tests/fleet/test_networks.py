@@ -33,6 +33,7 @@ def fleet(wide_lab, tmp_path):
     return Fleet(wide_lab, tmp_path)
 
 
+@pytest.mark.journey
 def test_a_job_trains_over_direct_lan_punched_and_relayed_pairs(fleet):
     """All three sites use 192.168.1.0/24, and three hosts have the same address in it."""
     with fleet.lab.wired(

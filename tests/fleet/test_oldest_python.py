@@ -4,11 +4,14 @@ import base64
 import re
 import subprocess
 
+import pytest
+
 from ..pythons import OLDEST_ON_HOSTS, python
 
 PLACE = "/opt/oldest-python"
 
 
+@pytest.mark.journey
 def test_every_module_runs_on_the_oldest_python(fleet):
     host, program = fleet.lab.host("node1"), python(OLDEST_ON_HOSTS)
     parts = [f"bin/{program.name}", f"lib/python{OLDEST_ON_HOSTS}"]

@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from wiretrain_lab import Link
 
 from ..waiting import holds_for, wait_for
@@ -117,6 +119,7 @@ def starts(fleet, host, job):
     return [int(step) for step in re.findall(r"starts at step (\d+)", fleet.log(host, job))]
 
 
+@pytest.mark.journey
 def test_a_script_that_saves_on_rank_0_resumes_after_that_disk_is_wiped(mesh):
     job = {
         "job_name": "plain",

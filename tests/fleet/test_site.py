@@ -1,11 +1,14 @@
 """site.yml from bare hosts to a trained model."""
 
+import pytest
+
 from .checks import SHORT_GPT, assert_gpt_trained
 from .harness import STATE
 
 HOSTS = ["node1", "node2", "node3"]
 
 
+@pytest.mark.journey
 def test_site_trains_with_one_fork_leaks_no_key_and_then_rests(fleet):
     for host in fleet.lab.hosts:
         host.reinstall()

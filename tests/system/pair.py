@@ -1,9 +1,13 @@
-"""Two real supervisors on the oldest Python, driven by the modules' own code. torchrun is a stand-in."""
+"""Two real supervisors, driven by the modules' own code.
+
+They run on the oldest Python with a stand-in for torchrun, or else on this Python with its real torch.
+"""
 
 import io
 import os
 import shutil
 import subprocess
+import sys
 import textwrap
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -25,11 +29,12 @@ from .plans import Plan
 
 PROGRAMS = Path(__file__).parent / "programs"
 NOBODY = "65534:65534"
-DISK_BYTES = 16 << 20
+DISK_BYTES, DISK_BYTES_FOR_TORCH = 16 << 20, 1 << 30
 
 
 class Supervisor:
-    def __init__(self, name, node, state, plan):
+    def __init__(self, name, node, state, plan, *, real_torch):
+        self._real_torch = real_torch
         self.name, self.node, self.state, self.data = name, node, state, DataDir(state.root / "data")
         for folder in (state.mesh, state.control, state.runtime, self.data.root):
             folder.mkdir()
@@ -41,12 +46,11 @@ class Supervisor:
         self.start()
 
     def start(self):
-        program = python(OLDEST_ON_HOSTS)
-        env = {
-            "PATH": os.environ["PATH"],
-            "SHARED": str(program.parents[1]),
-            "PYTHONPATH": str(NODE_STATE.runtime / "stand_in_torch"),
-        }
+        program = Path(sys.executable) if self._real_torch else python(OLDEST_ON_HOSTS)
+        prefixes = {program.parents[1], program.resolve().parents[1]}
+        env = {"PATH": os.environ["PATH"], "SHARED": " ".join(map(str, prefixes))}
+        if not self._real_torch:
+            env["PYTHONPATH"] = str(NODE_STATE.runtime / "stand_in_torch")
         # Under a shell, as nsenter would stop itself along with a child that a test has stopped.
         command = ["sh", "-c", '"$@"; exit', "sh", program, "-I", "-S", NODE_STATE.supervisor, "supervise"]
         self.process = self.node.start("sh", PROGRAMS / "with-state.sh", self.state.root, *command, env=env)
@@ -64,7 +68,7 @@ class Supervisor:
         return self.wait_for("an answer", bool)
 
     def wait_for(self, what, condition):
-        status = supervisor_client.wait_for(self.state, condition, seconds=90)
+        status = supervisor_client.wait_for(self.state, condition, seconds=420 if self._real_torch else 90)
         assert status, f"{self.name} still waits for {what}"
         return status
 
@@ -85,10 +89,10 @@ class Supervisor:
 
 
 class Pair:
-    def __init__(self, plan, nodes, folder):
+    def __init__(self, plan, nodes, folder, *, real_torch):
         self._plan, self.code, self._launches = plan, folder / "code", 0
         self.a, self.b = (
-            Supervisor(name, node, StateDir(folder / name), plan)
+            Supervisor(name, node, StateDir(folder / name), plan, real_torch=real_torch)
             for name, node in zip("ab", nodes, strict=True)
         )
         self.code.mkdir()
@@ -109,7 +113,13 @@ class Pair:
             missing = launches.missing_blobs(each.data, list(blobs))
             source.write_archive(archive, {digest: blobs[digest] for digest in missing})
             launches.store_blobs(each.data, io.BytesIO(archive.read_bytes()))
-            order = {"launch": launch, "host": each.name, "user": NOBODY, "issued": launch["id"], "env": {}}
+            order = {
+                "launch": launch,
+                "host": each.name,
+                "user": NOBODY,
+                "issued": launch["id"],
+                "env": self._plan.environment(each.name),
+            }
             launches.start(each.state, order, secrets or {}, check_mode=False)
 
     def outcome(self):
@@ -118,15 +128,15 @@ class Pair:
 
 
 @contextmanager
-def supervised(folder):
-    plan = Plan.of_linked_nodes(node_gpus=0, job_rendezvous="static")
+def supervised(folder, *, real_torch=False):
+    plan = Plan.of_linked_nodes(node_gpus=0, job_rendezvous="c10d" if real_torch else "static")
     with ExitStack() as stack:
         for name in "ab":  # Small disks of their own, which a test can fill.
             (folder / name).mkdir()
-            options = f"size={DISK_BYTES},mode=755"
+            options = f"size={DISK_BYTES_FOR_TORCH if real_torch else DISK_BYTES},mode=755"
             subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder / name], check=True)
             stack.callback(subprocess.run, ["umount", "--lazy", folder / name], check=True)
-        pair = Pair(plan, stack.enter_context(linked_nodes(plan.hostnames)), folder)
+        pair = Pair(plan, stack.enter_context(linked_nodes(plan.hostnames)), folder, real_torch=real_torch)
         try:
             yield pair
         finally:

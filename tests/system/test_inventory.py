@@ -293,3 +293,22 @@ def test_example_inventory_plans_once_its_secrets_are_given():
         ("workstation", 5, 4, "router.office.example:51900"),
     ]
     assert "Did you mean" not in warnings
+
+
+@pytest.mark.parametrize(("given", "lost"), [("--lr 3e-4", "3e-4"), ("--lr=1 --steps=9", "--steps=9")])
+def test_words_that_ansible_splits_off_a_value_are_refused_with_the_right_spelling(given, lost):
+    write("hosts", "[gpus]\na.example\n")
+
+    report = refusal("-i", "hosts", "-e", f"job_args={given}")
+
+    assert f"'{lost}' would be lost" in report
+    assert """-e "job_args='--lr 3e-4'\"""" in report
+
+
+def test_words_that_become_variables_of_no_meaning_are_named():
+    write("hosts", "[gpus]\na.example\n")
+
+    _, warnings = plan("-i", "hosts", "-e", "job_args=model=gpt lr=3", "-e", "job_epochs=3")
+
+    assert "-e makes lr a variable, and no part of job_args" in warnings
+    assert "job_epochs means nothing to wiretrain" in warnings

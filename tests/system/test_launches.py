@@ -2,12 +2,17 @@
 
 import json
 import shutil
+import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import LaunchDir
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches
 from wiretrain_node import rpc
+from wiretrain_node.launch import runner
+from wiretrain_node.launch.follower import Halt
 from wiretrain_node.mesh import pulse
 
 from ..pythons import OLDEST_ON_HOSTS
@@ -168,3 +173,36 @@ for port, line in enumerate(lines, 701):
     assert "lacks report" in answers[2]
     pair.launch("pass")
     assert pair.outcome()["state"] == "succeeded"
+
+
+def test_a_job_that_locks_itself_out_of_its_folder_can_run_again(pair):
+    script = "import os; os.chmod('train.py', 0); os.chmod('/job/src', 0)"
+    for _ in range(2):
+        pair.launch(script)
+        assert pair.outcome()["state"] == "succeeded"
+
+
+def test_an_empty_record_is_taken_from_its_copy_and_a_finished_job_does_not_train_again(pair):
+    pair.launch("pass")
+    finished = pair.outcome()
+    pair.a.state.job.path.write_text("")
+
+    pair.a.restart()
+
+    assert pair.a.status()["job"] == finished
+
+
+def test_workers_get_sigterm_while_their_torchrun_still_runs(tmp_path, monkeypatch):
+    launch = {"nodes": {"a": {"procs": 1}}, "stop_grace": 30}
+    node = runner.Runner({"host": "a", "launch": launch, "user": "1:1"}, LaunchDir(tmp_path), None)
+    told = []
+    node.phase, node._children = (
+        "running",
+        {"torchrun": SimpleNamespace(pid=1, kill=lambda: told.append("torchrun"))},
+    )
+    monkeypatch.setattr(node, "_processes", lambda: [1, 2])
+    monkeypatch.setattr(runner, "_signal", lambda processes, number: told.append((set(processes), number)))
+
+    node.halt(Halt(5))
+
+    assert told == [({2}, signal.SIGTERM), "torchrun"]

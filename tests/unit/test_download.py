@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -215,7 +216,18 @@ def test_file_that_became_a_folder_or_the_reverse_does_not_stop_the_rest(transfe
 @pytest.mark.parametrize("name", ["output/../../escape", "output/%2E%2E/%2E%2E/escape"])
 def test_host_cannot_name_a_place_outside_the_results(transfer, name):
     transfer.write("output/a")
-    [artifact] = artifacts.list_artifacts(transfer.data, "job")
+    [artifact] = artifacts.listing(transfer.data, "job")["files"]
 
     with pytest.raises(WiretrainError, match="outside the job's folder"):
         download.Download(transfer.results, [artifact | {"name": name}], None)
+
+
+def test_a_path_that_no_program_can_open_is_left_and_the_rest_is_fetched(transfer, monkeypatch):
+    monkeypatch.chdir(transfer.write("output/model.pt").parent)
+    for _ in range(25):
+        os.mkdir("d" * 200)
+        os.chdir("d" * 200)
+    Path("lost").touch()
+
+    assert list(transfer.fetch().left) == ["their paths are too long"]
+    assert transfer.fetched() == {"output/model.pt": b"x"}

@@ -109,3 +109,22 @@ def test_settings_print_without_secrets():
     assert "hunter2" not in repr(
         factories.settings(job_secrets={"A": "hunter2"}, node_registry_password="hunter2")
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "said"),
+    [
+        ("job_setup", "echo \0", "NUL byte"),
+        ("job_script", "a\0.py", "NUL byte"),
+        ("job_include", ["a\0"], "NUL byte"),
+        ("job_timeout", float("inf"), "must be a whole number"),
+        ("job_timeout", float("nan"), "must be a whole number"),
+        ("job_timeout", "Infinity", "must be a whole number"),
+        ("job_join_timeout", 10**400, "nine digits"),
+    ],
+    ids=range(7),
+)
+def test_a_value_that_no_program_could_take_is_named(name, value, said):
+    (complaint,) = complaints(**{name: value})
+    assert complaint.startswith(name)
+    assert said in complaint

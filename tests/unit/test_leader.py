@@ -1,5 +1,6 @@
 """The leader's state machine, and the search for the first failure."""
 
+import json
 import signal
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from wiretrain_node.launch.leader import Leader
 from wiretrain_node.launch.postmortem import Trail
+from wiretrain_node.rpc import MAX_MESSAGE_BYTES
 
 from .factories import job
 
@@ -173,3 +175,36 @@ def test_a_newcomer_takes_its_place_in_the_order_and_costs_no_restart():
     assert (verdict["grace"], verdict["ending"]) == (30, False)
     verdict = job.at(7, "ready")
     assert (world.trainers(verdict["nodes"]), verdict["restarts_left"]) == (list("adbc"), 0)
+
+
+class Counted(str):
+    """A host's name that counts how often it is compared."""
+
+    comparisons = 0
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        Counted.comparisons += 1
+        return str.__eq__(self, other)
+
+
+def test_a_decision_takes_a_few_looks_at_each_node():
+    hosts = [Counted(f"gpu-{number}.example") for number in range(500)]
+    job = Scene(nodes=seats(hosts), leader=hosts[0], min_nodes=1)
+    job.at(0, "ready", hosts[:-1])
+    Counted.comparisons = 0
+
+    assert job.at(1, "ready", hosts[-1:], unreached=hosts[1:3])["attempt"] == 0
+    assert Counted.comparisons < 10 * len(hosts)
+
+
+def test_the_verdict_of_the_largest_fleet_fits_in_a_message_after_any_number_of_restarts():
+    hosts = [f"gpu-{number}.rack.site.example" for number in range(2000)]
+    past = [{"attempt": n, "at": 0, "cause": "a failure", "members": hosts} for n in range(2, 102)]
+    job_ = Scene(nodes=seats(hosts), leader=hosts[0])
+    job_.leader.verdict["restarts"] = past
+
+    verdict = job_.at(0, "ready", hosts)
+
+    assert len(verdict["restarts"][-1]["members"]) == len(hosts)
+    assert len(json.dumps(verdict)) < MAX_MESSAGE_BYTES / 4

@@ -6,12 +6,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir, LaunchDir
-from ansible_collections.wiretrain.fleet.plugins.module_utils.host import logtail
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import (
+    DataDir,
+    LaunchDir,
+    StateDir,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches, logtail
 from wiretrain_node.launch import workspace
 from wiretrain_node.mesh import names
 from wiretrain_node.process import journal
-from wiretrain_node.process.streams import Streams
+from wiretrain_node.process.streams import LONGEST_LINE, Streams
 from wiretrain_node.programs.sync import Sync
 
 
@@ -22,15 +27,15 @@ def send(tmp_path):
     folder.mkdir()
     blobs.mkdir()
 
-    def send(files):
+    def send(files, *, interrupted=False):
         manifest = {}
         for name, text in files.items():
             digest = text and hashlib.sha256(text.encode()).hexdigest()
             if digest:
                 (blobs / digest).write_text(text)
             manifest[name] = {"digest": digest, "link": None, "mode": 0o755}
-        send.notes = Sync(folder, blobs, old=manifests[-1]).to(manifest)
-        manifests.append(manifest)
+        send.notes = Sync(folder, blobs, old=manifests[0], unfinished=manifests[1:]).to(manifest)
+        manifests[:] = [*manifests, manifest] if interrupted else [manifest]
         return {
             str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()
         }
@@ -54,6 +59,38 @@ def test_sync_turns_files_into_folders_and_back_and_restores_what_was_deleted(se
     send({"a": "1", "b": None, "b/c": "2", "d": "3"})
     (send.folder / "d").unlink()
     assert send({"a": None, "a/c": "1", "b": "2", "d": "3"}) == {"a/c": "1", "b": "2", "d": "3"}
+
+
+def test_no_file_of_an_interrupted_sync_runs(send):
+    first = {"train.py": "one", "lib.py": "one"}
+    send(first)
+    send({"train.py": "two", "lib.py": "two", "torch.py": "shadows a package"}, interrupted=True)
+    assert (send(first), send.notes) == (first, [])
+
+
+@pytest.mark.parametrize("left", ["", "print(", "print(\0\0\0\0\0"])
+def test_a_file_that_is_cut_short_is_sent_again_and_an_edited_one_is_named(send, left):
+    files = {"train.py": "print('go')", "config": "sent"}
+    send(files)
+    (send.folder / "train.py").write_text(left)
+    (send.folder / "config").write_text("edited")
+
+    assert send(files).items() >= {"train.py": "print('go')", "config": "edited"}.items()
+    assert send.notes == [
+        "Kept as the job has changed them, so they differ from job_src: config.",
+        "Sent again, as they were cut short: train.py.",
+    ]
+
+
+def test_a_damaged_blob_counts_as_missing_and_is_never_put_in_place(tmp_path):
+    data, digest = DataDir(tmp_path), hashlib.sha256(b"code").hexdigest()
+    data.blobs.mkdir()
+    (data.blobs / digest).write_text("co")
+
+    assert launches.missing_blobs(data, [digest]) == [digest]
+    with pytest.raises(WiretrainError, match="is damaged"):
+        Sync(tmp_path, data.blobs, old={}).to({"train.py": {"digest": digest, "link": None, "mode": 0o644}})
+    assert not (tmp_path / "train.py").exists()
 
 
 def test_each_job_name_keeps_its_own_working_folder(tmp_path):
@@ -99,6 +136,33 @@ def test_streams_split_progress_bars_and_keep_the_last_words(tmp_path):
     (tmp_path / "pipe").write_bytes(b"10%\r20%\r\nbad \xff\nno newline")
     streams.close()
     assert lines == ["10%", "20%", "bad \ufffd", "no newline"]
+
+
+@pytest.mark.parametrize("before", range(LONGEST_LINE - 24, LONGEST_LINE + 24, 4))
+def test_a_long_line_is_never_cut_inside_a_secret(tmp_path, before):
+    log, lines = journal.Journal(LaunchDir(tmp_path), limit=1 << 30, secrets=["hunter2-hunter3"]), []
+    streams = Streams(log.secrets)
+    streams.open(tmp_path / "pipe", lambda new: lines.extend(log.write("rank0", new)), owner=(-1, -1))
+    text = b"." * before + b"hunter2-hunter3" + b"." * 100
+    for part in (text[:60_000], *(text[at : at + 7] for at in range(60_000, len(text), 7))):
+        (tmp_path / "pipe").write_bytes(part)
+        streams.pump(0)
+    streams.close()
+    assert len(lines) == 2
+    assert "".join(lines) == "." * before + "********" + "." * 100
+
+
+def test_a_reader_that_must_keep_up_gets_the_last_lines_and_is_told_what_it_missed(tmp_path):
+    logs = LaunchDir(tmp_path)
+    journal.Journal(logs, limit=8 << 20, secrets=[]).write("rank0", [f"{n:0100d}" for n in range(30_000)])
+    size = sum(path.stat().st_size for path in tmp_path.glob("*.log"))
+    question = {"cursor": [0, 0], "seen": None, "wait": 0}
+
+    answer = logtail.tail(StateDir(tmp_path), logs, **question, keep_up=True)
+
+    assert answer["text"].endswith("29999\n")
+    assert size - 200 < answer["skipped"] + len(answer["text"]) <= size
+    assert logtail.tail(StateDir(tmp_path), logs, **question)["skipped"] == 0
 
 
 def test_names_lead_to_the_mesh_in_both_forms(tmp_path):

@@ -88,3 +88,41 @@ def test_a_host_cannot_join_on_other_terms():
 
     with pytest.raises(WiretrainError, match=r"only with the .*job_checkpoint_dir"):
         launch.decide(planned(now), now.settings, surveys)
+
+
+def running(hosts):
+    """The surveys of hosts a to c under a job that a and b have begun."""
+    surveys = provisioned(fleet("abc"))
+    first = planned(hosts, {name: surveys[name] for name in "ab"})
+    for name in "ab":
+        record = job("ab", launch=first["id"], identity=first["identity"], terms=first["terms"])
+        surveys[name].update(job=record, last_of_name=record, holding={"launch": first, "checkpoint": None})
+    return surveys
+
+
+@pytest.mark.parametrize(("replace", "action"), [(False, "attach"), (True, "launch")])
+def test_other_recovery_settings_replace_a_running_job_or_are_named(replace, action):
+    surveys = running(fleet("ab"))
+    del surveys["c"]
+    hosts = fleet("ab", job_max_restarts=5, job_timeout=60, job_replace=replace)
+    new = planned(hosts, surveys)
+
+    decided, current = launch.decide(new, hosts.settings, surveys)
+
+    assert (decided, launch.unapplied(new, current, surveys)) == (action, ["job_max_restarts", "job_timeout"])
+
+
+def test_no_host_joins_while_another_has_changed_its_number_of_workers():
+    surveys = running(fleet("ab", job_min_nodes=1))
+    hosts = fleet("abc", job_min_nodes=1, host_vars={"b": {"job_procs": 2}})
+
+    with pytest.raises(WiretrainError, match="only if the others keep their job_procs"):
+        launch.decide(planned(hosts, surveys), hosts.settings, surveys)
+
+
+def test_a_setting_that_another_makes_pointless_is_named():
+    given = {"job_powersgd_rank": 4, "job_recovery_timeout": 60, "job_max_restarts": 1}
+
+    assert list(recovery.without_effect(settings(**given), given.__contains__)) == [
+        "job_powersgd_rank has no effect without job_compression=powersgd."
+    ]

@@ -8,6 +8,7 @@ import pytest
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.run.summary import hint_at_left_out
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import source
 
 from .factories import settings
@@ -184,3 +185,57 @@ def test_the_first_examples_keep_the_code_that_identifies_their_jobs(job, extra)
     found = sent(source.root_of(chosen), leave_out=source.unused_examples(chosen))
 
     assert found == {"gpt.py", "minimal.py"} | extra
+
+
+def test_in_a_repository_git_decides_what_belongs_to_the_project(tmp_path):
+    make(tmp_path, "pkg/data/loader.py", "pkg/data/dump.bin", "data/x", "new.py", "private", "logs/a.log")
+    make(
+        tmp_path,
+        "pkg/vendor/a.py",
+        "pkg/vendor/a.o",
+        **{".gitignore": "data/\n*.log", "pkg/vendor/.gitignore": "*.o"},
+    )
+    for repository in (tmp_path, tmp_path / "pkg/vendor"):
+        git(repository, "init")
+    make(tmp_path, **{".git/info/exclude": "private"})
+    git(tmp_path, "add", "--force", "pkg/data/loader.py")
+
+    vendored = {"vendor/a.py", "vendor/.gitignore"}
+    assert sent(tmp_path / "pkg") == {"data/loader.py", *vendored}
+    assert sent(tmp_path) == {
+        ".gitignore",
+        "new.py",
+        "pkg/data/loader.py",
+        *(f"pkg/{name}" for name in vendored),
+    }
+    assert scan(tmp_path).left_out == [
+        "data/",
+        "logs/a.log",
+        "pkg/data/dump.bin",
+        "pkg/vendor/a.o",
+        "private",
+    ]
+    assert "logs" in scan(tmp_path).files
+    assert sent(tmp_path / "data") == {"x"}
+
+
+def test_links_that_lead_out_of_the_code_are_found(tmp_path):
+    make(tmp_path, "lib/a.py")
+    targets = {"in": "lib/a.py", "lib/up": "..", "via": "lib/up/in", "mounted": "/data/set", "out": "../x"}
+    for name, target in (targets | {"home": "/home/ada/lib"}).items():
+        (tmp_path / name).symlink_to(target)
+
+    assert source.stray_links(scan(tmp_path), ["/mnt:/data:ro"]) == ["home -> /home/ada/lib", "out -> ../x"]
+
+
+@pytest.mark.parametrize(
+    ("output", "named"),
+    [
+        ("FileNotFoundError: No such file or directory: 'data/train.bin'", "data/"),
+        ("cannot open /job/src/vocab.json", "vocab.json"),
+        ("ModuleNotFoundError: No module named 'data'", "data/"),
+        ('File "/opt/torch/utils/data/loader.py", in data', ""),
+    ],
+)
+def test_a_failure_that_mentions_what_was_left_out_gets_a_hint(output, named):
+    assert hint_at_left_out(output, ["data/", "vocab.json"]).strip().partition(" ")[0] == named

@@ -24,6 +24,7 @@ def fetch(
     if kept == held.keys() == wanted.keys():
         return Download(job_folder, artifacts, None)
     shutil.rmtree(staging, ignore_errors=True)
+    (staging / NAME).mkdir(parents=True)
     for name in kept:
         (staging / name).parent.mkdir(parents=True, exist_ok=True)
         _duplicate(held[name], staging / name)

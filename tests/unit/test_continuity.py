@@ -1,0 +1,160 @@
+"""A checkpoint on its way between launches: to other hosts, to the controller, and back."""
+
+import io
+import shutil
+import time
+from functools import partial
+
+import pytest
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import holdings
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host import artifacts, launches
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, resuming
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import checkpoint, seed
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.download import Earlier
+from wiretrain_node.programs.mirror.disk import RealDisk
+from wiretrain_node.programs.mirror.intake import take_in
+
+from . import factories
+from .mirrors import archive
+
+ORIGIN = launch.Origin(code="code", started_by="ada", commit=None, token="token")
+FOLDER = "/job/src/out"
+
+
+def data_of(trainers, host):
+    """The mirror's store, in the place where a host has it."""
+    data = DataDir(trainers.root / f"data-{host}")
+    if not data.snapshots("job").exists():
+        data.snapshots("job").parent.mkdir(parents=True)
+        data.snapshots("job").symlink_to(trainers.root / host / "store")
+    return data
+
+
+def give(trainers, host, parcel):
+    store, folder = trainers.root / host / "store", trainers.root / host / "folder"
+    store.mkdir(parents=True, exist_ok=True)
+    take_in(io.BytesIO(parcel), RealDisk(store, folder), str(folder))
+
+
+def fetch(trainers, results, *, started_at, meanwhile=lambda: None):
+    data = data_of(trainers, "b")
+
+    def transfer(download):
+        meanwhile()
+        for pieces in download.packs():
+            stream = io.BytesIO()
+            packed = artifacts.pack(data, "job", pieces, stream)
+            download.unpack(pieces, packed, io.BytesIO(stream.getvalue()))
+
+    earlier = Earlier.of(results, factories.job(started_at=started_at))
+    checkpoint.fetch(results, artifacts.listing(data, "job")["files"], earlier, transfer)
+    return {
+        str(path.relative_to(results)): path.read_bytes() for path in results.rglob("*") if path.is_file()
+    }
+
+
+def test_a_checkpoint_from_other_members_beats_what_a_host_has_from_before(trainers):
+    trainers.restart("c")
+    trainers.write("c", "ckpt.pt", archive("old, and never copied"))
+    trainers.restart("ab")
+    trainers.write("a", "ckpt.pt", archive("new"))
+    trainers.snapshot()
+
+    give(trainers, "d", b"".join(holdings.export(data_of(trainers, "b"), "job")))
+
+    assert trainers.restart("cd") == {"ckpt.pt": archive("new")}
+
+
+def test_a_damaged_copy_is_replaced_from_a_peer(trainers):
+    trainers.write("a", "ckpt.pt", archive("1"))
+    trainers.snapshot()
+    (blob,) = (trainers.root / "b/store/blobs").iterdir()
+    blob.write_bytes(archive("2"))
+    (trainers.root / "c/store/state.json").write_text("")
+
+    assert trainers.restart("abc") == {"ckpt.pt": archive("1")}
+
+
+@pytest.mark.parametrize("own", [None, "own"])
+def test_a_seed_arrives_in_pieces_and_counts_only_where_there_is_no_checkpoint(trainers, monkeypatch, own):
+    monkeypatch.setattr(seed, "PIECE_BYTES", 50)
+    trainers.write("controller", "ckpt.pt", archive("seed"))
+    if own:
+        trainers.write("b", "ckpt.pt", archive(own))
+    data, piece = DataDir(trainers.root / "data"), trainers.root / "piece"
+    for offset in seed.pieces(
+        {"path": str(trainers.root / "controller/folder"), "checkpoint_dir": FOLDER}, piece
+    ):
+        launches.store_seed(data, "job", piece, offset=offset)
+
+    give(trainers, "a", data.seed("job").read_bytes())
+
+    assert trainers.restart("abc") == {"ckpt.pt": archive(own or "seed")}
+
+
+@pytest.mark.parametrize(
+    ("given", "place", "name"),
+    [
+        ("best.pt", "/job/src/out", "best.pt"),
+        ("best.pt", "/job/src/snapshot.pt", "./snapshot.pt"),
+        ("", "/job/src/best.pt", "./best.pt"),
+    ],
+)
+def test_one_file_seeds_a_folder_or_takes_the_place_of_the_one_file(tmp_path, given, place, name):
+    (tmp_path / "best.pt").write_text("weights")
+
+    assert seed.files(tmp_path / given, place) == {name: tmp_path / "best.pt"}
+    with pytest.raises(WiretrainError, match="does not exist"):
+        seed.files(tmp_path / "typo", place)
+
+
+def test_the_fetched_checkpoint_is_always_one_whole_state_and_another_launchs_is_kept(trainers, tmp_path):
+    def save(step):
+        shutil.rmtree(trainers.root / f"a/folder/step-{step - 1}", ignore_errors=True)
+        trainers.write("a", f"step-{step}/model.pt", archive(str(step)))
+        trainers.snapshot()
+
+    fetched = partial(fetch, trainers, tmp_path / "results")
+    save(1)
+    first = fetched(started_at=0)
+    assert first == {"checkpoint/step-1/model.pt": archive("1")}
+    save(2)
+    assert fetched(started_at=0, meanwhile=lambda: [save(3), save(4)]) == first
+    assert fetched(started_at=0) == {"checkpoint/step-4/model.pt": archive("4")}
+    save(5)
+    assert fetched(started_at=time.time() + 1000) == {
+        "checkpoint/step-5/model.pt": archive("5"),
+        "earlier/before-0001-abcdef/checkpoint/step-4/model.pt": archive("4"),
+    }
+
+
+def start(held, *, command=("train.py",), **given):
+    """Hosts a and b launch. c is in the mesh and not in the inventory."""
+    surveys = factories.provisioned(factories.fleet("abc"))
+    del surveys["c"]
+    surveys["a"]["elsewhere"] = {"c": held}
+    fleet = factories.fleet("ab", job_checkpoint_dir="out", **given)
+    new = launch.plan_launch(fleet, surveys, list(command), ORIGIN)
+    return new, resuming.plan(new, fleet.settings, surveys)
+
+
+def test_the_planner_takes_the_checkpoint_along_counts_on_and_says_what_has_changed():
+    before, _ = start(None)
+    held = {"launch": before, "checkpoint": {"folder": FOLDER, "id": [7, 1, 3], "description": "ckpt.pt"}}
+
+    new, plan = start(held, command=["train.py", "--lr=1"], job_resume_from="seed")
+
+    assert (new["number"], plan.source) == (8, {"host": "c", "address": "10.100.10.3"})
+    assert "job_resume_from is not used" in plan.notes[1]
+    assert "although its command was `train.py`. To start afresh" in plan.warnings[0]
+    assert start(held)[1].warnings == []
+
+
+def test_a_member_that_cannot_be_asked_is_named():
+    _, plan = start(None, job_resume_from="seed")
+
+    assert plan.source == {"host": "a", "address": None}
+    assert plan.warnings[0].startswith("c: in the mesh, but could not be asked")
