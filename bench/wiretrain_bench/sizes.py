@@ -36,7 +36,8 @@ def files(lab: Lab, repeats: int) -> Iterator[Row]:
             ("A checkpoint", _checkpoint, (500, 5000)),
         ):
             for count in counts:
-                contenders = {"empty job": partial(_train, rig, "nothing"), **measure(rig, count)}
+                contenders = measure(rig, count)
+                contenders["empty job"] = partial(_train, rig, "nothing")
                 runs = alternate(contenders, repeats=repeats)
                 allowed = median(runs["empty job"]) + 3 * median(runs["tar"])
                 yield Row(

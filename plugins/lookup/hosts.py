@@ -7,7 +7,7 @@ name: hosts
 short_description: The groups that make up the fleet
 description:
   - Returns the trainers' and the coordinator's groups, in whatever letter case the inventory has them.
-  - If they are empty it returns C(localhost), so that a play still runs and can say what is missing.
+  - If they are empty or too large it returns C(localhost), so that a play still runs and can say so.
 author: The wiretrain maintainers
 """
 

@@ -28,7 +28,9 @@ class Released(Fleet):
     def __init__(self, lab, folder):
         super().__init__(lab, folder)
         folder.mkdir()
-        tree = subprocess.check_output(["git", "-C", ROOT, "-c", "safe.directory=*", "archive", RELEASE])
+        # With a checkout's file modes, as those are part of a job's identity.
+        git = ["git", "-C", ROOT, "-c", "safe.directory=*", "-c", "tar.umask=user"]
+        tree = subprocess.check_output([*git, "archive", RELEASE])
         subprocess.run(["tar", "-x", "-C", folder], input=tree, check=True)
         self.env["ANSIBLE_COLLECTIONS_PATH"] = str(folder / "collections")
 

@@ -39,11 +39,11 @@ def group_names(task_vars: Variables) -> list[list[str]]:
 
 
 def fleet_groups(task_vars: Variables) -> list[str]:
-    """Too many hosts are refused here, before Ansible has spent minutes on setting up a play for them."""
+    """None if they hold too many hosts, as Ansible would take minutes to set up a play for those."""
     groups = [group for names in group_names(task_vars) for group in names if task_vars["groups"][group]]
-    if (count := len({host for group in groups for host in task_vars["groups"][group]})) > MAX_HOSTS:
-        raise AnsibleError(f"The inventory has {count} hosts, and a mesh holds up to {MAX_HOSTS}.")
-    return groups
+    return (
+        groups if len({host for group in groups for host in task_vars["groups"][group]}) <= MAX_HOSTS else []
+    )
 
 
 class Inventory:
@@ -59,6 +59,8 @@ class Inventory:
             dict.fromkeys(host for group in names for host in groups[group])
             for names in group_names(self._task_vars)
         )
+        if (count := len(trainers.keys() | coordinators.keys())) > MAX_HOSTS:
+            raise WiretrainError(f"The inventory has {count} hosts, and a mesh holds up to {MAX_HOSTS}.")
         self._check_group_overrides()
         self._check_extra_variables()
         for name in filter(trainers.__contains__, coordinators):
