@@ -1,7 +1,7 @@
 ---
 namespace: wiretrain
 name: fleet
-version: 0.3.0
+version: 0.4.0
 readme: README.md
 description: PyTorch DDP across GPU hosts on any networks, over WireGuard, from an Ansible inventory.
 authors: [The wiretrain maintainers]

@@ -30,15 +30,16 @@ def files(lab: Lab, repeats: int) -> Iterator[Row]:
     """Every run has new files, so that none is skipped as known."""
     rig = Rig(lab, 3)
     with rig.provisioned():
+        _train(rig, "nothing")  # Fills the caches.
+        # First, as a job that follows one with much code spends time on deleting that.
+        empty = alternate({"empty job": partial(_train, rig, "nothing")}, repeats=repeats)
         for what, measure, counts in (
-            ("job_src", _code, (2000, 20_000)),
             ("Output", _output, (2000, 20_000)),
             ("A checkpoint", _checkpoint, (500, 5000)),
+            ("job_src", _code, (2000, 20_000)),
         ):
             for count in counts:
-                contenders = measure(rig, count)
-                contenders["empty job"] = partial(_train, rig, "nothing")
-                runs = alternate(contenders, repeats=repeats)
+                runs = alternate(measure(rig, count), repeats=repeats) | empty
                 allowed = median(runs["empty job"]) + 3 * median(runs["tar"])
                 yield Row(
                     f"{what} of {count} files, s",
@@ -99,7 +100,7 @@ def _litter(rig: Rig, count: int) -> str:
 
 def _ssh(rig: Rig, index: int) -> str:
     command = ["ansible-inventory", "-i", str(rig.inventory), "--host", rig.hosts[index].name]
-    host = json.loads(subprocess.check_output(command, stdin=subprocess.DEVNULL))
+    host = json.loads(subprocess.check_output(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
     key = shlex.quote(host["ansible_ssh_private_key_file"])
     return f"ssh {host['ansible_ssh_common_args']} -i {key} {host['ansible_user']}@{host['ansible_host']}"
 
@@ -123,10 +124,12 @@ def _bring(rig: Rig, count: int) -> float:
 
 
 def _code(rig: Rig, count: int) -> dict[str, Callable[[], float]]:
-    return {
-        "tar": partial(_send, rig, count),
-        "wiretrain": lambda: _train(rig, "nothing", job_src=_litter(rig, count)),
-    }
+    def send() -> float:
+        seconds = _train(rig, "nothing", job_src=_litter(rig, count))
+        _train(rig, "nothing")  # Deletes that code from the hosts, which the next run should not pay for.
+        return seconds
+
+    return {"tar": partial(_send, rig, count), "wiretrain": send}
 
 
 def _output(rig: Rig, count: int) -> dict[str, Callable[[], float]]:

@@ -63,6 +63,17 @@ def test_a_file_that_never_rests_is_no_checkpoint_and_holds_none_up(trainers):
     assert trainers.resumes
 
 
+def test_a_checkpoint_of_any_name_still_counts_after_a_slow_save_is_cut_short(trainers):
+    content = archive("weights" * 5000)
+    trainers.write("a", "run.out1", content)
+    trainers.snapshot()
+    for size in range(2_000_000, 2_000_005):
+        trainers.write("a", "run.out1", content[:size])
+        trainers.snapshot(looks=1)
+    assert trainers.restart("abc") == {"run.out1": content}
+    assert trainers.resumes
+
+
 @pytest.mark.parametrize("copied", [True, False])
 def test_a_folder_that_rank_0_deletes_goes_with_what_others_wrote_in_it(trainers, copied):
     save_as_trainer(trainers, 10)

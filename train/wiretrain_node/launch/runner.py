@@ -251,7 +251,7 @@ class Runner:
                 if "restored" in event:
                     self._restored = event
                 elif "note" in event and self.phase == "preparing":
-                    self._notes[event["note"][:20]] = event["note"]
+                    self._notes[event["note"]] = event["note"]
                 elif "failed_on" in event:
                     self._failed_on = event["failed_on"]
                 elif event["local_rank"] in range(self._procs):

@@ -20,6 +20,8 @@ VARIANT = re.compile(r"best|last|latest|final|init", re.I)
 NO_CHECKPOINT = re.compile(
     r"\..*|(readme|placeholder|config|hparams|args|training_args)(\..*)?|.*\.(ya?ml|toml|md|lock|pid)", re.I
 )
+SAVED = re.compile(r"ckpt|checkpoint|snapshot|model|state", re.I)
+LARGEST_NOTE_BYTES = 1 << 20
 NUMBER = re.compile(r"\d+")
 
 
@@ -69,6 +71,11 @@ def masked(name: str) -> str:
 
 def holds_weights(name: str) -> bool:
     return name.lower().endswith(WEIGHTS)
+
+
+def may_be_a_note(name: str, size: int) -> bool:
+    """Whether nothing suggests that a file is a checkpoint, which may take many seconds to write."""
+    return size <= LARGEST_NOTE_BYTES and not (holds_weights(name) or SAVED.search(posixpath.basename(name)))
 
 
 def checkpoint_files(snapshot: Snapshot) -> list[str]:

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Stamps
 
-from .layouts import holds_weights, unit_of
+from .layouts import may_be_a_note, unit_of
 
-# A file that changes in so many looks in a row is taken for a log or a heartbeat, and holds up no other.
+# A small file that changes in so many looks in a row is taken for a heartbeat, and holds up no other.
 RESTLESS_LOOKS = 3
 # Weights take long to write, so they are only named, and only after so many.
 ENDLESS_LOOKS = 120
@@ -40,9 +40,9 @@ class Motion:
 
     def restless(self, known: Collection[str] = ()) -> list[str]:
         """Those of the `known` ones that have not rested since, and any new ones."""
-        found = {
-            n for n, streak in self._streaks.items() if streak >= RESTLESS_LOOKS and not holds_weights(n)
-        }
+        busy = (name for name, streak in self._streaks.items() if streak >= RESTLESS_LOOKS)
+        found = {name for name in busy if may_be_a_note(name, self._size(name))}
+        known = [name for name in known if may_be_a_note(name, self._size(name))]
         return sorted(found.union(name for name in known if name in self._streaks or self._has_ended))
 
     def newly_endless(self) -> list[str]:
@@ -66,6 +66,9 @@ class Motion:
             for name in stamps.keys() | seen[host].keys()
             if stamps.get(name) != seen[host].get(name) and name not in waiting
         }
+
+    def _size(self, name: str) -> int:
+        return max((stamps[name][0] for stamps in self._look.values() if name in stamps), default=0)
 
 
 def _differences(before: Look, after: Look) -> set[str]:

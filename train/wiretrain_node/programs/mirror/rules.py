@@ -144,7 +144,7 @@ def _may_point_into(
     unwritten: Collection[Unit], save: Save, saves: Mapping[Unit, Save], files: Mapping[str, File]
 ) -> bool:
     """Whether this is a link, or a note like DeepSpeed's `latest`, that may name a save that is left out."""
-    if save.unit.kind != "file" or not (entry := save.whole.get(save.unit.path)):
+    if not unwritten or save.unit.kind != "file" or not (entry := save.whole.get(save.unit.path)):
         return False
     folder, name = posixpath.split(save.unit.path)
     if entry["link"] is None and (holds_weights(name) or not name.startswith(("last", "latest"))):
