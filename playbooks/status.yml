@@ -4,6 +4,7 @@
   vars:
     wiretrain_goal: observe
     wiretrain_tolerant: true
+    wiretrain_reports_failures: true
 
 - name: Report
   hosts: "{{ query('wiretrain.fleet.hosts') }}"

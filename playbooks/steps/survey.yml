@@ -20,7 +20,7 @@
         ask: "{{ wiretrain_inventory.asks[inventory_hostname] }}"
       when: inventory_hostname in wiretrain_inventory.asks
       ignore_unreachable: "{{ wiretrain_tolerant | default(false) }}"
-      ignore_errors: "{{ wiretrain_tolerant | default(false) }}"
+      ignore_errors: "{{ wiretrain_reports_failures | default(false) }}"
       register: wiretrain_facts
 
     - name: Read the hosts outside the limit
