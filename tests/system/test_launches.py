@@ -87,7 +87,8 @@ def test_a_leader_that_was_frozen_takes_the_blame(pair):
 
 
 def test_a_verdict_outlasts_a_full_disk_and_a_restart(pair):
-    pair.launch(WAITS, max_restarts=3)
+    # A record as long as a large fleet's, which does not fit in the room that the deleted secrets leave.
+    pair.launch(WAITS, max_restarts=3, started_by="x" * 20_000)
     pair.a.await_job("running")
     pair.a.await_log("waiting")
     pair.a.fill_disk()
