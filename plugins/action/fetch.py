@@ -30,14 +30,19 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
         earlier = Earlier.of(job_folder, listing["job"]) if listing["job"] else None
         saved = [artifact for artifact in listing["files"] if "blob" in artifact]
         own = [artifact for artifact in listing["files"] if "blob" not in artifact]
-        downloads = [Download(folder, own, args.get("patterns"), earlier)]
+        download, saved_download = Download(folder, own, args.get("patterns"), earlier), None
         if not self.check_mode:
-            self._transfer(question, downloads[0])
+            self._transfer(question, download)
             if earlier and (snapshot := listing["snapshot"]) and args.get("checkpoint"):
-                with self.record.checkpoint_turn(snapshot) as is_newest:
-                    transfer = partial(self._transfer, question)
-                    downloads += [checkpoint.fetch(job_folder, saved, earlier, transfer)] if is_newest else []
-        done = [artifact for download in downloads for artifact in download.done]
+                with self.record.fetched_snapshot() as newest:
+                    if not newest.exists() or newest.read() < snapshot:
+                        saved_download = checkpoint.fetch(
+                            job_folder, saved, earlier, partial(self._transfer, question)
+                        )
+                        if saved_download and saved_download.is_whole:
+                            newest.write(snapshot)
+        downloads = [download, saved_download] if saved_download else [download]
+        done = [artifact for each in downloads for artifact in each.done]
         picture = folder / "metrics.png"
         drawn = (
             any(artifact["name"] == METRICS for artifact in done)
@@ -48,13 +53,15 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
             folder=str(job_folder),
             fetched=len(done),
             bytes=sum(artifact["size"] for artifact in done),
-            left={reason: listed(names) for download in downloads for reason, names in download.left.items()},
+            left={reason: listed(names) for each in downloads for reason, names in each.left.items()},
             picture=str(picture) if drawn else None,
-            checkpoint=str(job_folder / checkpoint.NAME) if downloads[1:] and downloads[1].is_whole else None,
+            checkpoint=str(job_folder / checkpoint.NAME)
+            if saved_download and saved_download.is_whole
+            else None,
             earlier=str(earlier.folder) if earlier and any(each.displaced for each in downloads) else None,
         )
         self.record.fetched[self.host].write(fetched)
-        return {**fetched, "changed": any(download.wanted for download in downloads)}
+        return {**fetched, "changed": any(each.wanted for each in downloads)}
 
     def _transfer(self, question: Arguments, download: Download) -> None:
         """Ansible's own fetch holds a whole file in memory when it runs with become."""

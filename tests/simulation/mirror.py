@@ -26,7 +26,9 @@ class StandInMirror:
         self._finished = None
         self.replica = Replica(plan, host.disk, fetch=self._fetch, say=host.note, tell=self._hear)
         conducts = host is self._trainers[0]
-        self._life = self._conduct(Conductor(plan, say=host.note)) if conducts else self._serve()
+        self._life = (
+            self._conduct(Conductor(plan, say=host.note, tell=host.note)) if conducts else self._serve()
+        )
 
     def advance(self):
         """Raise ReplicaFailed if the checkpoint cannot be restored."""
@@ -34,6 +36,7 @@ class StandInMirror:
 
     def finish(self, *, cut_short):
         self._finished = {"cut_short": cut_short}
+        self.replica.trains = False
 
     def _serve(self):
         first = self._trainers[0]
@@ -51,7 +54,7 @@ class StandInMirror:
         while not all(map(self._at, self._trainers)):
             yield WAIT
         yield from self._carry_out(conductor.restore())
-        while not self._finished:
+        while not self._finished or (yield from self._carry_out(conductor.others_train())):
             rested = self._fleet.timeline.now + QUIET_SECONDS
             while self._fleet.timeline.now < rested:
                 yield WAIT
@@ -63,8 +66,8 @@ class StandInMirror:
         while True:
             try:
                 due = steps.throw(failure) if failure else steps.send(answers)
-            except StopIteration:
-                return
+            except StopIteration as end:
+                return end.value
             answers, failure = {}, None
             for name in self._fleet.random.sample(due.hosts, len(due.hosts)):
                 peer = self._fleet.hosts[name]

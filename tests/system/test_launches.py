@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import holdings
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import LaunchDir
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches
 from wiretrain_node import rpc
@@ -138,7 +139,7 @@ def test_the_last_save_is_copied_and_the_next_launch_says_what_it_resumes_from(p
         launches.stop(pair.a.state, "on request", check_mode=False)
     assert pair.outcome()["state"] == ending
     assert "Starting without a checkpoint" in pair.a.log
-    assert "cannot take" not in pair.a.log
+    assert "was not copied" not in pair.a.log
     shutil.rmtree(pair.a.data.snapshots("default"))
     shutil.rmtree(pair.a.data.current_src / "out")
 
@@ -207,3 +208,27 @@ def test_workers_get_sigterm_while_their_torchrun_still_runs(tmp_path, monkeypat
     node.halt(Halt(5))
 
     assert told == [({2}, signal.SIGTERM), "torchrun"]
+
+
+def test_a_stop_copies_the_save_of_a_host_that_takes_longer_than_rank_0(pair):
+    pair.launch(
+        """
+        import os, signal, sys, time
+        def save(*_):
+            time.sleep(2 * int(os.environ["RANK"]))
+            os.makedirs("out", exist_ok=True)
+            open(f"out/part{os.environ['RANK']}.json", "w").write("7")
+            sys.exit()
+        signal.signal(signal.SIGTERM, save)
+        print("training")
+        time.sleep(600)
+        """,
+        checkpoint_dir="/job/src/out",
+    )
+    for each in pair:
+        each.await_log("training")
+
+    launches.stop(pair.a.state, "on request", check_mode=False)
+
+    snapshot = holdings.snapshot_state(pair.a.data, "default")["snapshots"][0]
+    assert snapshot["files"].keys() == {"part0.json", "part1.json"}

@@ -62,12 +62,12 @@ class Trainers:
                 "cut_short": True,
                 **places,
             }
-            serving = self.running.enter_context(server.serve(plan))
+            serving = self.running.enter_context(server.serve(plan)[0])
             self.running.callback(serving.shutdown)
             self.running.callback(serving.socket.shutdown, socket.SHUT_RDWR)  # Wakes its loop.
         self._plan, self.said = plan, []
         (self.root / hosts[0] / "events").unlink(missing_ok=True)
-        self._conductor = Conductor(plan, say=self.said.append)
+        self._conductor = Conductor(plan, say=self.said.append, tell=self.said.append)
         server.carry_out(self._conductor.restore(), plan)
         assert all(self.files(host) == self.files(hosts[0]) for host in hosts)
         self.resumes = json.loads((self.root / hosts[0] / "events").read_text())["restored"]

@@ -39,8 +39,8 @@ def give(trainers, host, parcel):
     take_in(io.BytesIO(parcel), RealDisk(store, folder), str(folder))
 
 
-def fetch(trainers, results, *, started_at, meanwhile=lambda: None):
-    data = data_of(trainers, "b")
+def fetch(trainers, results, *, started_at=0, host="b", meanwhile=lambda: None):
+    data = data_of(trainers, host)
 
     def transfer(download):
         meanwhile()
@@ -82,6 +82,8 @@ def test_a_damaged_copy_is_replaced_from_a_peer(trainers):
 def test_a_seed_arrives_in_pieces_and_counts_only_where_there_is_no_checkpoint(trainers, monkeypatch, own):
     monkeypatch.setattr(seed, "PIECE_BYTES", 50)
     trainers.write("controller", "ckpt.pt", archive("seed"))
+    trainers.write("controller", "metrics.csv", b"1")
+    trainers.write("a", "tokenizer.json", b"{}")
     if own:
         trainers.write("b", "ckpt.pt", archive(own))
     data, piece = DataDir(trainers.root / "data"), trainers.root / "piece"
@@ -92,7 +94,8 @@ def test_a_seed_arrives_in_pieces_and_counts_only_where_there_is_no_checkpoint(t
 
     give(trainers, "a", data.seed("job").read_bytes())
 
-    assert trainers.restart("abc") == {"ckpt.pt": archive(own or "seed")}
+    assert trainers.restart("abc") == {"ckpt.pt": archive(own or "seed"), "tokenizer.json": b"{}"}
+    assert ("job_resume_from is not used" in str(trainers.said)) == bool(own)
 
 
 @pytest.mark.parametrize(
@@ -148,8 +151,8 @@ def test_the_planner_takes_the_checkpoint_along_counts_on_and_says_what_has_chan
     new, plan = start(held, command=["train.py", "--lr=1"], job_resume_from="seed")
 
     assert (new["number"], plan.source) == (8, {"host": "c", "address": "10.100.10.3"})
-    assert "job_resume_from is not used" in plan.notes[1]
-    assert "although its command was `train.py`. To start afresh" in plan.warnings[0]
+    assert "job_resume_from is not used" in plan.warnings[0]
+    assert "although its command was `train.py`. To start afresh" in plan.warnings[1]
     assert start(held)[1].warnings == []
 
 
@@ -158,3 +161,24 @@ def test_a_member_that_cannot_be_asked_is_named():
 
     assert plan.source == {"host": "a", "address": None}
     assert plan.warnings[0].startswith("c: in the mesh, but could not be asked")
+
+
+def test_a_host_that_is_behind_or_has_a_damaged_copy_costs_no_fetched_checkpoint(trainers, tmp_path):
+    for hosts, text in (("abc", "early"), ("ab", "late")):
+        trainers.restart(hosts)
+        trainers.write("a", "ckpt.pt", archive(text))
+        trainers.snapshot()
+    for blob in (trainers.root / "a/store/blobs").iterdir():
+        blob.write_bytes(bytes(blob.stat().st_size))
+    fetched = partial(fetch, trainers, tmp_path / "results")
+
+    assert fetched(host="a") == {}
+    assert fetched(host="b") == fetched(host="c") == {"checkpoint/ckpt.pt": archive("late")}
+
+
+def test_a_supervisor_that_would_ignore_the_checkpoints_source_is_named():
+    new, _ = start(None)
+    surveys = {"a": {"supervisor": {"version": "this"}}, "b": {"supervisor": {"version": "older"}}}
+
+    with pytest.raises(WiretrainError, match=r"^b: its supervisor is from another release"):
+        resuming.check_releases(new, surveys, "this")

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from wiretrain_node.programs.mirror.conductor import PATIENCE_LOOKS
+from wiretrain_node.programs.mirror.layouts import unit_of
 
 from .mirrors import Trainers, archive, safetensors
 
@@ -177,3 +178,36 @@ def test_what_is_set_aside_stays_until_a_newer_checkpoint_is_on_every_node(train
     trainers.write("a", "ckpt.pt", archive("2"))
     trainers.restart("ab")
     assert sets_aside() == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [
+        ("bert-epoch3/checkpoint-200/model.pt", "bert-epoch3/checkpoint-200"),
+        ("checkpoint-20/global_step20/model.pt", "checkpoint-20"),
+        ("42/epoch3/step_5/state/0/model.pt", "42/epoch3/step_5"),
+        ("run-epoch3/500/model.pt", "run-epoch3/500"),
+        ("gpt-step=7-loss=2.1/model.pt", "gpt-step=7-loss=2.1"),
+    ],
+)
+def test_the_steps_folder_is_told_from_others_with_numbers(name, folder):
+    assert unit_of(name) == ("step folder", folder)
+
+
+def test_a_step_folder_in_which_nothing_was_finished_is_set_aside(trainers):
+    trainers.write("a", "step-1/model.pt", archive("1"))
+    trainers.write("a", "step-2/model.pt.tmp", b"half")
+    (trainers.root / "a/folder/step-3").mkdir()
+
+    trainers.restart("abc")
+
+    assert [path.name for path in (trainers.root / "a/folder").iterdir()] == ["step-1"]
+
+
+def test_a_last_save_that_cannot_be_copied_is_a_warning(trainers):
+    trainers.write("a", "ckpt.pt", archive("last"))
+    shutil.rmtree(trainers.root / "b/store")
+
+    trainers.finish()
+
+    assert "the last save may be only on the host that wrote it" in trainers.said[-1]["warning"]

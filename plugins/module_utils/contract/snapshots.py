@@ -35,9 +35,9 @@ class Snapshot(_SnapshotExtras):
 
 class _StateExtras(TypedDict, total=False):
     seed: Snapshot  # From job_resume_from. It is used only if the nodes turn out to hold no checkpoint.
-    takes_options: (
-        bool  # Only in an answer. A replica of release 0.3.0 fails on any key that it does not know.
-    )
+    # These two are only in answers, and are not stored.
+    takes_options: bool  # A replica of release 0.3.0 fails on a request with a key that it does not know.
+    trains: bool  # Whether this node's workers may still write.
 
 
 class State(_StateExtras):

@@ -33,6 +33,7 @@ class Event(TypedDict, total=False):
     restored: bool  # Whether there was a checkpoint.
     newest: str  # Its newest file, and when that was written.
     note: str  # For the summary.
+    warning: str
     failed_on: str  # The host on which the restore has failed.
 
 

@@ -55,12 +55,14 @@ def plan(launch: Launch, settings: Settings, surveys: Mapping[str, Survey]) -> S
     }
     warnings = _unasked(launch, leader)
     if not found:
-        return _afresh(settings, trainers[0], leader, warnings)
+        return _afresh(settings, trainers[0], warnings)
     trains = set(trainers)
     best = max(found, key=lambda name: (found[name]["id"], name in trains))
     notes = [f"Its checkpoint is on {best}: {found[best]['description']}."]
     if settings.job_resume_from:
-        notes.append("So job_resume_from is not used. Another job_name would start from it.")
+        warnings.append(
+            "job_resume_from is not used, as the job has a checkpoint. Another job_name would use it."
+        )
     if (before := held[best]["launch"]) and (changes := _changes(before, launch)):
         warnings.append(
             f"'{launch['name']}' resumes the checkpoint of launch {before['id']}, although {changes}. "
@@ -72,11 +74,19 @@ def plan(launch: Launch, settings: Settings, surveys: Mapping[str, Survey]) -> S
     return Start(CheckpointSource(host=best, address=members[best]["address"]), notes, warnings)
 
 
-def _afresh(settings: Settings, first: str, leader: Survey, warnings: list[str]) -> Start:
+def check_releases(launch: Launch, surveys: Mapping[str, Survey], version: str) -> None:
+    """An older supervisor would ignore `checkpoint_from`, and the job would start from nothing."""
+    statuses = {name: surveys[name]["supervisor"] for name in world.trainers(launch["nodes"])}
+    if others := [name for name, status in statuses.items() if status and status["version"] != version]:
+        raise WiretrainError(
+            f"{listed(others)}: its supervisor is from another release, and may not take in the checkpoint. "
+            "Stop any job, run provision.yml, and run again."
+        )
+
+
+def _afresh(settings: Settings, first: str, warnings: list[str]) -> Start:
     if not settings.job_resume_from:
         return Start(None, [], warnings)
-    if leader["elsewhere"] is None:
-        raise WiretrainError("The supervisors are too old for job_resume_from. Run provision.yml.")
     return Start(
         CheckpointSource(host=first, address=None), [f"Sending {settings.job_resume_from}."], warnings
     )

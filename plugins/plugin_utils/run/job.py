@@ -13,6 +13,7 @@ from ...module_utils.contract.state import DataDir
 from ...module_utils.contract.transfers import Seed, Watch
 from ..planner import launch, ranks, resuming
 from ..transfer import checkpoint, ignoring, source
+from ..transfer.collection import supervisor_version
 from ..transfer.download import is_named
 from .context import Outcome, Run
 
@@ -124,6 +125,8 @@ def locate(run: Run) -> JobOrders:
 def _with_start(run: Run, new: Launch) -> Launch:
     """Say what the launch starts from, and tell it where to find that."""
     start, left_out = resuming.plan(new, run.fleet.settings, run.available), run.source["left_out"]
+    if start.source:
+        resuming.check_releases(new, run.available, supervisor_version())
     if notes := [f"Left out of job_src: {listed(left_out)}."] * bool(left_out) + start.notes:
         run.console.say("\n".join(notes))
     run.console.warn(run.source["warnings"] + start.warnings)

@@ -107,16 +107,12 @@ class Record:
         self.folder.mkdir()
 
     @contextmanager
-    def checkpoint_turn(self, snapshot: list[int]) -> Iterator[bool]:
-        """Lets one host at a time offer its checkpoint, and tells whether none has given as new a one."""
-        newest = Entry[list[int]](self.folder / "checkpoint")
+    def fetched_snapshot(self) -> Iterator[Entry[list[int]]]:
+        """The id of the newest that has arrived. It is locked, so that hosts offer theirs in turn."""
         self.folder.mkdir(exist_ok=True)
-        with (self.folder / "checkpoint.lock").open("w") as lock:
+        with (self.folder / "snapshot.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            is_newest = not newest.exists() or newest.read() < snapshot
-            yield is_newest
-            if is_newest:
-                newest.write(snapshot)
+            yield Entry(self.folder / "snapshot")
 
     def note_survey(self, host: str, survey: Survey) -> None:
         self.absences[host].delete()

@@ -15,14 +15,20 @@ NAME = "checkpoint"
 
 def fetch(
     job_folder: Path, artifacts: list[Artifact], earlier: Earlier, transfer: Callable[[Download], None]
-) -> Download:
-    """It is put together beside the one that is there, which gives way only to a whole successor."""
+) -> Download | None:
+    """It is put together beside the one that is there, which gives way only to a whole successor.
+
+    None if that one is newer, as when this host dropped out of the job early.
+    """
     present, staging = job_folder / NAME, job_folder / ".fetching"
     wanted = {decode_name(artifact["name"]): artifact for artifact in artifacts if artifact["regular"]}
     held = {str(path.relative_to(job_folder)): path for path in present.rglob("*") if not path.is_dir()}
     kept = {name for name in held.keys() & wanted.keys() if is_copy(held[name].stat(), wanted[name])}
     if kept == held.keys() == wanted.keys():
         return Download(job_folder, artifacts, None)
+    newest = max((artifact["mtime_ns"] for artifact in wanted.values()), default=0)
+    if any(held[name].stat().st_mtime_ns > newest for name in held.keys() - kept):
+        return None
     shutil.rmtree(staging, ignore_errors=True)
     (staging / NAME).mkdir(parents=True)
     for name in kept:

@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 from pathspec import GitIgnoreSpec
 
 from ...module_utils.contract.errors import WiretrainError
+from ...module_utils.contract.files import file_digest
 from ...module_utils.contract.jobs import JobRecord
 from ...module_utils.contract.transfers import Artifact, Piece, decode_name
 from . import ignoring
@@ -121,7 +122,12 @@ class Download:
                     left -= target.write(block)
             if left:
                 raise WiretrainError(f"the transfer of {path} was cut short. Fetch again.")
-            if piece["offset"] + piece["length"] == artifact["size"]:
+            if piece["offset"] + piece["length"] < artifact["size"]:
+                continue
+            if "blob" in artifact and file_digest(partial) != artifact["blob"]:
+                partial.unlink()
+                self._leave(artifact, "damaged there")
+            else:
                 partial.chmod(artifact["mode"] & 0o777 | 0o600)
                 os.utime(partial, ns=(artifact["mtime_ns"], artifact["mtime_ns"]))
                 self._make_way(path, artifact)

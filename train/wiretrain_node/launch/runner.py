@@ -222,11 +222,10 @@ class Runner:
             self._notes["start"] = _describe_start(self._restored, launch)
             self._journal.write("wiretrain", [self._notes["start"]])
         if resumes and not launch["resume_args"] and self._attempt == 1:
-            self.warning = (
+            self._warn(
                 f"{launch['checkpoint_dir']} holds a checkpoint, and job_resume_args is not set. "
                 "A script that does not resume by itself will overwrite it."
             )
-            self._journal.write("wiretrain", [f"Warning: {self.warning}"])
         brief = Brief(
             command=launch["command"] + (launch["resume_args"] if resumes else []),
             folder=str(NODE_DATA.current_src),
@@ -234,6 +233,11 @@ class Runner:
             world_size=world.size(self._nodes),
         )
         CHANNELS.brief.write(brief)
+
+    def _warn(self, warning: str) -> None:
+        """The summary shows the latest, and the log has them all."""
+        (line,) = self._journal.write("wiretrain", [f"Warning: {warning}"])
+        self.warning = line.removeprefix("Warning: ")
 
     def _record(self, source: str, lines: list[str]) -> None:
         if source == "torchrun" and self._workers_succeeded():
@@ -252,6 +256,8 @@ class Runner:
                     self._restored = event
                 elif "note" in event and self.phase == "preparing":
                     self._notes[event["note"]] = event["note"]
+                elif "warning" in event:
+                    self._warn(event["warning"])
                 elif "failed_on" in event:
                     self._failed_on = event["failed_on"]
                 elif event["local_rank"] in range(self._procs):

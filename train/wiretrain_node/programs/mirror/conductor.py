@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError, listed
@@ -31,9 +32,10 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots
     Stamps,
     State,
 )
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Event
 
 from . import rules
-from .layouts import Unit, choose_newest, unit_of
+from .layouts import Unit, checkpoint_files, choose_newest, holds_weights, unit_of
 from .motion import Motion
 
 QUIET_SECONDS = 1.0  # Between two looks at the folders.
@@ -61,7 +63,9 @@ Steps = Generator[Round, Any, T]
 
 
 class Conductor:
-    def __init__(self, plan: Plan, *, say: Callable[[str], None]) -> None:
+    def __init__(self, plan: Plan, *, say: Callable[[str], None], tell: Callable[[Event], None]) -> None:
+        """`say` is for the log, and `tell` for the supervisor."""
+        self._tell = tell
         self._plan, self._hosts, self._say = plan, list(plan["addresses"]), say
         self._motion = Motion({})
         self._seen: dict[str, Stamps] = {}
@@ -94,9 +98,13 @@ class Conductor:
             self._say(f"leaving out {unit.path}: {doubt.reason}")
         id = [*self._plan["epoch"], 0]
         snapshot = _snapshot(id, merged.files, old.get("restless", []))
-        seeds = [state["seed"] for state in states.values() if "seed" in state]
-        if seeds and not snapshot["newest"]:
-            snapshot = _snapshot(id, merged.files | seeds[0]["files"], [])
+        if seed := next((state["seed"] for state in states.values() if "seed" in state), None):
+            if own := [
+                name for name in checkpoint_files(snapshot) if holds_weights(name) or name in seed["files"]
+            ]:
+                self._tell(Event(warning=f"job_resume_from is not used, as the nodes hold {listed(own)}."))
+            else:
+                snapshot = _snapshot(id, merged.files | seed["files"], [])
         yield from self._keep(snapshot, merged, changes, states)
         yield from self._ask(RESTORE, Restore(current=current))
         states = yield from self._ask(STATE, Nothing())
@@ -118,6 +126,12 @@ class Conductor:
             self._again_at = motion.looks + RETRY_LOOKS
             self._complain([f"cannot take a snapshot, so the last one stays: {error}"])
 
+    def others_train(self) -> Steps[bool]:
+        """Whether workers on any node may still be saving. If a node does not answer, `finish` says so."""
+        with suppress(ReplicaFailed):
+            return any(state.get("trains") for state in (yield from self._ask(STATE, Nothing())).values())
+        return False
+
     def finish(self, *, cut_short: bool) -> Steps[None]:
         """Copy the last save, now that the workers have ended."""
         try:
@@ -125,7 +139,11 @@ class Conductor:
             if self._motion.offer(self._seen) or self._again_at < math.inf:
                 yield from self._take(trusts=lambda _: not cut_short)
         except ReplicaFailed as error:
-            self._say(f"cannot take a last snapshot, so any later save is only where it was written: {error}")
+            self._tell(
+                Event(
+                    warning=f"the last save may be only on the host that wrote it. It was not copied: {error}"
+                )
+            )
 
     def _take(self, *, trusts: Callable[[Unit], bool]) -> Steps[None]:
         motion = self._motion

@@ -27,6 +27,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots
 )
 
 from .intact import is_whole
+from .layouts import Unit, unit_of
 
 BLOCK_BYTES = 1 << 20
 KEPT_SETS_ASIDE = 2
@@ -114,6 +115,15 @@ class RealDisk:
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(self._path(name), target)
         self._remove_empty_parents(name)
+
+    def set_aside_husks(self, epoch: list[int]) -> None:
+        for parent, folders, _ in os.walk(self._folder):
+            for path in [Path(parent, name) for name in folders]:
+                name = str(path.relative_to(self._folder))
+                files = (each for each in path.rglob("*") if not each.is_dir())
+                is_step = unit_of(f"{name}/file") == Unit("step folder", name) and not path.is_symlink()
+                if is_step and all(each.suffix in (".tmp", ".partial") for each in files):
+                    self.set_aside(name, epoch)
 
     def prune_aside(self, *, before: int) -> None:
         for old in sorted(self._aside.glob("*"))[:-KEPT_SETS_ASIDE]:

@@ -10,7 +10,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors im
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import parse
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Snapshot, digests_of
 
-from .disk import RealDisk
+from .disk import IGNORED, RealDisk
 from .replica import KEPT_SNAPSHOTS, state_for
 
 
@@ -25,7 +25,9 @@ def take_in(parcel: IO[bytes], disk: RealDisk, folder: str) -> None:
         others = (each for each in state["snapshots"] if each["id"] != snapshot["id"])
         state["snapshots"] = sorted((snapshot, *others), key=lambda each: each["id"])[::-1][:KEPT_SNAPSHOTS]
     else:
-        state["seed"] = snapshot
+        # The mirror does not see logs change, so it would put these back at every restart.
+        files = {name: entry for name, entry in snapshot["files"].items() if not IGNORED.fullmatch(name)}
+        state["seed"] = {**snapshot, "files": files}
     disk.save(state)
 
 

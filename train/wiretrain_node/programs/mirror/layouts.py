@@ -14,6 +14,8 @@ SHARD, SHARDS_INDEX = ".distcp", ".metadata"  # Of torch.distributed.checkpoint.
 TRAINER_STATE = "trainer_state.json"
 WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", SHARD, ".npz", ".pkl", ".msgpack", ".h5", ".tar")
 STEP_FOLDER = re.compile(r"(checkpoint|ckpt|step|iter|iteration|epoch|snapshot)[-_=]?\d", re.I)
+ONLY_A_STEP = re.compile(r"(global_)?(step|iter|iteration|epoch|snapshot)[-_=]?\d+", re.I)
+ONLY_A_CHECKPOINT = re.compile(r"(checkpoint|ckpt)[-_=]?\d+", re.I)
 # model.pt needs the optimizer.pt beside it. ckpt.pt and epoch=3.ckpt stand alone.
 PART = re.compile(r"model|weights|optim|sched|scaler|state|shard|rank", re.I)
 VARIANT = re.compile(r"best|last|latest|final|init", re.I)
@@ -44,17 +46,26 @@ class Unit(NamedTuple):
 @lru_cache(maxsize=1 << 16)
 def unit_of(name: str) -> Unit:
     *folders, file = name.split("/")
-    depths = [depth for depth, folder in enumerate(folders, 1) if STEP_FOLDER.search(folder)]
-    if folders and folders[-1].isdecimal():
-        depths.append(len(folders))
-    if depths:
-        return Unit("step folder", "/".join(folders[: depths[0]]))
+    if depth := _step_depth(folders):
+        return Unit("step folder", "/".join(folders[:depth]))
     if file.endswith(SHARD) or file == SHARDS_INDEX:
         return Unit("shards", posixpath.join(*folders, f"*{SHARD}"))
     if PART.search(file) and not STEP_FOLDER.search(file) and holds_weights(file):
         return Unit("parts", posixpath.join(*folders, f"{''.join(VARIANT.findall(file))}*"))
     # Hosts that each write a file of one pattern save together, whatever its format.
     return Unit("parts", masked(name)) if re.search("shard|rank", file, re.I) else Unit("file", name)
+
+
+def _step_depth(folders: list[str]) -> int:
+    """Which folder is the step's, in a path like bert-epoch3/checkpoint-200/global_step200. 0 if none is."""
+    levels = list(enumerate(folders, 1))
+    candidates = (
+        *(depth for depth, name in levels if ONLY_A_CHECKPOINT.fullmatch(name)),
+        *(depth for depth, name in levels[::-1] if ONLY_A_STEP.fullmatch(name)),
+        *(depth for depth, name in levels[-1:] if name.isdecimal()),
+        *(depth for depth, name in levels[::-1] if STEP_FOLDER.search(name)),
+    )
+    return next(iter(candidates), 0)
 
 
 def by_unit(names: Iterable[str]) -> dict[Unit, list[str]]:

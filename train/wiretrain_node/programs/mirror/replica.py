@@ -51,6 +51,9 @@ class Disk(Protocol):
 
     def set_aside(self, name: str, epoch: list[int]) -> None: ...
 
+    def set_aside_husks(self, epoch: list[int]) -> None:
+        """Take away each step folder in which no file was finished, as a script would resume from it."""
+
     def prune_aside(self, *, before: int) -> None:
         """Delete old sets of files that were set aside before this modification time."""
 
@@ -72,9 +75,10 @@ class Replica:
         """`fetch` copies a host's blobs to this disk. `say` is for the log, and `tell` for the supervisor."""
         self._plan, self._disk, self._fetch, self._say, self._tell = plan, disk, fetch, say, tell
         self._state = state_for(plan["folder"], disk.load())
+        self.trains = True  # Until this node's workers have ended.
 
     def state(self, _: Nothing) -> State:
-        return {**self._state, "takes_options": True}
+        return {**self._state, "takes_options": True, "trains": self.trains}
 
     def look(self, _: Nothing) -> Stamps:
         return self._disk.look()
@@ -132,6 +136,8 @@ class Replica:
             disk.remove(name)
         for name in lacking:
             disk.place(name, files[name])
+        if self._state["epoch"]:
+            disk.set_aside_husks(plan["epoch"])
         # Every node holds this snapshot by now, so what is older than its checkpoint is no longer needed.
         disk.prune_aside(before=max((files[n]["stamp"][1] for n in checkpoint_files(snapshot)), default=0))
         members, seen = list(plan["addresses"]), disk.look()

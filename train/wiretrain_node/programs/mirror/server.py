@@ -16,7 +16,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import bundles
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
@@ -38,7 +38,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers i
     Event,
 )
 
-from .conductor import QUIET_SECONDS, Conductor, ReplicaFailed, Round, Steps
+from .conductor import QUIET_SECONDS, Conductor, ReplicaFailed, Round, Steps, T
 from .disk import RealDisk
 from .replica import Replica
 
@@ -50,7 +50,7 @@ PARALLEL_NODES = 32
 ERRORS = (OSError, WiretrainError, http.client.HTTPException)
 
 
-def serve(plan: Plan) -> socketserver.BaseServer:
+def serve(plan: Plan) -> tuple[socketserver.BaseServer, Replica]:
     disk = RealDisk(Path(plan["store"]), Path(plan["folder"]))
 
     def fetch(host: str, digests: list[str]) -> None:
@@ -113,15 +113,18 @@ def serve(plan: Plan) -> socketserver.BaseServer:
 
     server = Server((plan["addresses"][plan["host"]], PORT), Handler)
     threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
-    return server
+    return server, replica
 
 
-def carry_out(steps: Steps[None], plan: Plan) -> None:
+def carry_out(steps: Steps[T], plan: Plan) -> T:
     """Send each round that the conductor asks for, and hand it the answers or the failure."""
     resume: Callable[[], Round] = steps.__next__
-    with suppress(StopIteration), ThreadPoolExecutor(PARALLEL_NODES) as pool:
+    with ThreadPoolExecutor(PARALLEL_NODES) as pool:
         while True:
-            due = resume()
+            try:
+                due = resume()
+            except StopIteration as end:
+                return cast(T, end.value)
             futures = {host: pool.submit(_post, host, plan["addresses"][host], due) for host in due.hosts}
             # Wait for all, so that no replica is still at work when the conductor goes on.
             if errors := [error for future in futures.values() if (error := future.exception())]:
@@ -138,24 +141,32 @@ def main() -> None:
     """Runs until the supervisor says that the workers have ended, and the last save has been copied."""
     plan, ending = parse(Plan, sys.argv[2]), {MIRROR_FINISHES, MIRROR_IS_CUT_SHORT}
     signal.pthread_sigmask(signal.SIG_BLOCK, ending)
-    serve(plan)
+    _, replica = serve(plan)
     first, *others = plan["addresses"].values()
     if first != plan["addresses"][plan["host"]]:
         signal.sigwait(ending)
+        replica.trains = False
         while _is_serving(first):
             time.sleep(0.1)
         return
-    conductor, deadline = Conductor(plan, say=say), time.monotonic() + START_SECONDS
+    tell = Channels(Path(plan["channels"])).tell
+    conductor, deadline = Conductor(plan, say=say, tell=tell), time.monotonic() + START_SECONDS
     for address in others:
         while not _is_serving(address) and time.monotonic() < deadline:
             time.sleep(0.1)
     try:
         carry_out(conductor.restore(), plan)
     except ReplicaFailed as error:
-        Channels(Path(plan["channels"])).tell(Event(failed_on=error.host))
+        tell(Event(failed_on=error.host))
         sys.exit(f"cannot restore {plan['folder']}: {error}")
     while not (told := signal.sigtimedwait(ending, QUIET_SECONDS)):
         carry_out(conductor.watch(), plan)
+    replica.trains, looked_at = False, time.monotonic()
+    while carry_out(conductor.others_train(), plan):
+        time.sleep(0.1)
+        if time.monotonic() - looked_at > QUIET_SECONDS:  # The grace may end before the others do.
+            carry_out(conductor.watch(), plan)
+            looked_at = time.monotonic()
     carry_out(conductor.finish(cut_short=told.si_signo == MIRROR_IS_CUT_SHORT), plan)
 
 
