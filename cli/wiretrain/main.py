@@ -30,7 +30,7 @@ class Verbs(click.Group):
         return sorted({*self.commands, *SLOW_TO_IMPORT})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.commands:  # Also for a typo, so that click can suggest them.
+        if cmd_name not in self.commands:  # Load them for a typo too, so that click can suggest one.
             for location in SLOW_TO_IMPORT.values():
                 self.add_command(pkgutil.resolve_name(location))
         return super().get_command(ctx, cmd_name)

@@ -29,7 +29,7 @@ from .options import Target
 
 Event = Mapping[str, Any]  # As ansible-runner makes it.
 
-# No one would see this question. `wiretrain init` asks it properly.
+# ssh's question about a new host key would be hidden, so it is declined. `wiretrain init` shows the key.
 UNKNOWN_HOST_KEY = {r"continue connecting \(yes/no.*\?\s*$": "no"}
 
 
@@ -60,7 +60,7 @@ def run_playbook(name: str, target: Target, observer: Observer, *, enough: str =
                     "PATH": os.pathsep.join(
                         [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
                     ),
-                    # ansible-core 2.19 imports it from cryptography, which would say so in every run.
+                    # ansible-core 2.19 imports DSA from cryptography, which would warn in every run.
                     "PYTHONWARNINGS": "ignore:DSA is deprecated",
                     LISTENER: str(socket),
                 },

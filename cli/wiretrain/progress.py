@@ -64,7 +64,7 @@ class Progress(Quiet):
             console=self._console, get_renderable=self._table, transient=True, refresh_per_second=8
         )
         if self._console.is_terminal and self.errors.is_terminal:
-            self.errors = self._console  # Or the table would overwrite them.
+            self.errors = self._console  # On another console, the live table would overwrite them.
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:

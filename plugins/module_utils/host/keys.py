@@ -41,7 +41,7 @@ def _public_key(path: Path) -> str | None:
     except FileNotFoundError:
         return None
     if shutil.which("wg") is None:
-        return None  # The host role brings wg back, and the mesh module then reports the key.
+        return None  # wg is missing. The host role installs it, and the key is read after that.
     try:
         return run("wg", "pubkey", stdin=private).strip()
     except CommandError:

@@ -172,7 +172,7 @@ class Node:
             )
 
     def _make_folders(self, data: DataDir) -> None:
-        # The parent keeps the host's other users out; the node's workers must get in.
+        # These may be open to all, as the workers need, because their parent folder is root's alone.
         data.root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         for folder, mode in ((self._state.control, 0o700), (self._state.runtime, 0o755), (data.root, 0o755)):
             folder.mkdir(exist_ok=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 from ...module_utils.contract.errors import WiretrainError
 
 PLAIN_NAME = re.compile(r"[A-Za-z][\w.-]*", re.ASCII)
-RENAMING = re.compile(r"hostname|^\s*include.*[%$]", re.I)  # The first is also in CanonicalizeHostname.
+RENAMING = re.compile(r"hostname|^\s*include.*[%$]", re.I)  # `hostname` also matches CanonicalizeHostname.
 
 
 def destination(host: str, arguments: Sequence[str]) -> str:

@@ -159,7 +159,7 @@ class Doctor:
         ends, narrow = Ends(self.surveys), {}
         for pair in self.probed:
             uplinks = [ends.member(host, seen_by=pair[0])["uplink_mtu"] or 0 for host in pair]
-            # Between networks, 1500 bytes is all that anyone expects.
+            # A path counts as narrow only below 1500 bytes, as jumbo frames rarely cross networks.
             expected = (
                 min(min(*uplinks, 1500) - WIREGUARD_OVERHEAD, self.fleet.settings.mesh_mtu or 1500)
                 - MTU_SLACK
@@ -224,7 +224,7 @@ def _check_rates(rates: Mapping[Pair, float | None], errors: Problems, warnings:
         if not rate:
             errors.add(a, f"a transfer to {b} stalled. Run the doctor again, and look for packet loss.")
     working = {pair: rate for pair, rate in rates.items() if rate}
-    # Not the median: among three hosts, one slow uplink is on most links.
+    # The median would hide a slow uplink, which among three hosts is part of most links.
     usual = sorted(working.values())[len(working) * 3 // 4] if working else 0
     slow = {pair: rate for pair, rate in working.items() if rate < SLOW_SHARE * usual}
     for hosts, group in _by_common_host(list(slow), list(working)):

@@ -51,7 +51,7 @@ def plan_table(
 
     uplinks = [member["uplink_mtu"] for member in members.values() if member["uplink_mtu"]]
     table = Table(
-        # Derived, so that two controllers that found a mesh at the same moment agree.
+        # The id is not random, so two controllers that create this mesh at once choose the same.
         mesh_id=stored[0]["mesh_id"] if stored else digest_of(members)[:16],
         revision=stored[0]["revision"] if stored else 0,
         subnet=str(settings.mesh_subnet),
@@ -99,7 +99,7 @@ def _stored_tables(fleet: Fleet, surveys: Mapping[str, Survey], problems: Proble
             tables.append(table)
     if len({table["mesh_id"] for table in tables}) == 1:
         return tables
-    # Parts of this inventory that were founded apart may merge. Someone else's mesh may not.
+    # Hosts of this inventory that were provisioned separately may merge, but not with a foreign mesh.
     ours = {*fleet.hosts, *fleet.settings.mesh_remove}
     our_keys = {survey["public_key"] for survey in surveys.values()}
     for table in tables:

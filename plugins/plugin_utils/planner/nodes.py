@@ -17,7 +17,7 @@ TCP_TUNING = {
     # Linux's limits, 4 and 6 MiB, cap a stream on a path that holds more than about 2 MB in flight.
     "net.ipv4.tcp_rmem": f"4096 131072 {32 << 20}",
     "net.ipv4.tcp_wmem": f"4096 16384 {32 << 20}",
-    # A job's connections rest during every step, and would then start slowly again.
+    # Connections are idle while a step computes, after which TCP would begin with slow start again.
     "net.ipv4.tcp_slow_start_after_idle": "0",
 }
 

@@ -47,7 +47,7 @@ def plan(launch: Launch, settings: Settings, surveys: Mapping[str, Survey]) -> S
         return Start(None, ["job_checkpoint_dir is not set, so wiretrain restores no checkpoint."], [])
     leader, held = surveys[launch["leader"]], holdings(surveys)
     trainers = world.trainers(launch["nodes"])
-    # A coordinator keeps no snapshots up to date, but may have been a trainer once.
+    # Snapshots belong to one folder, so those of another job_checkpoint_dir do not count.
     found = {
         name: checkpoint
         for name, each in held.items()

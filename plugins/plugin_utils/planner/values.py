@@ -14,7 +14,7 @@ from ...module_utils.contract.nodes import SYSCTLS
 from ...module_utils.contract.state import NODE_DATA, NODE_STATE
 
 HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
-# Linux passes no longer string to a program.
+# The longest argument or variable that Linux passes to a program.
 LONGEST_ARGUMENT = 128 * 1024 - 1
 LARGEST_NUMBER = 10**9 - 1
 RESERVED_VARIABLES = re.compile(

@@ -41,7 +41,7 @@ def draw(document: Diagnosis, path: Path) -> bool:
     for link in document["links"]:
         rates[hosts[link["from"]]][hosts[link["to"]]] = link["mbit_s"] or math.nan
     known = [link["mbit_s"] for link in document["links"] if link["mbit_s"]] or [1]
-    # At least a decade, so that links which are alike look alike.
+    # The scale spans at least a factor of ten, so that similar links get similar colours.
     scale = LogNorm(min(*known, max(known) / 10), max(known))
     side = min(2 + 1.15 * len(hosts), 20)
     figure = Figure(figsize=(side + 1.5, side), layout="constrained")

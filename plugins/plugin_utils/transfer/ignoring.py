@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-END = "\0"  # In no file's name.
+END = "\0"  # No file's name can hold this character.
 GIT_SECONDS = 300
 
 Rules = list[tuple[Path, GitIgnoreSpec]]

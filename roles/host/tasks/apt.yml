@@ -2,12 +2,12 @@
 - name: Install wireguard-tools
   ansible.builtin.apt:
     name: wireguard-tools
-    install_recommends: false  # They would bring a kernel.
+    install_recommends: false  # wireguard-tools recommends a kernel package.
     update_cache: true
     lock_timeout: 300
   when: "'install wireguard-tools' in host_orders.steps"
 
-# Before Docker, which then needs no restart.
+# If the toolkit is there before Docker starts, Docker needs no restart to find it.
 - name: Install the NVIDIA Container Toolkit
   when: "'install the NVIDIA Container Toolkit' in host_orders.steps"
   block:
@@ -36,7 +36,7 @@
 - name: Install Docker
   ansible.builtin.apt:
     name: docker.io
-    install_recommends: true  # On Debian 13 the client is one of them.
+    install_recommends: true  # Debian 13 only recommends the docker command.
     update_cache: true
     lock_timeout: 300
   when: "'install Docker' in host_orders.steps"

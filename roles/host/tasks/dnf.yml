@@ -4,7 +4,7 @@
     name: wireguard-tools
   when: "'install wireguard-tools' in host_orders.steps"
 
-# Before Docker, which then needs no restart.
+# If the toolkit is there before Docker starts, Docker needs no restart to find it.
 - name: Install the NVIDIA Container Toolkit
   when: "'install the NVIDIA Container Toolkit' in host_orders.steps"
   block:

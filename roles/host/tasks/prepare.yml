@@ -35,7 +35,7 @@
   changed_when: true
   when: "'open the port in ufw' in host_orders.steps"
 
-# Twice rather than with a reload, which would drop Docker's rules.
+# Set for now and for good in two calls, because a reload would drop Docker's rules.
 - name: Open the mesh port in firewalld
   ansible.builtin.command:
     cmd: firewall-cmd --add-port={{ host_orders.port }}/udp {{ item }}

@@ -23,7 +23,7 @@
         reason: "{{ job_plan.stop_reason }}"
       when: inventory_hostname in job_plan.active
 
-    # Alone and first, so that of two controllers only one gets past it.
+    # The leader takes only one launch, so of two controllers that race, the loser stops here.
     - name: Start the job on the leader
       wiretrain.fleet.job:
         name: "{{ wiretrain_inventory.name }}"

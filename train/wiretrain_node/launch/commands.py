@@ -66,7 +66,7 @@ def unpack() -> None:
 
 
 def environment(given: Mapping[str, str], launch: Launch, attempt: int | None) -> dict[str, str]:
-    # Last, so that a copy in the image or in job_src wins.
+    # The helpers come last, so that the user's own copy of wiretrain_torch wins.
     paths = [given.get("PYTHONPATH", os.environ.get("PYTHONPATH")), str(CODE / "helpers")]
     return {
         **given,

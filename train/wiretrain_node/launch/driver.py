@@ -88,6 +88,6 @@ class Driver:
             except Refused as refusal:
                 self.job.refused(str(refusal))
             except OSError:
-                pass  # The lease decides when silence matters.
+                pass  # A missed heartbeat matters only once the lease runs out.
             # An idle node is waiting for the next attempt, so it asks more often.
             self._news.wait(HEARTBEAT_SECONDS / (4 if heartbeat["report"]["phase"] in IDLE_PHASES else 1))

@@ -44,8 +44,8 @@ class Leader:
         self._back_at: dict[str, float] = {}  # When a node last reported after a silence.
         self._suspects: dict[str, Suspect] = {}
         self._born, self._epoch, self._started_at = now, clock - now, record["started_at"]
-        self._progressed = now  # Deadlines count from here, so that a large fleet has time.
-        self._whole_at = now  # When no other node could last have joined.
+        self._progressed = now  # Deadlines count from the last progress, as a large fleet is slow.
+        self._whole_at = now  # The last time at which no node was waiting to join.
         self._stage: Callable[[float], None] = self._gather
         self._outcome: Literal["failed", "growing", "stopped", "succeeded"] = "failed"
         self._cause: Failure | None = None

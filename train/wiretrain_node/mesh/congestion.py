@@ -11,7 +11,7 @@ from functools import cache
 from . import system
 
 NEAR_SECONDS = 0.005
-SPARE_TABLE = "250"  # No rule leads to it.
+SPARE_TABLE = "250"  # A routing table that no traffic uses.
 
 
 def choose(setting: str, *, rtt: float | None) -> str | None:

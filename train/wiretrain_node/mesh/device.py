@@ -70,10 +70,10 @@ def _inspect() -> Any:
 def _create(batch: bool) -> None:
     if system.succeeds("ip", "link", "add", INTERFACE, "type", "wireguard"):
         return
-    # Some of Debian's packages install it under the last name.
+    # Some of Debian's packages install wireguard-go as `wireguard`.
     names = (str(NODE_STATE.wireguard_go), "wireguard-go", "wireguard")
     found = (shutil.which(name, path=system.ENVIRONMENT["PATH"]) for name in names)
-    # The one that wiretrain brings may need a newer libc than the image has.
+    # The fetched wireguard-go may need a newer libc than the image has.
     program = next((path for path in found if path and system.succeeds(path, "--version")), None)
     if program is None:
         raise WiretrainError(

@@ -182,7 +182,7 @@ class Paths:
             observed=filter(None, observed),
             ipv6=self.ipv6,
         )
-        if link.last_good:  # Most losses are short outages, so it gets every other turn.
+        if link.last_good:  # Most outages are short, so every second try uses the last good endpoint.
             options = [tried for other in options for tried in (link.last_good, other)] or [link.last_good]
         link.target = options[link.turn % len(options)] if options else None
         link.turn, link.dialled_at = link.turn + 1, now
@@ -327,7 +327,7 @@ class Paths:
             return False
         waited = now - (link.created_at if link.dialled_at is None else link.dialled_at)
         eager = now - (link.answered_at or link.created_at) < EAGER_SECONDS
-        # Two handshakes that cross undo each other, so the two ends must not keep step.
+        # Simultaneous handshakes cancel each other, so the two ends dial at different times.
         jitter = crc32(f"{self.own['address']} {name} {link.turn}".encode()) / 2**32
         if waited < (DIAL_SECONDS if eager else SLOW_DIAL_SECONDS) + jitter:
             return False

@@ -98,7 +98,7 @@ class Tunnel:
         while True:
             self._news.clear()
             self.reconcile()
-            time.sleep(0.1)  # News comes in bursts.
+            time.sleep(0.1)  # Changes come in bursts, and one pass should cover them.
             self._news.wait(self._pause)
 
     def _keep_rotating(self) -> None:

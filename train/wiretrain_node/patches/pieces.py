@@ -146,7 +146,8 @@ class Cutter:
 
 
 def _lead_buckets_through_python(ddp: Any) -> None:
-    groups: WeakKeyDictionary[object, ThroughPython] = WeakKeyDictionary()  # C++ keeps no Python alive.
+    # torch's C++ side holds no reference.
+    groups: WeakKeyDictionary[object, ThroughPython] = WeakKeyDictionary()
     register_builtin = ddp._register_builtin_comm_hook
 
     def then_lead(set_group: Callable[..., None]) -> Callable[..., None]:
@@ -217,10 +218,10 @@ def patch(ddp: Any) -> None:
     @functools.wraps(connect)
     def __init__(backend: Any, *args: Any, **kwargs: Any) -> None:
         if is_default_group := not dist.is_initialized():
-            cutter.cut_into(1)  # What an earlier one agreed on does not bind these ranks.
+            cutter.cut_into(1)  # A new default group must agree on the pieces anew.
         interfaces = os.environ.get("GLOO_SOCKET_IFNAME")
         is_as_torch_calls_it = len(args) == 3 and [name for name in kwargs if kwargs[name]] == ["timeout"]
-        # A lazy group connects later, which would leave the vote open.
+        # A group that connects lazily returns before all ranks have said whether they can cut.
         if not is_as_torch_calls_it or not interfaces or "TORCH_GLOO_LAZY_INIT" in os.environ:
             connect(backend, *args, **kwargs)
             return
