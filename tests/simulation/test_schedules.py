@@ -30,6 +30,11 @@ def test_no_schedule_breaks_a_rule(batch):
     assert seen["stopped"]
 
 
+@pytest.mark.parametrize("seed", [11404, 17729, 46642, 51436, 61120, 94606])
+def test_a_rare_schedule_that_has_shown_a_bug_passes(seed):
+    assert Schedule(seed).play()
+
+
 def test_a_seed_replays_in_another_process():
     here = []
     Schedule(7, trace=here.append).play()

@@ -176,7 +176,8 @@ class Job:
 
     def _work(self, verdict: Verdict) -> None:
         follower, workers = self._follower, self._workers
-        if self._stage == "new" and not follower.is_ending(verdict):
+        is_halted = workers.phase == "unfit" and workers.suspect() is None  # In the middle of preparing.
+        if (self._stage == "new" or is_halted) and not follower.is_ending(verdict):
             self._stage = "working"
             workers.prepare()
         # Halt before writing: a slow disk must not keep workers alive beyond the lease.

@@ -111,10 +111,10 @@ class Leader:
             self._progressed = now
         limit = launch["join_timeout" if first else "recovery_timeout"]
         late = now - self._progressed > limit
-        unfit = self._fresh(now, "unfit")
+        # A node with no failure to show has only had its preparation halted, and prepares again.
+        unfit = {h: suspect for h in self._fresh(now, "unfit") if (suspect := self._reports[h]["suspect"])}
         if unfit and (first or everyone - len(unfit) < needed or launch["leader"] in unfit):
-            suspect = self._reports[unfit[0]]["suspect"]
-            self._cause = suspect["failure"] if suspect else blame(unfit[0], "cannot run the job")
+            self._cause = next(iter(unfit.values()))["failure"]
             self._end("failed", describe(self._cause))
         elif unfenced := [host for host in self.verdict["nodes"] if self._may_train(host, now)]:
             self.verdict["detail"] = f"making sure that {listed(unfenced)} has stopped"
@@ -231,6 +231,8 @@ class Leader:
         silent = [
             host for host in missing if host not in self._reports or self._silence(host, now) > FRESH_SECONDS
         ]
+        # Or the blame would fall on a node whose path to a latecomer is not up yet.
+        silent = silent or [host for host, at in self._back_at.items() if now - at < FRESH_SECONDS]
         if not silent:
             unreached = listed(self._reports[missing[0]]["unreached"]) or "a peer"
             hosts, message = missing[:1], f"no path to {unreached} in {limit} s. Run doctor.yml."
@@ -326,8 +328,10 @@ class Leader:
         ]
 
     def _in_attempt(self) -> list[Report]:
+        """The reports of the members that have begun this attempt, or never can."""
         reports = (self._reports.get(host) for host in self.verdict["nodes"])
-        return [report for report in reports if report and report["attempt"] == self.verdict["attempt"]]
+        attempt = self.verdict["attempt"]
+        return [each for each in reports if each and (each["attempt"] == attempt or each["phase"] == "unfit")]
 
     def _phase(self, host: str) -> str:
         report = self._reports[host]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import File
@@ -54,12 +54,12 @@ class Judge:
                 shared = habit.is_shared and other.is_shared
                 self._habits[unit.family] = Habit(habit.patterns & other.patterns, shared)
 
-    def doubt(self, save: Save) -> Doubt | None:
+    def doubt(self, save: Save, deleted: Container[str]) -> Doubt | None:
         unit, names = save.unit, [*save.whole, *save.broken]
         kept = self._units.get(unit, [])
         if unit.kind == "file":
             return None
-        if unit.kind == "step folder" and not kept:
+        if unit.kind == "step folder" and all(name in deleted for name in kept):
             habit = self._habits.get(unit.family)
             return (
                 self._unfinished_shards(save) or _unfinished_trainer(save, habit) or self._short(save, habit)

@@ -47,7 +47,7 @@ def merge(
     held: dict[Unit, Doubt] = {}
     taken: set[str] = set()
     for unit, save in saves.items():
-        if (doubt := judge.doubt(save)) and (doubt.certain or not trusts(unit)):
+        if (doubt := judge.doubt(save, deleted)) and (doubt.certain or not trusts(unit)):
             held[unit] = doubt
     unfinished = {*held, *map(unit_of, busy), *(unit for unit, save in saves.items() if save.broken)}
     unwritten = {*held, *map(unit_of, busy)}
