@@ -37,9 +37,9 @@ class ActionModule(
             wait = 0 if args["until"] == "now" else POLL_SECONDS
             answer = self._ask({**question, "cursor": cursor, "seen": seen, "wait": wait})
             job = answer["job"]
-            if megabytes := answer["skipped"] / 1e6:
+            if megabytes := answer["skipped_bytes"] / 1e6:
                 events.say(f"{self.host}: skipped {megabytes:.1f} MB of log to keep up. logs.yml shows it.")
-            if answer["text"] or answer["skipped"]:
+            if answer["text"] or answer["skipped_bytes"]:
                 cursor = answer["cursor"]
             if answer["text"]:
                 events.log(self.host, answer["text"])

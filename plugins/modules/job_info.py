@@ -41,7 +41,7 @@ RETURN = r"""
 job: {description: The launch's record., returned: for a log, type: dict}
 text: {description: Whole lines of the log., returned: for a log, type: str}
 cursor: {description: Where to read on., returned: for a log, type: list, elements: int}
-skipped: {description: How many bytes were passed over., returned: for a log, type: int}
+skipped_bytes: {description: How many bytes were passed over., returned: for a log, type: int}
 more: {description: Whether more lines are waiting., returned: for a log, type: bool}
 files: {description: The job's files., returned: for files, type: list, elements: dict}
 packed: {description: Whether each piece was copied., returned: for a pack, type: list, elements: bool}

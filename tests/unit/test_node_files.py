@@ -161,8 +161,8 @@ def test_a_reader_that_must_keep_up_gets_the_last_lines_and_is_told_what_it_miss
     answer = logtail.tail(StateDir(tmp_path), logs, **question, keep_up=True)
 
     assert answer["text"].endswith("29999\n")
-    assert size - 200 < answer["skipped"] + len(answer["text"]) <= size
-    assert logtail.tail(StateDir(tmp_path), logs, **question)["skipped"] == 0
+    assert size - 200 < answer["skipped_bytes"] + len(answer["text"]) <= size
+    assert logtail.tail(StateDir(tmp_path), logs, **question)["skipped_bytes"] == 0
 
 
 def test_names_lead_to_the_mesh_in_both_forms(tmp_path):

@@ -63,7 +63,7 @@ class Tail(TypedDict):
     text: str
     cursor: list[int]  # Segment and offset.
     more: bool
-    skipped: int  # Bytes of log before `text` that a reader who must keep up does not get.
+    skipped_bytes: int  # Before `text`, for a reader who must keep up. Ansible reserves the key `skipped`.
 
 
 class _ArtifactExtras(TypedDict, total=False):

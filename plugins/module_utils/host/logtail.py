@@ -44,7 +44,7 @@ def tail(
             news = job and job["detail"] != seen and job["state"] not in quiet_in
             if text or news or is_due:
                 more = bool(text and read(logs, after)[0])
-                return Tail(job=job, text=text, cursor=after, more=more, skipped=skipped)
+                return Tail(job=job, text=text, cursor=after, more=more, skipped_bytes=skipped)
         time.sleep(0.1 if cursor and not skipped else 0.5)
 
 
