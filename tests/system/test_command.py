@@ -29,7 +29,7 @@ def test_a_playbooks_verb_imports_neither_paramiko_nor_the_lab(monkeypatch):
 
 
 def test_ctrl_c_while_the_command_still_loads_ends_it_quietly(tmp_path, monkeypatch):
-    (tmp_path / "click.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    (tmp_path / "click.py").write_text("raise KeyboardInterrupt")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
     done = run("wiretrain", "status")
