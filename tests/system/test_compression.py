@@ -16,8 +16,8 @@ from wiretrain_node.patches import compression
 from wiretrain_torch import DiLoCo
 
 from ..unit.factories import fleet, provisioned, settings
+from ..unit.test_planner_launch import planned
 from .test_diloco import _dynamo_is_imported, gather, loss_of  # noqa: F401
-from .test_planner_launch import planned
 
 
 def new_model():
