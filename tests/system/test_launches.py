@@ -103,7 +103,9 @@ def test_a_verdict_outlasts_a_full_disk_and_a_restart(pair):
 
 
 def test_a_full_disk_is_named_and_burns_no_restarts(pair):
-    pair.launch(WAITS + "    exit(1)", max_restarts=9)
+    # A second failure on a could end the next attempt before b has heard of it.
+    fails_once = '    exit(1) if os.environ["WIRETRAIN_ATTEMPT"] == "1" else time.sleep(600)'
+    pair.launch(WAITS + fails_once, max_restarts=9)
     pair.b.await_job("running")
     pair.b.await_log("waiting")
     pair.b.fill_disk()
