@@ -18,13 +18,14 @@ from rich.table import Table
 
 from wiretrain_lab import Lab
 
-from . import overhead, picture, recovery, sizes, training, tunnel
+from . import nccl, overhead, picture, recovery, sizes, training, tunnel
 from .results import Row
 
 # In the order in which they run. Those that enlarge the lab come last.
 PARTS: dict[str, Callable[[Lab, int], Iterator[Row]]] = {
     "tunnel": tunnel.fast,
     "shaped": tunnel.shaped,
+    "nccl": nccl.part,
     "compression": training.compression,
     "diloco": training.diloco,
     "plan": overhead.plan,

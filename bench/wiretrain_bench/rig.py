@@ -101,10 +101,10 @@ class Rig:
                 )
 
     @contextmanager
-    def provisioned(self, *, mtu: int = DEFAULT_LINK.mtu) -> Iterator[None]:
+    def provisioned(self, *, mtu: int = DEFAULT_LINK.mtu, **variables: Any) -> Iterator[None]:
         with ExitStack() as stack:
             for host in self.hosts:
                 stack.enter_context(host.shaped(Link(mtu=mtu)))
             stack.enter_context(self.cleared())
-            self.play("provision")
+            self.play("provision", **variables)
             yield

@@ -20,12 +20,15 @@ ROOTFS_OPTIONS = (
 )
 
 
-def debian_rootfs(suite: str, packages: Sequence[str], hooks: Sequence[str] = ()) -> Path:
+def debian_rootfs(
+    suite: str, packages: Sequence[str], hooks: Sequence[str] = (), *, archive: Sequence[str] = ()
+) -> Path:
     """An uncompressed tarball of a minimal Debian with the packages, fit for `docker import`.
 
-    Each hook is an mmdebstrap customize hook: a shell command that gets the new root as "$1".
+    Each hook is an mmdebstrap customize hook: a shell command that gets the new root as "$1". `archive` holds
+    the options that a suite of another distribution needs, such as its keyring.
     """
-    options = [*ROOTFS_OPTIONS, *(f"--include={name}" for name in packages)]
+    options = [*ROOTFS_OPTIONS, *archive, *(f"--include={name}" for name in packages)]
     options += [f"--customize-hook={hook}" for hook in hooks]
 
     def build(tarball: Path) -> None:
@@ -35,7 +38,7 @@ def debian_rootfs(suite: str, packages: Sequence[str], hooks: Sequence[str] = ()
     return cached(f"rootfs-{suite}-{digest(options)}.tar", build)
 
 
-def debian_repository(suite: str, packages: Sequence[str]) -> Path:
+def debian_repository(suite: str, packages: Sequence[str], *, archive: Sequence[str] = ()) -> Path:
     """A folder that is an unsigned, flat apt repository of the packages and all that they depend on."""
 
     def build(repository: Path) -> None:
@@ -45,7 +48,7 @@ def debian_repository(suite: str, packages: Sequence[str]) -> Path:
             f'APT_CONFIG="$MMDEBSTRAP_APT_CONFIG" apt-get --yes --download-only install'
             f' {shlex.join(packages)} && cp "$1"/var/cache/apt/archives/*.deb {shlex.quote(str(repository))}'
         )
-        _mmdebstrap("--variant=extract", f"--extract-hook={download}", suite, "/dev/null")
+        _mmdebstrap("--variant=extract", *archive, f"--extract-hook={download}", suite, "/dev/null")
         ftparchive = require_program("apt-ftparchive", "apt-utils")
         for index in ("Packages", "Release"):
             listing = run(["env", "--chdir", repository, ftparchive, index.lower(), "."])

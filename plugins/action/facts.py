@@ -5,11 +5,22 @@ from __future__ import annotations
 import re
 from typing import Literal
 
+from ..module_utils.contract.errors import WiretrainError
 from ..module_utils.contract.survey import Facts
-from ..plugin_utils.adapter.action import Action, Arguments, ModuleFailed, Result, Unreachable, without
+from ..plugin_utils.adapter.action import (
+    Action,
+    Arguments,
+    CannotBecome,
+    ModuleFailed,
+    Result,
+    Unreachable,
+    without,
+)
+from ..plugin_utils.planner import logins
 from ..plugin_utils.run.record import Absence
 
 WINDOWS_SHELL_ERROR = re.compile("is not recognized as|The system cannot find the path specified")
+OUTPUTS = ("msg", "module_stderr", "module_stdout")
 
 
 class ActionModule(Action):
@@ -17,11 +28,15 @@ class ActionModule(Action):
         try:
             facts = self.call("facts", Facts, **args.get("ask", {}), **without(args, "ask"))
         except Unreachable as error:
-            self._note_failure("unreachable", str(error))
-            raise
+            raise Unreachable(self._note_failure("unreachable", str(error))) from None
         except ModuleFailed as failure:
-            self._note_failure("failed", f"{failure} {failure.result.get('module_stderr', '')}")
+            said = " ".join(str(failure.result.get(key) or "").strip() for key in OUTPUTS)
+            message = self._note_failure("failed", said)
+            if logins.remedy(said):
+                raise WiretrainError(message) from failure
             raise
+        except CannotBecome as error:
+            raise WiretrainError(self._note_failure("failed", str(error))) from error
         if "survey" in facts:
             self.record.note_survey(self.host, facts["survey"])
         else:
@@ -29,8 +44,11 @@ class ActionModule(Action):
             self.record.note_absence(
                 self.host, Absence(why="failed", system=system, message=f"it runs {system}")
             )
-        return facts
+        return {**facts, "ssh_extra_args": self.ssh_extra_args}
 
-    def _note_failure(self, why: Literal["unreachable", "failed"], message: str) -> None:
-        system = "Windows" if WINDOWS_SHELL_ERROR.search(message) else None
-        self.record.note_absence(self.host, Absence(why=why, system=system, message=message.strip()))
+    def _note_failure(self, why: Literal["unreachable", "failed"], error: str) -> str:
+        """Return the error with its remedy."""
+        message = "\n".join(filter(None, [error.strip(), logins.remedy(error)]))
+        system = "Windows" if WINDOWS_SHELL_ERROR.search(error) else None
+        self.record.note_absence(self.host, Absence(why=why, system=system, message=message))
+        return message

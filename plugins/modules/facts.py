@@ -37,6 +37,7 @@ EXAMPLES = r"""
 
 RETURN = r"""
 survey: {description: What was found. It holds no private key., returned: on Linux, type: dict}
+ssh_extra_args: {description: As the actions use them for other modules., returned: success, type: str}
 foreign_system: {description: What the host runs instead of Linux., returned: elsewhere, type: str}
 """
 

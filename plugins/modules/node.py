@@ -8,7 +8,7 @@ short_description: Manage a host's image, bridge network, container and supervis
 description:
   - Layers the tunnel's tools on the image and runs one container with C(NET_ADMIN) and one UDP port.
   - Replaces a container that differs from O(spec) in any way, but not under a running job unless the
-    spec allows it.
+    spec allows it. It first tries the new one beside the old.
   - The action plugin of the same name supplies O(supervisor), O(login) and O(archive).
 author: The wiretrain maintainers
 extends_documentation_fragment: wiretrain.fleet.common
@@ -44,9 +44,11 @@ import base64
 
 from ansible.module_utils.basic import AnsibleModule
 
+from ..module_utils.contract.errors import WiretrainError
 from ..module_utils.contract.nodes import NodeSpec
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import StateDir
+from ..module_utils.host import engine
 from ..module_utils.host.module import Result, locked, run_module, unseal
 from ..module_utils.host.node import Node
 
@@ -63,13 +65,16 @@ def converge(module: AnsibleModule, state: StateDir) -> Result:
     params, node = module.params, Node(state, check_mode=module.check_mode)
     with locked(state, check_mode=module.check_mode):
         if params["state"] == "present":
-            supervisor = base64.b64decode(params["supervisor"])
-            node.converge(
+            spec, supervisor = (
                 expect(NodeSpec, params["spec"], "spec"),
-                supervisor=supervisor,
-                login=unseal(params["login"]),
-                archive=params["archive"],
+                base64.b64decode(params["supervisor"]),
             )
+            try:
+                node.converge(
+                    spec, supervisor=supervisor, login=unseal(params["login"]), archive=params["archive"]
+                )
+            except WiretrainError as error:
+                raise engine.explained(error) from error
         else:
             node.remove(data_dir=params["spec"]["data_dir"], purge=params["state"] == "purged")
     return {

@@ -61,7 +61,7 @@ def run_test(module: AnsibleModule, state: StateDir) -> Result:
     if answer is None:
         raise WiretrainError("its supervisor does not answer. Run provision.yml.")
     if call is PROBE and (node := state.node.salvage()):
-        answer["software"] = container.versions(state.root.name, node["user"])
+        answer["software"] = container.software(state, node["user"])
     return {"answer": answer}
 
 

@@ -91,9 +91,9 @@ def dropping(host, match=""):
     return host.changed(f"iptables -t raw -I {rule}", f"iptables -t raw -D {rule}")
 
 
-def unbatched(host):
+def unbatched(host, device=None):
     """Have it send single packets, as a wire carries them. A veth passes an offloaded batch on whole."""
-    command = f"ip link set {host.uplink} gso_max_segs"
+    command = f"ip link set {device or host.uplink} gso_max_segs"
     return host.changed(f"{command} 1", f"{command} 65535")
 
 

@@ -3,6 +3,7 @@ import pytest
 from wiretrain_lab import Lab
 
 from .harness import Fleet, wipe
+from .standins import repositories
 
 
 def pytest_itemcollected(item):
@@ -55,3 +56,23 @@ def mesh(lab, lab_state, tmp_path, request):
 def shared_mesh(lab, lab_state, tmp_path_factory, request):
     """The same, for a class of tests that look at one job."""
     yield from provisioned(lab, lab_state, tmp_path_factory.mktemp("mesh"), request.session)
+
+
+@pytest.fixture
+def disposable(lab):
+    """Gives out hosts, and reinstalls them after the test."""
+    taken = []
+
+    def take(name):
+        taken.append(lab.host(name))
+        return taken[-1]
+
+    yield take
+    for host in taken:
+        host.reinstall()
+
+
+@pytest.fixture
+def vendors(lab):
+    url = repositories.of_vendors(lab)
+    return {"host_nvidia_repository": f"{url}/nvidia", "host_docker_repository": f"{url}/docker"}

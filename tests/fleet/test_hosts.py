@@ -7,8 +7,6 @@ import re
 import socket
 from functools import partial
 
-import pytest
-
 from wiretrain_lab.waiting import in_parallel
 
 from ..waiting import wait_for
@@ -21,26 +19,6 @@ FINGERPRINT = """
         -printf '%p %T@\\n' 2>/dev/null | sort
     nft --stateless list ruleset
 """
-
-
-@pytest.fixture
-def disposable(lab):
-    """Gives out hosts, and reinstalls them after the test."""
-    taken = []
-
-    def take(name):
-        taken.append(lab.host(name))
-        return taken[-1]
-
-    yield take
-    for host in taken:
-        host.reinstall()
-
-
-@pytest.fixture
-def vendors(lab):
-    url = repositories.of_vendors(lab)
-    return {"host_nvidia_repository": f"{url}/nvidia", "host_docker_repository": f"{url}/docker"}
 
 
 def fingerprints(*machines):
@@ -77,9 +55,13 @@ def test_bare_debian_and_rocky_hosts_behind_firewalls_become_gpu_nodes(lab, flee
         hosts.remove_docker(lab, host)
         if host == debian:
             hosts.enable_ufw(host)
+            host.put(
+                "/etc/apt/sources.list.d/gone.list", f"deb http://{lab.services.fqdn}/gone stable main\n"
+            )
         else:
             hosts.enable_firewalld(lab, host)
             hosts.become_rocky(lab, host)
+            host.put("/etc/yum.repos.d/gone.repo", f"[gone]\nbaseurl=http://{lab.services.fqdn}/gone\n")
         assert host.run("command -v docker dockerd wg", check=False).stdout == ""
 
     in_parallel(partial(prepare, host) for host in (debian, rocky))

@@ -2,7 +2,7 @@
 
 import base64
 import json
-import zipfile
+import re
 
 import pytest
 
@@ -47,18 +47,6 @@ def tidy(lab):
         )
 
 
-def publish_wheel(lab, folder):
-    wheel = folder / "greeting-1-py3-none-any.whl"
-    with zipfile.ZipFile(wheel, "w") as archive:
-        archive.writestr("greeting.py", "TEXT = 'hello'")
-        archive.writestr(
-            "greeting-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n"
-        )
-        archive.writestr("greeting-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        archive.writestr("greeting-1.dist-info/RECORD", "")
-    return lab.services.publish(wheel, f"wheels/{wheel.name}").removesuffix(wheel.name)
-
-
 def test_a_conda_image_trains_with_the_users_packages_and_folders(lab, fleet):
     host = lab.host("node1")
     images.derive(
@@ -75,9 +63,8 @@ def test_a_conda_image_trains_with_the_users_packages_and_folders(lab, fleet):
         "cd /srv/custom && mkdir disk locked scratch"
         " && mount -t tmpfs -o size=1g tmpfs disk && mount -t tmpfs -o size=1m tmpfs scratch"
     )
-    requirements = (
-        f"--no-index\n--trusted-host {lab.services.fqdn}\n-f {publish_wheel(lab, fleet.folder)}\ngreeting\n"
-    )
+    wheels = images.publish_wheel(lab, fleet.folder)
+    requirements = f"--no-index\n--trusted-host {lab.services.fqdn}\n-f {wheels}\ngreeting\n"
     (fleet.folder / "requirements.txt").write_text(requirements, encoding="utf-8-sig", newline="\r\n")
     fleet.use("node1")
     variables = {
@@ -117,6 +104,33 @@ def test_a_conda_image_trains_with_the_users_packages_and_folders(lab, fleet):
     assert "node1: its data folder is nearly full" in refused.text
     assert "node1: its data folder cannot be written" in refused.text
     assert fleet.job()["launch"] == launch
+
+
+def test_an_image_as_uv_makes_it_gets_requirements_and_job_setups_packages(lab, fleet):
+    """Its Python lies in root's home, its venv has no pip, and nothing puts that venv on PATH."""
+    images.derive(
+        lab, lab.host("node1"), "custom:uv", images.uv_script(lab), f"ENV PATH={images.SYSTEM_PATH}"
+    )
+    index = f"--no-index --trusted-host {lab.services.fqdn} -f {images.publish_wheel(lab, fleet.folder)}"
+    (fleet.folder / "base.txt").write_text(index.replace(" -", "\n-") + "\ngreeting\n")
+    (fleet.folder / "requirements.txt").write_text("-r base.txt\n", encoding="utf-16", newline="\r\n")
+    images.write_wheel(fleet.folder / "src", "farewell")
+    script = "import farewell, greeting, sys, torch; print('found', greeting.__file__, farewell.__file__)"
+    fleet.use("node1")
+    variables = {"node_image": "custom:uv", "node_requirements": "requirements.txt", "job_script": "train.py"}
+
+    said = fleet.play(
+        "site", job_src=fleet.code(train=script), job_setup="pip install --no-index *.whl", **variables
+    )
+
+    assert re.search(
+        r"found /root/app/.venv/\S+/greeting.py /job/jobs/default/python/\S+/farewell.py", said.text
+    )
+
+    container = fleet.inspect("node1")["Id"]
+    refused = fleet.play("provision", ok=False, node_image="custom:uv", node_python="/usr/bin/python3")
+    assert "its node is kept, as a new one would not work: workers cannot import torch" in refused.text
+    assert fleet.inspect("node1")["Id"] == container
 
 
 def test_a_dnf_image_gets_a_tunnel_and_is_told_from_another_of_its_tag(lab, fleet):

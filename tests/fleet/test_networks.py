@@ -208,3 +208,25 @@ def test_paths_come_back_with_no_controller(fleet):
         assert_job_advances(fleet)
         assert fleet.job()["attempt"] == 1
         release(fleet, node1.name, node2.name)
+
+
+@pytest.mark.parametrize("mover", ["node1", "node2"])
+def test_a_host_that_its_peer_has_dialled_moves_behind_nat(fleet, mover):
+    """The mover's NAT has then tied the flow to the address that it is about to lose."""
+    (other,) = {"node1", "node2"} - {mover}
+    fleet.use("node1", "node2")
+    # Its own first packets are dropped before its NAT sees them.
+    rule = "PREROUTING -i br+ -p udp --sport 51820 -m length --length 176 -j DROP"  # Handshake initiations.
+    with fleet.lab.host(mover).changed(f"iptables -t raw -I {rule}", f"iptables -t raw -D {rule}"):
+        fleet.play("provision")
+
+    with fleet.lab.wired(home=Site(mover)) as net:
+        wait_for(
+            lambda: (
+                link(fleet, other, mover)["endpoint"].startswith(f"{net.routers['home'].address}:")
+                and reaches(fleet, other, fleet.members(other)[mover]["address"])
+            ),
+            "the tunnel",
+            60,
+        )
+        assert_path(fleet, mover, other, "direct")

@@ -100,7 +100,7 @@ class Pair:
     def __iter__(self):
         return iter((self.a, self.b))
 
-    def launch(self, script, *, secrets=None, **settings):
+    def launch(self, script, *, secrets=None, gpus=(), env=None, **settings):
         """`settings` are fields of a Launch."""
         (self.code / "train.py").write_text(textwrap.dedent(script))
         self._launches += 1
@@ -118,7 +118,8 @@ class Pair:
                 "host": each.name,
                 "user": NOBODY,
                 "issued": launch["id"],
-                "env": self._plan.environment(each.name),
+                "env": self._plan.environment(each.name) | (env or {}),
+                "gpus": list(gpus),
             }
             launches.start(each.state, order, secrets or {}, check_mode=False)
 

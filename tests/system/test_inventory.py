@@ -312,3 +312,25 @@ def test_words_that_become_variables_of_no_meaning_are_named():
 
     assert "-e makes lr a variable, and no part of job_args" in warnings
     assert "job_epochs means nothing to wiretrain" in warnings
+
+
+def test_invisible_mistakes_are_named_with_their_line(tmp_path):
+    write("tab.yml", "gpus:\n  hosts:\n\ta.example:\n")
+    write(
+        "space.yml",
+        "# A\u00a0comment.\ngpus:\n  hosts:\n    a.example:\u00a0{mesh_port: 1}\n    b.example:\n",
+    )
+    write("space.ini", "[gpus]\nc.example\u00a0mesh_port=1\n")
+    write("upper.YML", "gpus:\n  hosts:\n    d.example:\n")
+    write("open.yml", "gpus:\n  hosts: [a\n  vars: {}\n")
+
+    said = refusal(*(f"-i{path}" for path in sorted(tmp_path.iterdir())))
+
+    expected = [
+        "tab.yml, so hosts or settings would be missing. Line 3 has a tab",
+        f"Line 4 of {tmp_path}/space.yml has a no-break space",
+        f"Line 2 of {tmp_path}/space.ini has a no-break space",
+        "ends in .yml or .yaml, not .YML",
+        "open.yml, so hosts or settings would be missing. Line 3 is not valid YAML",
+    ]
+    assert [words for words in expected if words not in said] == [], said

@@ -14,8 +14,10 @@ from ansible_collections.wiretrain.fleet.plugins.plugin_utils.adapter import var
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.fleet import Fleet, Host
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.members import plan_table
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.problems import Problems
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import collection
 
 GIB = 1 << 30
+SUPERVISOR_VERSION = collection.supervisor_version()
 
 
 @cache
@@ -37,11 +39,28 @@ def fleet(trainers="abc", *, coordinator=None, host_vars=None, **all_vars):
     return Fleet({name: host(name) for name in [*trainers, *filter(None, [coordinator])]})
 
 
-def gpus(count):
-    return [
-        {"index": index, "uuid": f"GPU-{index:04x}", "name": "H100", "driver": "580.65", "minor": 7 - index}
-        for index in range(count)
-    ]
+def gpus(count, **changes):
+    gpu = {"name": "H100", "driver": "580.65", "capability": "9.0"} | changes
+    return [{"index": index, "uuid": f"GPU-{index:04x}", "minor": 7 - index, **gpu} for index in range(count)]
+
+
+def engine(**changes):
+    return {
+        "kind": "docker",
+        "installed": True,
+        "error": None,
+        "containers": [],
+        "port_holder": None,
+        "misses_hook": False,
+        "has_lost_rules": False,
+        "version": "28.2.2",
+        "settings": {},
+    } | changes
+
+
+def system(**changes):
+    facts = {"name": "Debian", "kernel": "6.12.0", "architecture": "x86_64", "python": "3.13.5"}
+    return facts | {"gpu_toolkit": None} | changes
 
 
 def folder(**changes):
@@ -50,13 +69,16 @@ def folder(**changes):
 
 def survey(name, **changes):
     """A prepared host that is in no mesh yet."""
-    engine = {"installed": True, "error": None, "containers": [], "port_holder": None, "misses_hook": False}
     blank = Survey(
         identity=f"machine-{name}",
+        system=system(),
         distribution="debian",
+        package_manager="apt",
+        lacks_docker_modules=False,
         can_run_containers=True,
         memory_bytes=64 * GIB,
         login_user="1000:1000",
+        login_groups=[],
         routes={},
         uplink_mtu=1500,
         local_addresses=[],
@@ -67,7 +89,7 @@ def survey(name, **changes):
         has_wg=True,
         has_gpu_hook=True,
         lacks_gpu_unit=False,
-        engine=engine,
+        engine=engine(),
         image_digest="sha256:base",
         data_dir=folder(),
         volumes={},
@@ -76,6 +98,7 @@ def survey(name, **changes):
         membership=None,
         config_is_intact=False,
         node=None,
+        unreadable_mounts=[],
         unwritable_mounts=[],
         supervisor=None,
         can_compress=True,
@@ -130,6 +153,7 @@ def provisioned(of_fleet):
             gpus=gpus(node(host)["gpus"]),
             volumes={mount.split(":")[0]: folder() for mount in host.settings.node_volumes},
             supervisor={
+                "version": SUPERVISOR_VERSION,
                 "tunnel": {"implementation": "kernel", "error": None, "ipv6": False, "peers": {}},
                 "links": {},
             },

@@ -2,10 +2,14 @@
 
 import pytest
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.host import machine
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.adapter.variables import settings_from
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import hosts
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.fleet import Fleet, Host
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.problems import Problems
+
+from . import factories
+from .factories import engine
 
 TOOLKIT = "install the NVIDIA Container Toolkit"
 FOLDER = {"exists": True, "writable": True, "free_bytes": 1 << 40}
@@ -15,39 +19,9 @@ def host(name="a", *, trains=True, **variables):
     return Host(name, trains, settings_from(variables, pytest.fail))
 
 
-def gpus(driver="580.65.06"):
-    return [{"index": n, "uuid": f"GPU-{n}f", "name": "H100", "driver": driver, "minor": n} for n in range(2)]
-
-
-def engine(**changes):
-    return {
-        "installed": True,
-        "error": None,
-        "containers": [],
-        "port_holder": None,
-        "misses_hook": False,
-    } | changes
-
-
 def survey(**changes):
     """Of a host that lacks nothing."""
-    return {
-        "identity": "one",
-        "distribution": "ubuntu",
-        "can_run_containers": True,
-        "routes": {"172.17.0.0/16": "docker0"},
-        "port_is_bound": False,
-        "firewall": None,
-        "gpus": gpus(),
-        "no_gpu_reason": None,
-        "has_wg": True,
-        "has_gpu_hook": True,
-        "lacks_gpu_unit": False,
-        "engine": engine(),
-        "data_dir": FOLDER,
-        "volumes": {},
-        "supervisor": None,
-    } | changes
+    return factories.survey("one", routes={"172.17.0.0/16": "docker0"}, gpus=factories.gpus(2)) | changes
 
 
 def complaints(found, **variables):
@@ -94,23 +68,40 @@ def test_a_host_that_uses_no_gpu_gets_nothing_of_nvidias(without_gpus):
 
 
 @pytest.mark.parametrize(
-    ("distribution", "manager"), [("debian", "apt"), ("ubuntu", "apt"), ("rhel", "dnf"), ("fedora", "dnf")]
+    ("release", "rpm"),
+    [
+        ('ID="rocky"\nID_LIKE="rhel centos fedora"', "docker-ce"),
+        ('ID="ol"\nID_LIKE="fedora"', "docker-ce"),
+        ('ID="amzn"\nID_LIKE="fedora"', "docker"),
+        ("ID=fedora", "moby-engine"),
+    ],
 )
-def test_the_distribution_chooses_the_package_manager(distribution, manager):
-    assert hosts.prepare(host(), BARE | {"distribution": distribution})["package_manager"] == manager
+def test_each_distribution_gets_docker_under_the_name_that_it_has(release, rpm, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "OS_RELEASE", tmp_path / "os-release")
+    machine.OS_RELEASE.write_text(release)
+    found = BARE | {"distribution": machine.distribution()}
+
+    assert hosts.prepare(host(), found)["rpms"] == ["wireguard-tools", "nvidia-container-toolkit", rpm]
+
+
+def test_a_kernel_without_dockers_modules_gets_those_of_its_own_version():
+    orders = hosts.prepare(host(), survey(lacks_docker_modules=True, engine=engine(error="stopped")))
+
+    assert (orders["rpms"], orders["steps"][-1]) == (["kernel-modules-extra-6.12.0"], "start Docker")
 
 
 @pytest.mark.parametrize(
     ("found", "variables", "complaint"),
     [
-        (survey(gpus=[], no_gpu_reason="Driver/library version mismatch"), {}, "no GPU: Driver/library"),
-        (survey(gpus=gpus("575.57.08")), {}, "driver is 575.57.08, and node_image needs 580"),
-        (survey(gpus=gpus("470.57")), {"node_image": "nvidia/cuda:12.4.1-base"}, "needs 525"),
-        (survey(gpus=gpus("418.87")), {"node_image": "team/torch:2"}, "needs 450"),
+        (survey(gpus=[], no_gpu_reason="Driver/library version mismatch"), {}, "Reboot the host"),
+        (survey(gpus=[], no_gpu_reason="nvidia-smi is not installed"), {}, "Install NVIDIA's driver"),
+        (survey(engine=engine(kind="podman", error="it is podman")), {}, "Remove podman-docker"),
+        (survey(engine=engine(kind="snap", error="it is snap")), {}, "snap remove docker"),
+        (survey(engine=engine(kind="rootless")), {}, "a rootless engine"),
         (survey(), {"node_gpus": 3}, "node_gpus asks for GPUs that it lacks. It has 2"),
         (survey(), {"node_gpu_devices": [1, 2]}, "node_gpu_devices asks for GPUs that it lacks"),
         (survey(engine=NO_DOCKER, can_run_containers=False), {}, "itself a container"),
-        (survey(distribution="Linux", has_wg=False), {}, "install wireguard-tools by hand"),
+        (survey(package_manager=None, has_wg=False), {}, "install wireguard-tools by hand"),
         (survey(has_gpu_hook=False, engine=engine(containers=["db"])), {}, "would stop db"),
         (survey(has_gpu_hook=False, supervisor={"job": None}), {}, "would stop wiretrain"),
         (survey(port_is_bound=True), {}, "51820 is taken by another program"),
@@ -129,10 +120,9 @@ def test_a_fault_is_named_once(found, variables, complaint):
 @pytest.mark.parametrize(
     ("found", "variables"),
     [
-        (survey(gpus=gpus("535.104.05")), {"node_image": "pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime"}),
         (survey(gpus=[]), {"node_gpus": 0}),
-        (survey(), {"node_gpu_devices": ["gpu-1F", 0]}),
-        (survey(distribution="Linux"), {}),
+        (survey(), {"node_gpu_devices": ["gpu-0001", 0]}),
+        (survey(package_manager=None), {}),
         (survey(has_gpu_hook=False, engine=engine(containers=["db"])), {"host_restart_docker": True}),
         (survey(port_is_bound=True, engine=engine(port_holder="wiretrain")), {}),
     ],

@@ -1,5 +1,7 @@
 """The choice of endpoints, relays and MTUs."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -68,6 +70,24 @@ def test_a_lost_peer_is_dialled_in_turn_where_it_last_was_and_where_it_may_be():
     assert tried[0][0] == 8
     assert [target for _, target in tried[:3]] == [LIVE.endpoint, "203.0.113.1:51820", LIVE.endpoint]
     assert (paths.out_of_reach(10, seconds=20), "b" in paths.out_of_reach(30, seconds=20)) == ([], True)
+
+
+@pytest.mark.parametrize(("stale", "ends_on_spare"), [(True, True), (False, False)])
+def test_the_spare_address_is_kept_only_where_the_own_does_not_work(stale, ends_on_spare):
+    """Either the own address never works again, or an outage ends just as the spare one is tried."""
+    paths = Paths({"host": "a", "table": table_of("ab")}, 0, ipv6=False)
+    live = {"key": replace(LIVE, allowed_ips=frozenset(f"{address}/32" for address in paths.pings()))}
+    paths.answered("b", 0, rtt=0)
+    is_back, last_silent = False, 0
+    for now in range(90):
+        route = paths.choose(now, live=live)["b"]
+        is_back |= route.is_from_spare
+        if is_back and (route.is_from_spare or not stale):
+            paths.answered("b", now + 0.5, rtt=0)
+        last_silent = last_silent if route.is_direct else now
+
+    assert route.is_from_spare == ends_on_spare
+    assert last_silent < 20
 
 
 def test_a_relayed_pair_gets_the_narrower_leg_and_a_set_mtu_is_kept():

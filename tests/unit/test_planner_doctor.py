@@ -46,7 +46,7 @@ def test_a_large_fleet_is_sampled_and_its_worst_links_are_shown(tmp_path):
     doctor = examined(hosts)
     rates = {way: 5 if "h7" in way else 900 for pair in doctor.probed for way in (pair, pair[::-1])}
 
-    document = doctor.diagnose(rates=rates, reduced={}, errors=Problems())
+    document = doctor.diagnose(rates=rates, reduced={}, errors=Problems(), controller={})
 
     assert len(doctor.probed) < 3 * len(hosts)
     assert [problem["hosts"] for problem in document["problems"]] == [["h7"]]
@@ -61,7 +61,7 @@ def test_the_estimate_is_that_of_a_ring_at_the_slowest_links_pace():
         ("a", "c"): 1,
     }
 
-    estimate = doctor.diagnose(rates=rates, reduced={}, errors=Problems())["estimate"]
+    estimate = doctor.diagnose(rates=rates, reduced={}, errors=Problems(), controller={})["estimate"]
 
     # Six steps of 200 Mbit, and half a round trip for each.
     assert (estimate["seconds"], estimate["slowest"]) == (pytest.approx(6 * 2.01), ["b", "c"])
@@ -73,7 +73,7 @@ def test_the_worker_that_failed_is_named_and_not_those_that_waited_for_it():
         "b": [{"state": "failed", "output": "CUDA error"}],
     }
 
-    document = examined("ab").diagnose(rates={}, reduced=reduced, errors=Problems())
+    document = examined("ab").diagnose(rates={}, reduced=reduced, errors=Problems(), controller={})
 
     assert (document["ok"], document["all_reduce"]["ok"]) == (False, False)
     assert [(found["hosts"], "CUDA error" in found["message"]) for found in document["problems"]] == [

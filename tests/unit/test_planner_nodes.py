@@ -7,7 +7,9 @@ from .factories import GIB, fleet, gpus, survey, table
 
 def spec(variables=None, *, of="a", **facts):
     hosts = fleet("a", coordinator="hub", **variables or {})
-    return nodes.node_spec(hosts, of, survey(of, **facts), table(hosts, {}), requirements=None)
+    return nodes.node_spec(
+        hosts, of, survey(of, **facts), table(hosts, {}), image="image", pip=None, keep_clear=[]
+    )
 
 
 @pytest.mark.parametrize(
@@ -38,3 +40,18 @@ def test_workers_are_the_ssh_user_and_never_root():
     assert spec(login_user="1001:100")["user"] == "1001:100"
     assert spec(login_user=None)["user"] == "61000:61000"
     assert spec({"node_user": "7:8"})["user"] == "7:8"
+    assert spec({"node_user": "3141592653"})["user"] == "3141592653:3141592653"
+
+
+def test_only_the_ssh_user_brings_its_groups():
+    def groups(**variables):
+        return spec(variables, login_user="1001:100", login_groups=[44, 2000])["groups"]
+
+    assert [groups(), groups(node_user="1001:7"), groups(node_user="7")] == [[44, 2000], [44, 2000], []]
+
+
+def test_a_bridge_keeps_clear_of_peers_at_private_addresses():
+    endpoints = {"a": "172.18.4.9", "b": "172.18.200.1:7", "c": "c.example", "d": "[2001:db8::1]"}
+    hosts = fleet("abcd", host_vars={name: {"mesh_endpoint": text} for name, text in endpoints.items()})
+
+    assert nodes.peer_networks(table(hosts, {name: survey(name) for name in "abcd"})) == ["172.18.0.0/16"]

@@ -8,7 +8,8 @@ from importlib import import_module
 # Only the one that is asked for is imported, as their start-up time delays a job's first step.
 PROGRAMS = {
     "supervise": ("supervisor", "main"),
-    "exec": ("process.account", "enter"),
+    "exec": ("visits", "enter"),
+    "try-out": ("visits", "try_out"),
     "sync": ("programs.sync", "main"),
     "shim": ("programs.shim", "main"),
     "mirror": ("programs.mirror.server", "main"),

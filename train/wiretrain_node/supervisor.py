@@ -42,7 +42,7 @@ from .launch.collective import Collective
 from .launch.driver import Driver
 from .mesh import probe
 from .mesh.tunnel import Tunnel
-from .process.account import adopt_orphans
+from .process.account import adopt_orphans, allow_many_files
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,7 @@ class Supervisor:
 
     def run(self) -> None:
         adopt_orphans()
+        allow_many_files()
         commands.unpack()
         self._tunnel.reconcile()
         self._take_order()

@@ -63,7 +63,12 @@ class Launch(_LaunchExtras):
     commit: Optional[str]
 
 
-class Order(TypedDict):
+class OrderExtras(TypedDict, total=False):
+    gpus: list[str]  # How messages name each of the node's GPUs, in the order of their PCI addresses.
+    recipe: str  # Of the node's image.
+
+
+class Order(OrderExtras):
     """A launch, with the settings of one node."""
 
     launch: Launch

@@ -3,7 +3,9 @@
 from typing import Literal, Optional, TypedDict, Union
 
 from .documents import Format
+from .gpus import Gpu
 
+AUTO_IMAGE = "auto"
 SYSCTLS = {
     # For relays. The firewall decides whether this node is one.
     "net.ipv4.ip_forward": "1",
@@ -27,7 +29,15 @@ class TuningSpec(TypedDict, total=False):
     wireguard_go_ipv6: bool
 
 
-class NodeSpec(TuningSpec):
+class _SpecExtras(TuningSpec, total=False):
+    python: Optional[str]  # The image's Python that has torch. None: find it.
+    constraints: Optional[str]  # For pip.
+    groups: list[int]
+    chosen_gpus: list[Gpu]
+    keep_clear: list[str]  # Networks that the node's bridge must not hide.
+
+
+class NodeSpec(_SpecExtras):
     image: str
     packages: list[str]
     requirements: Optional[str]
@@ -45,7 +55,13 @@ class NodeSpec(TuningSpec):
     recreate: bool
 
 
-class Software(TypedDict):
+class _SoftwareExtras(TypedDict, total=False):
+    python: str
+    cuda: Optional[str]
+    architectures: list[str]  # The GPUs that torch was built for, such as sm_86.
+
+
+class Software(_SoftwareExtras):
     """What a worker finds when it imports torch."""
 
     torch: str
@@ -53,7 +69,11 @@ class Software(TypedDict):
     visible_gpus: int
 
 
-class NodeRecord(Software):
+class _RecordExtras(Software, total=False):
+    mounts: list[str]
+
+
+class NodeRecord(_RecordExtras):
     """What a host's container was made from, and what is in it."""
 
     container: str
@@ -76,7 +96,15 @@ class NodeOutcome(TypedDict):
     notices: list[str]
 
 
+class Login(TypedDict):
+    """What workers share with the SSH user's own sessions on the host."""
+
+    groups: list[int]
+    proxies: dict[str, str]  # Environment variables, which may hold a password.
+
+
 NODE_RECORD = Format(NodeRecord)
+LOGIN = Format(Login)
 
 
 def gpus_flag(count: int, devices: Optional[list[str]]) -> Optional[str]:

@@ -4,6 +4,7 @@ from typing import Literal, Optional, TypedDict, Union
 
 from .jobs import JobRecord
 from .mesh import PathKind, PeerStatus
+from .survey import System
 
 # This environment variable names a Unix socket that takes one Notice for each connection.
 LISTENER = "WIRETRAIN_EVENTS"
@@ -74,6 +75,26 @@ LinkReport = TypedDict(
 )
 
 
+class EngineReport(TypedDict):
+    kind: str
+    version: Optional[str]
+    settings: dict[str, str]
+
+
+class GpuReport(TypedDict):
+    name: str
+    driver: str
+    capability: Optional[str]
+
+
+class Controller(TypedDict):
+    wiretrain: str
+    supervisor: str
+    ansible_core: str
+    python: str
+    system: str
+
+
 class NodeReport(TypedDict):
     host: str
     wireguard: Optional[str]
@@ -83,6 +104,14 @@ class NodeReport(TypedDict):
     shm_free_bytes: Optional[int]
     disk_free_bytes: int
     clock_ahead_s: Optional[float]
+    system: System
+    engine: EngineReport
+    gpu_models: list[GpuReport]
+    image: Optional[str]
+    python: Optional[str]  # The node's.
+    cuda: Optional[str]
+    architectures: list[str]
+    supervisor: Optional[str]  # The digest of its code.
 
 
 class AllReduce(TypedDict):
@@ -105,6 +134,7 @@ class Finding(TypedDict):
 
 class Diagnosis(TypedDict):
     ok: bool
+    controller: Controller
     links: list[LinkReport]
     nodes: list[NodeReport]
     all_reduce: Optional[AllReduce]

@@ -6,7 +6,7 @@ from typing import Optional
 from .documents import Document
 from .jobs import JOB_RECORD, LAUNCH, ORDER, SECRETS, STOP_REQUEST, JobRecord
 from .mesh import MEMBERSHIP, TUNING
-from .nodes import NODE_RECORD
+from .nodes import LOGIN, NODE_RECORD
 from .transfers import MANIFEST, Manifest
 
 STATE_ROOT = "/var/lib/wiretrain"
@@ -37,6 +37,7 @@ class StateDir:
         self.runtime = root / "runtime"
         self.supervisor = self.runtime / "supervisor.pyz"
         self.tuning = TUNING.at(self.runtime / "tuning.json")
+        self.login = LOGIN.at(self.runtime / "login.json")
         self.wireguard_go = self.runtime / "wireguard-go"
 
     @classmethod
@@ -97,6 +98,10 @@ class DataDir:
 
     def snapshots(self, job: str) -> Path:
         return self.jobs / job / "snapshots"
+
+    def packages(self, job: str) -> Path:
+        """The environment that job_setup installs into."""
+        return self.jobs / job / "python"
 
     def seed(self, job: str) -> Path:
         """job_resume_from as a parcel, until the launch has taken it in."""

@@ -1,20 +1,13 @@
 """Everything that the planner needs to know about a host."""
 
-from typing import Optional, TypedDict
+from typing import Literal, Optional, TypedDict
 
+from .gpus import Gpu
 from .holdings import Holding
 from .jobs import JobRecord
 from .mesh import Keys, Membership
 from .messages import Status
 from .nodes import NodeRecord
-
-
-class Gpu(TypedDict):
-    index: int
-    uuid: str
-    name: str
-    driver: str
-    minor: int  # The number in its device file's name.
 
 
 class Folder(TypedDict):
@@ -29,19 +22,37 @@ class Firewall(TypedDict):
 
 
 class Engine(TypedDict):
+    kind: Literal["docker", "podman", "snap", "rootless"]
     installed: bool
     error: Optional[str]  # Why it does not answer.
     containers: list[str]  # Running, apart from this mesh's.
     port_holder: Optional[str]  # The container that publishes the mesh port.
     misses_hook: bool  # It was started before NVIDIA's hook was installed.
+    has_lost_rules: bool  # The host's firewall lacks the rules that it makes as it starts.
+    version: Optional[str]
+    settings: dict[str, str]  # Those that a bug report needs.
+
+
+class System(TypedDict):
+    """What a bug report needs."""
+
+    name: str
+    kernel: str
+    architecture: str
+    python: str
+    gpu_toolkit: Optional[str]
 
 
 class Survey(Keys):
     identity: str
+    system: System
     distribution: str
+    package_manager: Optional[str]
+    lacks_docker_modules: bool
     can_run_containers: bool
     memory_bytes: int
     login_user: Optional[str]
+    login_groups: list[int]
     routes: dict[str, str]
     uplink_mtu: int
     local_addresses: list[str]
@@ -60,6 +71,7 @@ class Survey(Keys):
     membership: Optional[Membership]
     config_is_intact: bool
     node: Optional[NodeRecord]
+    unreadable_mounts: list[str]
     unwritable_mounts: list[str]
     supervisor: Optional[Status]
     can_compress: bool  # The supervisor of release 0.1 cannot.

@@ -24,7 +24,7 @@ class Brief(TypedDict):
 
 
 class Event(TypedDict, total=False):
-    """From a shim as its worker starts and ends, from the mirror, or from the sync."""
+    """From a shim as its worker starts and ends, or from another of the launch's programs."""
 
     local_rank: int
     rank: int
@@ -34,6 +34,7 @@ class Event(TypedDict, total=False):
     newest: str  # Its newest file, and when that was written.
     note: str  # For the summary.
     warning: str
+    problem: str  # Why the program that tells this is about to fail.
     failed_on: str  # The host on which the restore has failed.
 
 

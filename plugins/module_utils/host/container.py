@@ -2,27 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from pathlib import Path
+import json
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..commands import CommandError, run, succeeds
 from ..contract.errors import WiretrainError
-from ..contract.files import digest_of
 from ..contract.nodes import SYSCTLS, Software, gpus_flag
 from ..contract.schema import parse
-from ..contract.state import NODE_STATE
+from ..contract.state import NODE_STATE, StateDir
+from . import machine
 from .engine import MESH_LABEL
 
-MTU_OPTION = "com.docker.network.driver.mtu"
 WIREGUARD_GO_LABEL = "wiretrain.wireguard-go"
 BATCH_LABEL = "wiretrain.batch-scheduling"
-GPU_CONTROL_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
-VERSIONS = """
-import json, torch, torch.distributed as dist
-nccl = ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else None
-print(json.dumps({"torch": torch.__version__, "nccl": nccl, "visible_gpus": torch.cuda.device_count()}))
+SUPERVISOR = ("-I", "-S", str(NODE_STATE.supervisor))
+SOFTWARE = """
+import json, platform, torch, torch.distributed as dist
+print(json.dumps({
+    "python": platform.python_version(),
+    "torch": torch.__version__,
+    "cuda": torch.version.cuda,
+    "nccl": ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else None,
+    "architectures": torch.cuda.get_arch_list(),
+    "visible_gpus": torch.cuda.device_count(),
+}))
 """
+# `docker exec --user` gives no other groups, and refuses the large ids that some clouds hand out.
+AS_WORKER = """
+import json, os, sys
+uid, gid, groups = json.loads(sys.argv[1])
+os.setgroups(groups); os.setgid(gid); os.setuid(uid)
+os.execvpe(sys.argv[2], sys.argv[2:], {**os.environ, "HOME": "/"})
+"""
+CANNOT_IMPORT = (
+    "Name the Python that has torch in node_python. If only the image's own user can read it, set node_user "
+    "to that user."
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,7 @@ class Container:
     security_options: list[str] = field(default_factory=lambda: ["no-new-privileges"])
     sysctls: dict[str, str] = field(default_factory=SYSCTLS.copy)
     privileged: bool = False
+    userns: str = ""  # `host` where the engine remaps users: the node's files and the workers' ids are real.
     wireguard_go: str = ""  # Digest of the downloaded program; empty where the image's own is used.
     batch: bool = False  # Whether wireguard-go gets SCHED_BATCH, which it can only get as it starts.
 
@@ -65,11 +82,13 @@ class Container:
             security_options=sorted(host["SecurityOpt"] or []),
             sysctls=host.get("Sysctls") or {},
             privileged=host["Privileged"],
+            userns=host["UsernsMode"],
             wireguard_go=labels.get(WIREGUARD_GO_LABEL, ""),
             batch=labels.get(BATCH_LABEL) == str(True),
         )
 
-    def arguments(self, name: str) -> list[str]:
+    def arguments(self, name: str, mesh_name: str) -> list[str]:
+        """For `docker run`, up to the supervisor's own."""
         repeated = {
             "--network": self.networks,
             "--publish": self.ports,
@@ -77,6 +96,7 @@ class Container:
             "--device": self.devices,
             "--cap-add": self.capabilities,
             "--security-opt": self.security_options,
+            "--userns": [self.userns] * bool(self.userns),
             "--sysctl": [f"{key}={value}" for key, value in self.sysctls.items()],
             "--log-opt": ["max-size=5m", "max-file=2"],
         }
@@ -85,74 +105,44 @@ class Container:
             # CUDA images ask for every GPU, and get them where nvidia is the default runtime.
             f"--gpus={self.gpus}" if self.gpus else "--env=NVIDIA_VISIBLE_DEVICES=void",
             f"--name={name}",
-            f"--label={MESH_LABEL}={name}",
+            f"--label={MESH_LABEL}={mesh_name}",
             f"--label={WIREGUARD_GO_LABEL}={self.wireguard_go}",
             f"--label={BATCH_LABEL}={self.batch}",
             f"--hostname={self.hostname}",
             f"--shm-size={self.shm_bytes}",
             "--log-driver=json-file",
-            "--restart=always",
             "--no-healthcheck",
             "--init",
             "--user=0:0",
             "--workdir=/",
             "--entrypoint=python3",
             self.image,
-            *("-I", "-S", str(NODE_STATE.supervisor), "supervise"),
+            *SUPERVISOR,
         ]
-
-
-def gpu_devices(minors: list[int]) -> list[str]:
-    """Docker does not know of the devices that NVIDIA's hook adds, so `systemctl daemon-reload` takes
-    them away again. NVIDIA's remedy is to name them to Docker as well."""
-    paths = [*GPU_CONTROL_DEVICES, *(f"/dev/nvidia{minor}" for minor in minors)] if minors else []
-    return [path for path in paths if Path(path).exists()]
-
-
-def create_gpu_devices() -> None:
-    """The driver makes its device files only at first use."""
-    succeeds("nvidia-container-cli", "--load-kmods", "info")
-
-
-def create_network(name: str, *, mtu: int, ipv6: bool) -> None:
-    options = [f"--opt={MTU_OPTION}={mtu}", f"--label={MESH_LABEL}={name}"]
-    if ipv6:  # Before version 27, Docker has no range of its own to take one from.
-        digest = digest_of(name)
-        options += ["--ipv6", f"--subnet=fd77:{digest[:4]}:{digest[4:8]}::/64"]
-    run("docker", "network", "create", *options, name)
 
 
 def remove(name: str) -> None:
     run("docker", "rm", "--force", "--volumes", name)
 
 
-def try_sysctls(wanted: Container) -> None:
-    """Only the kernel knows which it takes, and a typing error must not cost the node that runs."""
-    flags = [f"--sysctl={key}={value}" for key, value in wanted.sysctls.items()]
-    flags += [f"--network={network}" for network in wanted.networks]
-    try:
-        run("docker", "run", "--rm", *flags, "--entrypoint=python3", wanted.image, "--version", timeout=300)
-    except CommandError as error:
-        raise WiretrainError(f"no container starts with these node_sysctls: {error}") from error
-
-
 def start(name: str, container: Container) -> None:
-    """NCCL wants to pin memory without limit, but a restricted host refuses to lift the limit."""
+    _run(name, "--detach", "--restart=always", *container.arguments(name, name), "supervise")
+
+
+def try_out(wanted: Container, worker: list[str], *, name: str, mesh_name: str) -> Software:
+    """Do in a passing container all that could keep the node from working, and say what a worker finds.
+
+    It publishes a port of Docker's choice on the host's loopback, so a node that runs is not disturbed.
+    """
+    ports = [f"127.0.0.1::{port.partition(':')[2]}" for port in wanted.ports]
+    arguments = replace(wanted, ports=ports).arguments(name, mesh_name)
     try:
-        try:
-            run("docker", "run", "--detach", "--ulimit=memlock=-1", *container.arguments(name), timeout=300)
-        except CommandError as error:
-            if "rlimit" not in str(error):
-                raise
-            remove(name)
-            run("docker", "run", "--detach", *container.arguments(name), timeout=300)
+        return _software(_run(name, "--rm", *arguments, "try-out", *worker, "python3", "-c", SOFTWARE))
     except CommandError as error:
-        succeeds("docker", "rm", "--force", name)
-        if "could not select device driver" in str(error):
-            raise WiretrainError(
-                "Docker cannot hand out GPUs, as it was started before the NVIDIA Container Toolkit was "
-                "installed. Restart Docker."
-            ) from error
+        if "sysctl" in str(error) or "/proc/sys/" in str(error):
+            raise WiretrainError(f"no container starts with these node_sysctls: {error}") from error
+        if "Traceback" in str(error):
+            raise WiretrainError(f"workers cannot import torch: {error}\n{CANNOT_IMPORT}") from error
         raise
 
 
@@ -160,13 +150,37 @@ def has_unlimited_memlock(inspected: Any) -> bool:
     return any(limit["Name"] == "memlock" for limit in inspected["HostConfig"]["Ulimits"] or [])
 
 
-def versions(name: str, user: str) -> Software:
+def as_worker(state: StateDir, user: str) -> list[str]:
+    """The words that run the command after them, in the node, with the workers' ids."""
+    login = state.login.salvage()
+    ids = [*map(int, user.split(":")), login["groups"] if login else []]
+    return ["python3", "-I", "-S", "-c", AS_WORKER, json.dumps(ids)]
+
+
+def software(state: StateDir, user: str) -> Software:
     """Import torch as a worker would, which also shows that a worker can."""
+    command = ("docker", "exec", state.root.name, *as_worker(state, user), "python3", "-c", SOFTWARE)
     try:
-        output = run("docker", "exec", f"--user={user}", name, "python3", "-c", VERSIONS, timeout=600)
+        return _software(run(*command, timeout=600))
     except CommandError as error:
         raise WiretrainError(
-            f"user {user} cannot import torch in node_image: {error}\nPut the Python that has torch first "
-            "on the image's PATH. If only the image's own user can read it, set node_user to that user."
+            f"user {user} cannot import torch in node_image: {error}\n{CANNOT_IMPORT}"
         ) from error
-    return parse(Software, output.splitlines()[-1])
+
+
+def _software(output: str) -> Software:
+    """torch may print warnings before it, and others as it exits."""
+    return parse(Software, next((line for line in output.splitlines() if line.startswith('{"')), ""))
+
+
+def _run(name: str, *arguments: str) -> str:
+    """NCCL pins memory and DataLoaders share files, but a restricted host refuses to lift those limits."""
+    files = f"--ulimit=nofile={machine.most_open_files()}"
+    choices = [["--ulimit=memlock=-1", files], [files], []]
+    while True:
+        try:
+            return run("docker", "run", *choices.pop(0), *arguments, timeout=600)
+        except CommandError as error:
+            succeeds("docker", "rm", "--force", "--volumes", name)
+            if "rlimit" not in str(error) or not choices:
+                raise

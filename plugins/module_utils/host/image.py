@@ -5,16 +5,15 @@ from __future__ import annotations
 import json
 import os
 import re
-import shlex
 import tempfile
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..commands import CommandError, run
-from ..contract.errors import WiretrainError
+from ..contract.errors import WiretrainError, listed
 from ..contract.files import digest_of
-from . import engine
+from . import engine, proxies
 
 SLOW_SECONDS = 4 * 3600
 
@@ -41,42 +40,115 @@ python3 -c 'import sys; sys.exit(sys.version_info < (3, 9))' || {
 }
 """
 
+# uv puts Python under /root, and conda or pip may put torch in a home that only its owner can enter.
+OPEN_UP = """\
+import os, site, stat, sys
+for folder in sys.argv[1:]:
+    with open(os.path.join(site.getsitepackages()[0], "wiretrain.pth"), "w") as hook:
+        print(f"import site; site.addsitedir({folder!r})", file=hook)
+places = [sys.executable, sys.base_prefix, *sys.path, *sys.argv[1:], *os.get_exec_path()]
+for path in {way(place) for place in places if place for way in (os.path.abspath, os.path.realpath)}:
+    needed = stat.S_IROTH | stat.S_IXOTH
+    while path != "/":
+        if os.path.isdir(path) and (mode := os.stat(path).st_mode) & needed != needed:
+            os.chmod(path, mode | needed)
+        path, needed = os.path.dirname(path), stat.S_IXOTH
+"""
+# An environment made by uv has no pip, and Debian keeps both pip and the means to get it in packages.
+PIP = """\
+set -eu
+has_pip() { python3 -m pip --version >/dev/null 2>&1 || python3 -m ensurepip >/dev/null 2>&1; }
+export PIP_BREAK_SYSTEM_PACKAGES=1
+if ! has_pip; then
+    sh /tmp/wiretrain/install.sh python3-pip $(command -v apt-get >/dev/null && echo python3-venv)
+    has_pip || { echo "The image's Python has no pip, and none can be added. Add it yourself."; exit 1; }
+fi
+python3 -m pip install --no-cache-dir -r /tmp/wiretrain/requirements.txt -c /tmp/wiretrain/constraints.txt
+"""
+# Prints the folders that hold torch, unless the Python on PATH has it.
+FIND_TORCH = """\
+python3 -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' 2>/dev/null && exit
+find / -xdev -maxdepth 10 -name pkgs -prune -o -path '*/lib/python3*/site-packages/torch/version.py' -print
+exit 0
+"""
+
 
 @dataclass(frozen=True)
 class Layer:
     base: str
     packages: list[str]
     requirements: str | None
+    constraints: str | None = None
+    python: str | None = None
 
     def recipe(self, base_image: Any) -> str:
-        return digest_of([engine.image_digest(base_image), INSTALL, self.packages, self.requirements])
+        """A new recipe means a new container and a new job, so it names only what changes the software."""
+        extras = [[name, text] for name in ("constraints", "python") if (text := getattr(self, name))]
+        return digest_of(
+            [engine.image_digest(base_image), INSTALL, self.packages, self.requirements, *extras]
+        )
 
-    def dockerfile(self) -> str:
-        lines = [
-            f"FROM {self.base}",
-            "USER root",
-            "COPY install.sh /tmp/wiretrain-install.sh",
-            f"RUN {json.dumps(['/bin/sh', '/tmp/wiretrain-install.sh', *self.packages])}",
-        ]
-        if self.requirements is not None:
-            pip = "python3 -m pip install --no-cache-dir -r /tmp/wiretrain-requirements.txt"
-            lines += [
-                "COPY requirements.txt /tmp/wiretrain-requirements.txt",
-                f"RUN {json.dumps(['env', 'PIP_BREAK_SYSTEM_PACKAGES=1', *shlex.split(pip)])}",
-            ]
-        return "\n".join(lines) + "\n"
-
-    def build(self, tag: str) -> None:
+    def build(self, tag: str, *, remaps_users: bool) -> None:
+        files = {
+            "Dockerfile": self.dockerfile(*self._find_python()),
+            "install.sh": INSTALL,
+            "open_up.py": OPEN_UP,
+            "pip.sh": PIP,
+            "requirements.txt": self.requirements or "",
+            "constraints.txt": self.constraints or "",
+        }
+        proxy = proxies.for_downloads()
+        # Docker's default bridge has an MTU of 1500 whatever the uplink's is, and cannot reach a proxy on the
+        # host's loopback. An engine that remaps users allows no other.
+        options = [] if remaps_users else ["--network=host"]
+        options += [f"--build-arg={name}" for name in proxy]
         with tempfile.TemporaryDirectory(prefix="wiretrain-") as context:
-            Path(context, "Dockerfile").write_text(self.dockerfile())
-            Path(context, "install.sh").write_text(INSTALL)
-            Path(context, "requirements.txt").write_text(self.requirements or "", encoding="utf-8")
+            for name, text in files.items():
+                Path(context, name).write_text(text, encoding="utf-8")
+            command = ("docker", "build", "--force-rm", *options, "--tag", tag, context)
             try:
-                run("docker", "build", "--force-rm", "--tag", tag, context, timeout=SLOW_SECONDS)
+                run(*command, timeout=SLOW_SECONDS, env={**os.environ, **proxy})
             except CommandError as error:
                 raise WiretrainError(
                     f"cannot add the tunnel's tools and your packages to {self.base}: {error}"
                 ) from error
+
+    def dockerfile(self, programs: str | None, user_site: str | None) -> str:
+        steps = [["/bin/sh", "/tmp/wiretrain/install.sh", *self.packages]]
+        steps.append(["python3", "/tmp/wiretrain/open_up.py", *filter(None, [user_site])])
+        lines = [
+            f"FROM {self.base}",
+            "USER root",
+            *([f'ENV PATH="{programs}:$PATH"'] if programs else []),
+            "COPY install.sh open_up.py /tmp/wiretrain/",
+            *(f"RUN {json.dumps(step)}" for step in steps),
+        ]
+        if self.requirements is not None:
+            lines.append("COPY pip.sh requirements.txt constraints.txt /tmp/wiretrain/")
+            lines.append(f"RUN {json.dumps(['/bin/sh', '/tmp/wiretrain/pip.sh'])}")
+        return "\n".join(lines) + "\n"
+
+    def _find_python(self) -> tuple[str | None, str | None]:
+        """A folder to put first on PATH, and one into which `pip install --user` has put torch.
+
+        Many images leave it to their entrypoint, to .bashrc or to `uv run` to activate an environment.
+        """
+        if self.python:
+            return str(PurePosixPath(self.python).parent), None
+        # With another home, as the workers will not have root's.
+        look = ("--rm", "--network=none", "--user=0:0", "--env=HOME=/", "--env=NVIDIA_VISIBLE_DEVICES=void")
+        listing = run(
+            "docker", "run", *look, "--entrypoint=/bin/sh", self.base, "-c", FIND_TORCH, timeout=600
+        )
+        sites = sorted(PurePosixPath(line).parents[1] for line in listing.splitlines())
+        if len(sites) > 1:
+            raise WiretrainError(
+                f"the python3 on the PATH of {self.base} has no torch, and several others have: "
+                f"{listed(str(site.parents[2] / 'bin/python3') for site in sites)}. Name one in node_python."
+            )
+        for site in sites:
+            return str(site.parents[2] / "bin"), str(site) if site.parents[2].name == ".local" else None
+        return None, None
 
 
 def repository(mesh_name: str) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import csv
 import fcntl
 import os
 import platform
 import pwd
 import re
+import resource
 import shutil
 import socket
 import sys
@@ -17,14 +17,18 @@ from pathlib import Path
 
 from ..commands import CommandError, run, succeeds
 from ..contract.files import digest_of
-from ..contract.survey import Firewall, Folder, Gpu
+from ..contract.survey import Firewall, Folder, System
+from . import nvidia
 
-CAP_NET_ADMIN, CAP_SYS_ADMIN = 12, 21
+CAP_NET_ADMIN, CAP_SYS_ADMIN, CAP_SYS_RESOURCE = 12, 21, 24
 CONTAINER_INTERFACES = ("docker", "br-", "veth", "virbr", "cni")
 NARROWEST_DEFAULT_ROUTE = 7  # VPNs claim all traffic with routes such as 0.0.0.0/1.
 SIOCGIFADDR, SIOCGIFNETMASK = 0x8915, 0x891B
 TEMPORARY_OR_DEPRECATED = 0x21
 MOST_LOCAL_ADDRESSES = 4
+OS_RELEASE = Path("/etc/os-release")
+# Oracle and Amazon Linux both say that they are like Fedora, whose Docker package neither has.
+FAMILIES = {name: name for name in ("debian", "ubuntu", "rhel", "fedora", "amzn")} | {"ol": "rhel"}
 
 
 def identity() -> str:
@@ -36,32 +40,72 @@ def identity() -> str:
     return digest_of([boot, os.readlink("/proc/self/ns/net")])
 
 
+def system() -> System:
+    return System(
+        name=_os_release().get("PRETTY_NAME", platform.system()),
+        kernel=platform.release(),
+        architecture=platform.machine(),
+        python=platform.python_version(),
+        gpu_toolkit=nvidia.toolkit_version(),
+    )
+
+
 def distribution() -> str:
-    """The first word of ID, or of ID_LIKE, that tells which repositories fit."""
-    release = Path("/etc/os-release")
-    text = release.read_text() if release.exists() else ""
-    words = [
-        word
-        for key in ("ID", "ID_LIKE")
-        for line in re.findall(rf"^{key}=(.*)", text, re.M)
-        for word in re.findall(r"\w+", line)
-    ]
-    return next((word for word in words if word in ("debian", "ubuntu", "rhel", "fedora")), platform.system())
+    """Whose repositories fit, by ID or else by ID_LIKE."""
+    release = _os_release()
+    words = f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split()
+    return next((FAMILIES[word] for word in words if word in FAMILIES), platform.system())
+
+
+def package_manager() -> str | None:
+    name, program = ("apt", "apt-get") if distribution() in ("debian", "ubuntu") else ("dnf", "dnf")
+    return name if distribution() in FAMILIES.values() and shutil.which(program) else None
+
+
+def lacks_docker_modules() -> bool:
+    """RHEL 10 keeps the modules of Docker's firewall in a package that cloud images leave out."""
+    has_modules = Path("/lib/modules", platform.release()).exists()
+    return has_modules and distribution() == "rhel" and not succeeds("modprobe", "-n", "xt_addrtype")
+
+
+def _os_release() -> dict[str, str]:
+    return assignments(OS_RELEASE)
+
+
+def assignments(path: Path) -> dict[str, str]:
+    """Read a file of KEY=value lines, such as /etc/environment."""
+    found = (re.fullmatch(r"\s*(?:export +)?(\w+)=(.*?)\s*", line) for line in _lines(path))
+    return {match[1]: match[2].strip("\"'") for match in found if match}
 
 
 def can_run_containers() -> bool:
+    return _is_capable(CAP_NET_ADMIN) and _is_capable(CAP_SYS_ADMIN)
+
+
+def most_open_files() -> int:
+    """The highest limit that root can give a process, up to the one that Docker gave before version 29."""
+    own = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    kernels = int(Path("/proc/sys/fs/nr_open").read_text())
+    return min(1 << 20, kernels if _is_capable(CAP_SYS_RESOURCE) else own)
+
+
+def _is_capable(capability: int) -> bool:
     bounding = re.findall(r"CapBnd:\s*(\w+)", Path("/proc/self/status").read_text())[0]
-    return all(int(bounding, 16) >> bit & 1 for bit in (CAP_NET_ADMIN, CAP_SYS_ADMIN))
+    return bool(int(bounding, 16) >> capability & 1)
 
 
 def memory_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def login_user() -> str | None:
-    """`uid:gid` of the SSH user, unless that is root."""
-    account = pwd.getpwnam(os.environ.get("SUDO_USER") or os.environ.get("DOAS_USER") or "root")
-    return f"{account.pw_uid}:{account.pw_gid}" if account.pw_uid else None
+def login() -> tuple[str | None, list[int]]:
+    """The SSH user's `uid:gid`, unless that is root, and its other groups."""
+    name = os.environ.get("SUDO_USER") or os.environ.get("DOAS_USER") or "root"
+    try:
+        uid, gid = pwd.getpwnam(name)[2:4]
+    except KeyError:  # An account in a directory that this Python cannot ask.
+        uid, gid = (int(os.environ.get(key, "0")) for key in ("SUDO_UID", "SUDO_GID"))
+    return (f"{uid}:{gid}", sorted(set(os.getgrouplist(name, gid)) - {0, gid})) if uid else (None, [])
 
 
 def routes() -> dict[str, str]:
@@ -101,7 +145,7 @@ def local_addresses() -> list[str]:
 
 
 def _lines(path: Path) -> list[str]:
-    return path.read_text().splitlines() if path.exists() else []
+    return path.read_text(errors="replace").splitlines() if path.exists() else []
 
 
 def _route_table() -> list[tuple[str, IPv4Network]]:
@@ -117,24 +161,6 @@ def udp_port_is_bound(port: int) -> bool:
     tables = Path("/proc/net").glob("udp*")
     rows = (line.split() for table in tables for line in table.read_text().splitlines()[1:])
     return any(row[1].endswith(f":{port:04X}") and row[2].endswith(":0000") for row in rows)
-
-
-def gpus() -> tuple[list[Gpu], str | None]:
-    """The GPUs, and why there are none."""
-    if shutil.which("nvidia-smi") is None:
-        return [], "nvidia-smi is not installed"
-    try:
-        text = run("nvidia-smi", "--query-gpu=index,uuid,name,driver_version", "--format=csv,noheader")
-    except CommandError as error:
-        return [], str(error)
-    minors: dict[str, str] = {}
-    for path in Path("/proc/driver/nvidia/gpus").glob("*/information"):
-        minors.update(re.findall(r"GPU UUID:\s*(\S+).*Device Minor:\s*(\d+)", path.read_text(), re.S))
-    found = [
-        Gpu(index=int(index), uuid=uuid, name=name, driver=driver, minor=int(minors.get(uuid, index)))
-        for index, uuid, name, driver in csv.reader(text.splitlines(), skipinitialspace=True)
-    ]
-    return found, None if found else "nvidia-smi lists no GPU"
 
 
 def folder(path: Path) -> Folder:

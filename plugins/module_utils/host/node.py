@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import shutil
-from dataclasses import asdict
-from ipaddress import ip_network
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ..commands import run
+from ..commands import run, succeeds
 from ..contract.errors import WiretrainError
-from ..contract.files import write_atomically
+from ..contract.files import digest_of, write_atomically
+from ..contract.gpus import misfit
 from ..contract.jobs import JobRecord, is_active
-from ..contract.nodes import NodeRecord, NodeSpec
+from ..contract.nodes import Login, NodeRecord, NodeSpec
 from ..contract.state import NODE_DATA, NODE_STATE, DataDir, StateDir
-from . import container, engine, image, supervisor_client
+from . import bridge, container, engine, image, nvidia, proxies, supervisor_client
 from .container import Container
 from .tuning import Tuner
 
@@ -36,13 +36,15 @@ class Node:
             self._differs("container", "absent", "running")  # The host role has yet to bring Docker.
             return
         base = self._base_image(spec["image"], login, archive)
-        layer = image.Layer(spec["image"], spec["packages"], spec["requirements"])
+        layer = image.Layer(
+            spec["image"], spec["packages"], spec["requirements"], spec.get("constraints"), spec.get("python")
+        )
         recipe = layer.recipe(base) if base else "of an image that is still to come"
         data = DataDir.of(self._name, spec["data_dir"])
         wanted = self._wanted(spec, f"{image.repository(self._name)}:{recipe[:16]}", data)
         found, network = self._own("container"), self._own("network")
 
-        mtu = network and int(network["Options"].get(container.MTU_OPTION, 0))
+        mtu = network and int(network["Options"].get(bridge.MTU_OPTION, 0))
         had_ipv6 = bool(network and network["EnableIPv6"])
         # IPv6 stays on once it is on: a host may lose its address briefly, and a change remakes the node.
         ipv6 = had_ipv6 or (spec["ipv6"] and engine.translates_ipv6())
@@ -60,6 +62,9 @@ class Node:
         idle = self._differs("container", found["State"]["Status"] if found else "absent", "running")
         policy = self._differs("restart", found and found["HostConfig"]["RestartPolicy"]["Name"], "always")
         new_tuning = self._differs("tuning", self._state.tuning.salvage(), tuner.document)
+        shared = Login(groups=spec.get("groups", []), proxies=proxies.for_workers(spec["subnet"]))
+        stored_login = self._state.login.salvage()
+        self._differs("login", _shown(stored_login), _shown(shared))
         if self._check_mode:
             record = self._state.node.salvage()
             self._differs("user", record and record["user"], spec["user"])
@@ -68,19 +73,22 @@ class Node:
         self._make_folders(data)
         if new_tuning:
             self._state.tuning.write(tuner.document)
+        if shared != stored_login:
+            self._state.login.write(shared)
         if new_code:
             write_atomically(self._state.supervisor, supervisor, mode=0o644)
         if drift or new_network:
             if engine.inspect("image", wanted.image) is None:
-                layer.build(wanted.image)
-            if found:
-                if network and "sysctls" in drift:
-                    container.try_sysctls(wanted)
-                self._protect_job(drift or new_network, allowed=spec["recreate"])
-                container.remove(self._name)
+                layer.build(wanted.image, remaps_users=bool(wanted.userns))
+            with tuner.installing(wanted):
+                if found:
+                    self._try_out(wanted, spec, ipv6=ipv6)
+                    self._protect_job(drift or new_network, allowed=spec["recreate"])
+                    container.remove(self._name)
             if new_network:
-                self._replace_network(spec, ipv6=ipv6, exists=network is not None)
-            tuner.install(wanted)
+                if network:
+                    bridge.remove(self._name)
+                self._create_bridge(self._name, spec, ipv6=ipv6)
             container.start(self._name, wanted)
             image.remove_layers(self._name, keep=wanted.image)
             found = self._own("container")
@@ -103,7 +111,7 @@ class Node:
             self._differs("network", "present", "absent")
             if not self._check_mode:
                 image.remove_layers(self._name)
-                run("docker", "network", "rm", self._name)
+                bridge.remove(self._name)
         for path in (self._state.control, self._state.runtime, *([data] if purge else [])):
             if path.exists() and self._differs(str(path), "present", "absent") and not self._check_mode:
                 shutil.rmtree(path)
@@ -142,7 +150,7 @@ class Node:
 
     def _wanted(self, spec: NodeSpec, tag: str, data: DataDir) -> Container:
         if spec["gpus"] and not self._check_mode:
-            container.create_gpu_devices()
+            nvidia.create_devices()
         own_mounts = [
             f"{self._state.mesh}:{NODE_STATE.mesh}:z",
             f"{self._state.control}:{NODE_STATE.control}:z",
@@ -155,9 +163,10 @@ class Node:
             networks=[self._name],
             ports=[f"{spec['port']}:{spec['port']}/udp"],
             mounts=sorted(own_mounts + spec["volumes"]),
-            devices=sorted(["/dev/net/tun", *container.gpu_devices(spec["gpu_minors"])]),
+            devices=sorted(["/dev/net/tun", *nvidia.devices(spec["gpu_minors"])]),
             gpus=spec["gpus"],
             shm_bytes=spec["shm_bytes"],
+            userns="host" if "userns" in engine.security_options(engine.info()) else "",
         )
 
     def _running_job(self) -> JobRecord | None:
@@ -178,17 +187,25 @@ class Node:
             folder.mkdir(exist_ok=True)
             folder.chmod(mode)
 
-    def _replace_network(self, spec: NodeSpec, *, ipv6: bool, exists: bool) -> None:
-        if exists:
-            run("docker", "network", "rm", self._name)
-        container.create_network(self._name, mtu=spec["network_mtu"], ipv6=ipv6)
-        for pool in self._own("network")["IPAM"]["Config"]:
-            if ip_network(pool["Subnet"]).overlaps(ip_network(spec["subnet"])):
-                run("docker", "network", "rm", self._name)
-                raise WiretrainError(
-                    f"Docker gives networks addresses from {pool['Subnet']}, which overlaps mesh_subnet "
-                    f"{spec['subnet']}. Choose another mesh_subnet."
-                )
+    def _create_bridge(self, name: str, spec: NodeSpec, *, ipv6: bool) -> None:
+        keep_clear = [spec["subnet"], *spec.get("keep_clear", [])]
+        bridge.create(name, mesh_name=self._name, mtu=spec["network_mtu"], ipv6=ipv6, keep_clear=keep_clear)
+
+    def _try_out(self, wanted: Container, spec: NodeSpec, *, ipv6: bool) -> None:
+        name = f"{self._name}.trial"  # No mesh has a dot in its name.
+        succeeds("docker", "rm", "--force", "--volumes", name)  # A run that was cut off may have left both.
+        succeeds("docker", "network", "rm", name)
+        try:
+            self._create_bridge(name, spec, ipv6=ipv6)
+            trial = replace(wanted, networks=[name])
+            worker = container.as_worker(self._state, spec["user"])
+            software = container.try_out(trial, worker, name=name, mesh_name=self._name)
+            if reason := misfit(software.get("architectures", []), spec.get("chosen_gpus", [])):
+                raise WiretrainError(reason)
+        except WiretrainError as error:
+            raise WiretrainError(f"its node is kept, as a new one would not work: {error}") from error
+        finally:
+            succeeds("docker", "network", "rm", name)
 
     def _await_supervisor(self, version: str) -> None:
         """A supervisor takes up new code at once, or after the job that it is running."""
@@ -206,32 +223,34 @@ class Node:
 
     def _record(self, spec: NodeSpec, found: Any, base: Any, recipe: str, data: DataDir) -> None:
         old = self._state.node.salvage()
-        if old and (old["container"], old["user"]) == (found["Id"], spec["user"]):
+        is_known = old and (old["container"], old["user"]) == (found["Id"], spec["user"])
+        # GPUs that torch did not find then may have been mended since.
+        if old and is_known and old["visible_gpus"] >= old["gpus"]:
             return
         self._differs("user", old and old["user"], spec["user"])
         self._differs("container_id", old and old["container"], found["Id"])
-        versions = container.versions(self._name, spec["user"])
-        record = NodeRecord(
-            container=found["Id"],
-            image=spec["image"],
-            image_digest=engine.image_digest(base),
-            recipe=recipe,
-            architecture=base["Architecture"],
-            user=spec["user"],
-            data_dir=str(data.root),
-            gpus=len(spec["gpu_minors"]),
-            visible_gpus=versions["visible_gpus"],
-            writable_mounts=[
-                mount["Destination"]
-                for mount in found["Mounts"]
-                if mount["RW"]
-                and any(volume.split(":")[1] == mount["Destination"] for volume in spec["volumes"])
-            ],
-            memlock=container.has_unlimited_memlock(found),
-            torch=versions["torch"],
-            nccl=versions["nccl"],
-        )
+        targets = {volume.split(":")[1] for volume in spec["volumes"]}
+        mounts = [mount for mount in found["Mounts"] if mount["Destination"] in targets]
+        record: NodeRecord = {
+            **container.software(self._state, spec["user"]),
+            "container": found["Id"],
+            "image": spec["image"],
+            "image_digest": engine.image_digest(base),
+            "recipe": recipe,
+            "architecture": base["Architecture"],
+            "user": spec["user"],
+            "data_dir": str(data.root),
+            "gpus": len(spec["gpu_minors"]),
+            "mounts": [mount["Destination"] for mount in mounts],
+            "writable_mounts": [mount["Destination"] for mount in mounts if mount["RW"]],
+            "memlock": container.has_unlimited_memlock(found),
+        }
         self._state.node.write(record)
+
+
+def _shown(login: Login | None) -> object:
+    """For the diff, which must not show a proxy's password."""
+    return login and {**login, "proxies": login["proxies"] and digest_of(login["proxies"])[:4]}
 
 
 def _digest(content: bytes) -> str:

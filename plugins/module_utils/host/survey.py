@@ -17,11 +17,11 @@ from ..contract.messages import (
     ProbeRequest,
     Refused,
 )
-from ..contract.nodes import NodeRecord
+from ..contract.nodes import AUTO_IMAGE, NodeRecord
 from ..contract.state import DataDir, StateDir
 from ..contract.survey import Survey
 from ..contract.workers import STARTUP_FILE
-from . import engine, keys, launches, machine, members, supervisor_client
+from . import container, engine, keys, launches, machine, members, nvidia, supervisor_client
 
 GPU_DEVICES_UNIT = Path("/etc/systemd/system/docker.service.wants/wiretrain-gpu-devices.service")
 
@@ -54,17 +54,24 @@ def take(
         request = ProbeRequest(addresses=probe, seconds=probe_seconds)
         status = supervisor_client.ask(state, PROBE, request, timeout=probe_seconds + 120)
     docker = engine.survey(name, port)
-    base_image = None if docker["error"] else engine.inspect("image", image)
     node = state.node.salvage(damage)
+    image = node["image"] if node and image == AUTO_IMAGE else image
+    base_image = None if docker["error"] else engine.inspect("image", image)
     data = DataDir(Path(node["data_dir"])) if node else DataDir.of(name, data_dir)
-    gpus, no_gpu_reason = machine.gpus()
+    gpus, no_gpu_reason = nvidia.gpus()
+    user, groups = machine.login()
+    unreadable, unwritable = _closed_mounts(state, node) if node and status else ([], [])
     public = keys.read(state)
     return Survey(
         identity=machine.identity(),
+        system=machine.system(),
         distribution=machine.distribution(),
+        package_manager=machine.package_manager(),
+        lacks_docker_modules=docker["error"] is not None and machine.lacks_docker_modules(),
         can_run_containers=machine.can_run_containers(),
         memory_bytes=machine.memory_bytes(),
-        login_user=machine.login_user(),
+        login_user=user,
+        login_groups=groups,
         routes=machine.routes(),
         uplink_mtu=machine.uplink_mtu(),
         local_addresses=machine.local_addresses(),
@@ -84,7 +91,8 @@ def take(
         membership=membership,
         config_is_intact=membership is not None and members.config_is_intact(state, membership),
         node=node,
-        unwritable_mounts=_unwritable_mounts(node) if node and status else [],
+        unreadable_mounts=unreadable,
+        unwritable_mounts=unwritable,
         supervisor=status,
         can_compress=zipfile.is_zipfile(state.supervisor)
         and zipfile.Path(state.supervisor, STARTUP_FILE).exists(),
@@ -109,6 +117,10 @@ def _elsewhere(
     return answer["holdings"] if answer else None
 
 
-def _unwritable_mounts(node: NodeRecord) -> list[str]:
-    as_worker = ("docker", "exec", "--user", node["user"], node["container"])
-    return [target for target in node["writable_mounts"] if not succeeds(*as_worker, "test", "-w", target)]
+def _closed_mounts(state: StateDir, node: NodeRecord) -> tuple[list[str], list[str]]:
+    """Those that the workers cannot read, and those that they should be able to write and cannot."""
+    test = ("docker", "exec", node["container"], *container.as_worker(state, node["user"]), "test")
+    return (
+        [target for target in node.get("mounts", []) if not succeeds(*test, "-r", target)],
+        [target for target in node["writable_mounts"] if not succeeds(*test, "-w", target)],
+    )

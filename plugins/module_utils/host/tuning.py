@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -70,11 +71,22 @@ class Tuner:
                 return replace(wanted, wireguard_go=stored)
         return wanted
 
-    def install(self, wanted: Container) -> None:
-        """Put the downloaded wireguard-go in place, before the container starts."""
-        if self._program:
-            write_atomically(self._state.wireguard_go, self._program, mode=0o755)
-        elif not wanted.wireguard_go:
+    @contextmanager
+    def installing(self, wanted: Container) -> Iterator[None]:
+        """Put the downloaded wireguard-go in place, and the earlier one back if the block fails."""
+        path = self._state.wireguard_go
+        before = path.read_bytes() if path.exists() else b""
+        self._store(self._program or (before if wanted.wireguard_go else b""))
+        try:
+            yield
+        except WiretrainError:
+            self._store(before)
+            raise
+
+    def _store(self, program: bytes) -> None:
+        if program:
+            write_atomically(self._state.wireguard_go, program, mode=0o755)
+        else:
             self._state.wireguard_go.unlink(missing_ok=True)
 
     def check(self) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import os
 import platform
 from pathlib import Path
 from typing import Literal
@@ -14,6 +15,7 @@ from typing import Literal
 from ..commands import succeeds
 from ..contract.errors import WiretrainError
 from ..contract.nodes import Download
+from . import proxies
 
 TIMEOUT_SECONDS = 10
 MOST_BYTES = 32 << 20
@@ -62,6 +64,7 @@ def fetch(download: Download) -> bytes:
     from http.client import HTTPException
     from urllib.request import urlopen
 
+    os.environ.update(proxies.for_downloads())
     failures = []
     for url in download["urls"]:
         try:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from ansible.errors import AnsibleConnectionFailure
+from ansible.errors import AnsibleConnectionFailure, AnsibleError
 from ansible.utils.vars import transform_to_native_types
 
 from ...module_utils.contract.errors import WiretrainError
@@ -32,6 +32,7 @@ T = TypeVar("T", bound=Mapping[str, object])
 Arguments = Variables  # A task's, as the user wrote them.
 Result = Mapping[str, object]
 Unreachable: type[Exception] = AnsibleConnectionFailure
+CannotBecome: type[Exception] = AnsibleError  # Ansible has no class of its own for that.
 
 
 class ModuleFailed(Exception):
@@ -48,7 +49,7 @@ class Action(BareAction):
         super().run(tmp, task_vars)
         self._variables = task_vars or {}
         if self.uses_ssh:
-            self.keep_ssh_alive()
+            self.adjust_ssh()
         try:
             return {"changed": False, **self.perform(transform_to_native_types(self.raw_arguments))}
         except ModuleFailed as failure:

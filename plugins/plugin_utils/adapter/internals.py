@@ -20,8 +20,13 @@ from ansible.template import Templar
 
 Variables = Mapping[str, Any]  # As Ansible holds them: of any type, and not yet templated.
 
-# Without these, a host that vanishes in mid-call hangs the run. The user's own values come first and win.
-KEEPALIVE = " -o ServerAliveInterval=10 -o ServerAliveCountMax=3"
+# They go after the user's own arguments, which therefore win, and they beat the SSH configuration.
+SSH_OPTIONS = (
+    # Without these, a host that vanishes in mid-call hangs the run.
+    *("ServerAliveInterval=10", "ServerAliveCountMax=3"),
+    # People set these up for their own logins: to attach tmux, to forward a notebook or to colour a tab.
+    *("RemoteCommand=none", "RequestTTY=no", "ExitOnForwardFailure=no", "PermitLocalCommand=no"),
+)
 
 
 class BareAction(ActionBase):
@@ -56,9 +61,14 @@ class BareAction(ActionBase):
     def become_method(self) -> str | None:
         return str(self._connection.become.name) if self._connection.become else None
 
-    def keep_ssh_alive(self) -> None:
-        extra = self._connection.get_option("ssh_extra_args") or ""
-        self._connection.set_option("ssh_extra_args", extra + KEEPALIVE)
+    @property
+    def ssh_extra_args(self) -> str:
+        return str(self._connection.get_option("ssh_extra_args") or "") if self.uses_ssh else ""
+
+    def adjust_ssh(self) -> None:
+        options = "".join(f" -o {option}" for option in SSH_OPTIONS)
+        if not self.ssh_extra_args.endswith(options):
+            self._connection.set_option("ssh_extra_args", self.ssh_extra_args + options)
 
     def ssh_command(self, *options: str) -> list[str]:
         """The words with which ssh reaches this host as Ansible does."""

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
 from ansible import constants
 from ansible.errors import AnsibleError
@@ -21,7 +19,7 @@ from ..planner import values
 from ..planner.fleet import MAX_HOSTS, Fleet, Host
 from ..planner.problems import Problems
 from ..planner.settings import Settings
-from . import internals, openssh, variables
+from . import internals, openssh, sources, variables
 from .internals import Variables
 
 SSH_ARGUMENTS = ("ssh_args", "ssh_common_args", "ssh_extra_args")
@@ -29,7 +27,6 @@ SSH_PORTS = ("ansible_ssh_port", "ansible_port")
 GROUP_VARIABLES = ("mesh_trainer_group", "mesh_coordinator_group")
 WINDOWS_WORDS = {"winrm", "psrp", "powershell", "cmd"}
 DEFAULT_SOURCE = "/etc/ansible/hosts"
-BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def group_names(task_vars: Variables) -> list[list[str]]:
@@ -88,10 +85,18 @@ class Inventory:
         """Ansible only warns of a source that it cannot parse, and keeps the part before the mistake."""
         parsed = internals.parsed_sources(self._task_vars)
         unread = Problems()
-        for path in _files(self._sources()):
+        groups = self._task_vars["groups"]
+        is_garbled = not any(groups[name] for name in group_names(self._task_vars)[0]) or any(
+            map(sources.LOOKALIKE.search, [*groups, *groups["all"]])
+        )
+        for path in sources.files(self._sources()):
             if str(path) not in parsed:
-                unread.add((), _why_unread(path))
-        for host in self._task_vars["groups"]["all"]:
+                unread.add((), sources.why_unread(path))
+            elif is_garbled and (cause := sources.wrong_suffix(path)):
+                unread.add((), f"Ansible has misread {path}. {cause}")
+            elif cause := sources.lookalike(path):
+                (unread if is_garbled else self.warnings).add((), cause)
+        for host in groups["all"]:
             # A mark before a comment does no harm: it becomes a host of its own, in no group.
             if host.startswith("\ufeff") and host != "\ufeff":
                 unread.add(
@@ -135,8 +140,8 @@ class Inventory:
                 )
 
     def _sources(self) -> list[str]:
-        sources = self._task_vars.get("ansible_inventory_sources", [])
-        files = (source for source in sources if source and "," not in source)
+        given = self._task_vars.get("ansible_inventory_sources", [])
+        files = (source for source in given if source and "," not in source)
         return [source for source in files if source != DEFAULT_SOURCE or os.path.exists(source)]
 
     def _raw(self, host: str) -> Variables:
@@ -235,25 +240,3 @@ class Inventory:
             f"The group [{group}] has no hosts. List your GPU hosts under it in {where}, or let "
             "`wiretrain init HOST...` write it. To try wiretrain without hosts of your own, run `make demo`."
         )
-
-
-def _files(sources: Iterable[str]) -> Iterator[Path]:
-    """Those that Ansible tries to parse."""
-    for path in (Path(os.path.abspath(source)) for source in sources):
-        if path.is_dir():
-            yield from _files(
-                str(p) for p in sorted(path.iterdir()) if not internals.is_ignored_source(p.name)
-            )
-        else:
-            yield path
-
-
-def _why_unread(path: Path) -> str:
-    if not path.exists():
-        return f"The inventory {path} does not exist."
-    if path.is_file() and path.read_bytes().startswith(BYTE_ORDER_MARKS):
-        return f"Ansible cannot read {path}, which starts with a byte-order mark. Save it as plain UTF-8."
-    return (
-        f"Ansible cannot parse the inventory {path}, so hosts or settings would be missing. "
-        f"`ansible-inventory -i {path} --list` says why."
-    )

@@ -10,10 +10,19 @@ from statistics import median
 from ...module_utils.contract.errors import listed
 from ...module_utils.contract.mesh import WIREGUARD_OVERHEAD
 from ...module_utils.contract.messages import BandwidthRequest, CollectiveRequest, LinkResult, WorkerResult
-from ...module_utils.contract.published import AllReduce, Diagnosis, Estimate, Finding, LinkReport, NodeReport
+from ...module_utils.contract.published import (
+    AllReduce,
+    Controller,
+    Diagnosis,
+    Estimate,
+    Finding,
+    LinkReport,
+    NodeReport,
+)
 from ...module_utils.contract.survey import Survey
 from . import launch, links, pairs, ranks
 from .fleet import Fleet
+from .hosts import warn_of_lost_rules
 from .pairs import Ends
 from .problems import Problems
 
@@ -75,7 +84,8 @@ class Doctor:
         }
         for rank, (host, local) in enumerate(seats):
             env = {**ranks.environment(host), **world, "RANK": str(rank), "LOCAL_RANK": str(local)}
-            requests[host.name]["workers"].append(env)
+            device = f"cuda:{local}" if host.uses_gpus else "cpu"
+            requests[host.name]["workers"].append({**env, "WIRETRAIN_DEVICE": device})
         return requests
 
     def diagnose(
@@ -84,10 +94,12 @@ class Doctor:
         rates: Mapping[Pair, float | None],
         reduced: Mapping[str, list[WorkerResult]],
         errors: Problems,
+        controller: Controller,
     ) -> Diagnosis:
         warnings, reports = Problems(), list(self._links(rates))
         links.check(self.fleet, self.surveys, errors)
         launch.check_nodes(self.fleet, self.surveys, errors, code_bytes=0)
+        warn_of_lost_rules(self.surveys, warnings)
         links.warn_of_ipv6(self.fleet, self.surveys, warnings)
         self._check_relayed(reports, warnings)
         self._check_mtus(warnings)
@@ -108,6 +120,7 @@ class Doctor:
         }
         return {
             "ok": not errors.lines(),
+            "controller": controller,
             "links": reports,
             "nodes": nodes,
             "all_reduce": summary if workers else None,
@@ -177,7 +190,7 @@ class Doctor:
             )
 
     def _node(self, name: str, survey: Survey, warnings: Problems) -> NodeReport:
-        status, node = survey["supervisor"], survey["node"]
+        status, node, engine = survey["supervisor"], survey["node"], survey["engine"]
         shm_bytes = status.get("shm_bytes") if status else None
         if shm_bytes is not None and shm_bytes < LEAST_SHM_BYTES and self.fleet.hosts[name].trains:
             warnings.add(name, f"only {shm_bytes >> 20} MiB of shared memory is free. Raise node_shm_size.")
@@ -195,6 +208,17 @@ class Doctor:
             "shm_free_bytes": shm_bytes,
             "disk_free_bytes": survey["data_dir"]["free_bytes"],
             "clock_ahead_s": round(median(ahead), 3) if ahead else None,
+            "system": survey["system"],
+            "engine": {"kind": engine["kind"], "version": engine["version"], "settings": engine["settings"]},
+            "gpu_models": [
+                {"name": gpu["name"], "driver": gpu["driver"], "capability": gpu["capability"]}
+                for gpu in survey["gpus"]
+            ],
+            "image": node["image"] if node else None,
+            "python": node.get("python") if node else None,
+            "cuda": node.get("cuda") if node else None,
+            "architectures": node.get("architectures", []) if node else [],
+            "supervisor": status["version"] if status else None,
         }
 
     def _estimate(self, reports: list[LinkReport]) -> Estimate | None:

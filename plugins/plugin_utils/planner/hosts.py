@@ -13,9 +13,24 @@ from .fleet import Fleet, Host
 from .nodes import chosen_gpus
 from .problems import Problems, shared
 
-# The oldest Linux driver for each major version of CUDA.
-DRIVER_FOR_CUDA = {11: 450, 12: 525, 13: 580}
-PACKAGE_MANAGERS = {"debian": "apt", "ubuntu": "apt", "rhel": "dnf", "fedora": "dnf"}
+ENGINES = {
+    "podman": "its `docker` command is Podman. Remove podman-docker, and wiretrain installs Docker.",
+    "snap": (
+        "its Docker is a snap, which cannot mount wiretrain's folders. Remove it with `snap remove docker`, "
+        "which deletes its containers and images, and wiretrain installs the distribution's."
+    ),
+    "rootless": "root's `docker` command leads to a rootless engine. As root: docker context use default.",
+}
+GPU_REMEDIES = {
+    "version mismatch": "Its driver has been upgraded since it was loaded. Reboot the host.",
+    "Unable to determine": "A GPU has fallen off the bus. Reboot the host, or have it replaced.",
+    "couldn't communicate": (
+        "Its driver is not loaded, as after a kernel upgrade or with Secure Boot. Reinstall it, and reboot."
+    ),
+    "": "Install NVIDIA's driver, or set node_gpus=0 to train on the CPU.",
+}
+# The others get docker-ce from Docker's own repository.
+DOCKER_RPMS = {"fedora": "moby-engine", "amzn": "docker"}
 
 
 class Preparation(TypedDict):
@@ -27,6 +42,8 @@ class Preparation(TypedDict):
     port: int
     nvidia_repository: str
     docker_repository: str
+    installs: bool
+    rpms: list[str]
 
 
 def prepare(host: Host, survey: Survey) -> Preparation:
@@ -36,19 +53,28 @@ def prepare(host: Host, survey: Survey) -> Preparation:
         "install wireguard-tools": not survey["has_wg"],
         "install the NVIDIA Container Toolkit": toolkit,
         "install Docker": not engine["installed"],
+        "install the kernel's extra modules": survey["lacks_docker_modules"],
         "create GPU devices at boot": host.uses_gpus and survey["lacks_gpu_unit"],
         "start Docker": engine["error"] is not None,
         "restart Docker": engine["error"] is None and (toolkit or (host.uses_gpus and engine["misses_hook"])),
     }
     if firewall:
         steps[f"open the port in {firewall['name']}"] = not firewall["open"]
+    rpms = {
+        "install wireguard-tools": "wireguard-tools",
+        "install the NVIDIA Container Toolkit": "nvidia-container-toolkit",
+        "install Docker": DOCKER_RPMS.get(survey["distribution"], "docker-ce"),
+        "install the kernel's extra modules": f"kernel-modules-extra-{survey['system']['kernel']}",
+    }
     return Preparation(
         steps=[step for step, needed in steps.items() if needed],
         distribution=survey["distribution"],
-        package_manager=PACKAGE_MANAGERS.get(survey["distribution"]),
+        package_manager=survey["package_manager"],
         port=host.settings.mesh_port,
         nvidia_repository=host.settings.host_nvidia_repository.rstrip("/"),
         docker_repository=host.settings.host_docker_repository.rstrip("/"),
+        installs=any(steps[step] for step in rpms),
+        rpms=[name for step, name in rpms.items() if steps[step]],
     )
 
 
@@ -69,8 +95,20 @@ def check(
                 problems.add(name, message)
 
 
+def warn_of_lost_rules(surveys: Mapping[str, Survey], warnings: Problems) -> None:
+    for name, survey in surveys.items():
+        if survey["engine"]["has_lost_rules"]:
+            warnings.add(
+                name,
+                "Docker's rules are missing from its firewall, as after a flush or a reload, so containers "
+                "may reach nothing. Restart Docker, unless you keep such rules yourself.",
+            )
+
+
 def _system(host: Host, survey: Survey) -> list[str]:
     found, engine, orders = [], survey["engine"], prepare(host, survey)
+    if engine["kind"] in ENGINES:
+        return [ENGINES[engine["kind"]]]
     if engine["error"] and not survey["can_run_containers"]:
         found.append(
             "this is itself a container, as on RunPod or Vast, and cannot run Docker. "
@@ -108,23 +146,14 @@ def _gpus(host: Host, survey: Survey) -> list[str]:
         return []
     settings, gpus = host.settings, survey["gpus"]
     if not gpus:
-        return [
-            f"no GPU: {survey['no_gpu_reason']}. "
-            "Install NVIDIA's driver, or set node_gpus=0 to train on the CPU."
-        ]
-    found = []
+        reason = str(survey["no_gpu_reason"]).rstrip(".")
+        remedy = next(text for words, text in GPU_REMEDIES.items() if re.search(words, reason))
+        return [f"no GPU: {reason}. {remedy}"]
     asked = len(settings.node_gpu_devices) or settings.node_gpus or len(gpus)
     if len(chosen_gpus(host, survey)) != asked:
         variable = "node_gpu_devices" if settings.node_gpu_devices else "node_gpus"
-        found.append(f"{variable} asks for GPUs that it lacks. It has {len(gpus)}, numbered from 0.")
-    cuda = re.search(r"cuda[:-]?(\d\d)\b", settings.node_image)
-    needed = DRIVER_FOR_CUDA.get(int(cuda[1]) if cuda else 0, min(DRIVER_FOR_CUDA.values()))
-    if int(gpus[0]["driver"].partition(".")[0]) < needed:
-        found.append(
-            f"its NVIDIA driver is {gpus[0]['driver']}, and node_image needs {needed} or later. Upgrade the "
-            "driver, or choose an image with an older CUDA."
-        )
-    return found
+        return [f"{variable} asks for GPUs that it lacks. It has {len(gpus)}, numbered from 0."]
+    return []
 
 
 def _folders(host: Host, survey: Survey) -> list[str]:

@@ -12,7 +12,7 @@ from ...module_utils.contract.files import digest_of
 from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, Launch, is_active
 from ...module_utils.contract.nodes import NodeRecord
 from ...module_utils.contract.survey import Survey
-from . import links, ranks, resuming
+from . import images, links, ranks, resuming
 from .fleet import Fleet
 from .problems import Problems
 from .settings import Settings
@@ -107,6 +107,7 @@ def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int)
 
 
 def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems, *, code_bytes: int) -> None:
+    images.check_built_for(fleet, surveys, problems)
     for name, survey in surveys.items():
         node, host = survey["node"], fleet.hosts[name]
         if node is None or survey["supervisor"] is None:
@@ -117,7 +118,7 @@ def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems,
             problems.add(
                 name,
                 f"torch {node['torch']} finds {node['visible_gpus']} of its {node['gpus']} GPUs. "
-                "Use a CUDA image that fits the driver.",
+                "Use a CUDA image that fits the driver, and run provision.yml.",
             )
         elif fleet.settings.job_compression != "none" and not survey["can_compress"]:
             problems.add(name, "its supervisor is too old for job_compression. Run provision.yml.")
@@ -134,6 +135,8 @@ def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems,
 def warnings(fleet: Fleet, surveys: Mapping[str, Survey]) -> list[str]:
     found = Problems()
     for name, survey in surveys.items():
+        for target in survey["unreadable_mounts"]:
+            found.add(name, f"the workers cannot read {target}. Open it to the SSH user, or set node_user.")
         for target in survey["unwritable_mounts"]:
             found.add(
                 name,

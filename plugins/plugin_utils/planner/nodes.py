@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import re
+from ipaddress import IPv4Network
+from typing import Literal, NamedTuple
 
+from ...module_utils.contract.gpus import Gpu
 from ...module_utils.contract.mesh import Table
-from ...module_utils.contract.nodes import Download, NodeSpec, gpus_flag
-from ...module_utils.contract.survey import Gpu, Survey
+from ...module_utils.contract.nodes import Download, NodeRecord, NodeSpec, gpus_flag
+from ...module_utils.contract.survey import Survey
 from .fleet import Fleet, Host
 from .settings import Settings
 
@@ -20,6 +23,13 @@ TCP_TUNING = {
     # Connections are idle while a step computes, after which TCP would begin with slow start again.
     "net.ipv4.tcp_slow_start_after_idle": "0",
 }
+
+
+class Requirements(NamedTuple):
+    """For pip, with all that the user's files include."""
+
+    text: str
+    constraints: str
 
 
 def chosen_gpus(host: Host, survey: Survey) -> list[Gpu]:
@@ -40,29 +50,61 @@ def wants_ipv6(host: Host, survey: Survey, table: Table) -> bool:
     return any(str(member["endpoint"]).startswith("[") for member in table["members"].values())
 
 
-def node_spec(fleet: Fleet, name: str, survey: Survey, table: Table, *, requirements: str | None) -> NodeSpec:
+def gpu_names(host: Host, survey: Survey, node: NodeRecord) -> list[str]:
+    """A node may keep its GPUs when the host's nvidia-smi no longer works."""
+    gpus = chosen_gpus(host, survey)
+    if len(gpus) != node["gpus"]:
+        return [f"GPU {index}" for index in range(node["gpus"])]
+    return [f"GPU {gpu['index']} ({gpu['name']})" for gpu in gpus]
+
+
+def peer_networks(table: Table) -> list[str]:
+    """Docker takes its subnets from private ranges, and knows nothing of the peers that are in those."""
+    members = table["members"].values()
+    addresses = (str(member["endpoint"]).rpartition(":")[0] for member in members)
+    found = {IPv4Network(f"{text}/16", strict=False) for text in addresses if re.fullmatch(r"[\d.]+", text)}
+    return [str(network) for network in sorted(found) if network.is_private]
+
+
+def node_spec(
+    fleet: Fleet,
+    name: str,
+    survey: Survey,
+    table: Table,
+    *,
+    image: str,
+    pip: Requirements | None,
+    keep_clear: list[str],
+) -> NodeSpec:
     host = fleet.hosts[name]
     settings, gpus = host.settings, chosen_gpus(host, survey)
     devices = [gpu["uuid"] for gpu in gpus] if settings.node_gpu_devices else None
-    packages = settings.node_packages
+    packages, requirements = settings.node_packages, pip.text if pip else None
+    user = settings.node_user or survey["login_user"] or USER_IN_PLACE_OF_ROOT
+    is_ssh_user = user.partition(":")[0] == str(survey["login_user"]).partition(":")[0]
     if fleet.settings.job_rendezvous == "etcd":
         # On every node, so that a new leader needs no new image.
         packages = packages if fleet.settings.job_rdzv_endpoint else [*packages, "etcd-server"]
         requirements = f"{requirements or ''}\npython-etcd\n" if host.trains else requirements
     return NodeSpec(
-        image=settings.node_image,
+        image=image,
+        python=settings.node_python,
         packages=packages,
         requirements=requirements,
+        constraints=pip.constraints if pip else None,
         hostname=table["members"][host.name]["hostname"],
         subnet=table["subnet"],
+        keep_clear=keep_clear,
         port=settings.mesh_port,
         network_mtu=survey["uplink_mtu"],
         ipv6=wants_ipv6(host, survey, table),
         gpus=gpus_flag(settings.node_gpus or -1, devices) if gpus else None,
         gpu_minors=[gpu["minor"] for gpu in gpus],
+        chosen_gpus=gpus,
         # In whole GiB: the kernel's count varies a little between boots, which must not look like drift.
         shm_bytes=settings.node_shm_size or max(1, round(survey["memory_bytes"] / GIB)) * GIB // 2,
-        user=settings.node_user or survey["login_user"] or USER_IN_PLACE_OF_ROOT,
+        user=user,
+        groups=survey["login_groups"] if is_ssh_user else [],
         volumes=settings.node_volumes,
         data_dir=settings.node_data_dir,
         recreate=settings.node_recreate,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any
 
+from ...module_utils.contract.nodes import AUTO_IMAGE
 from . import values
 from .values import Endpoint
 
@@ -35,6 +36,7 @@ class Settings:
 
     node_image: str
     node_image_source: str
+    node_python: str | None
     node_registry_username: str | None
     node_registry_password: str | None = field(repr=False)
     node_packages: list[str]
@@ -96,6 +98,7 @@ class Settings:
 
 _URL = values.matching(r"(https?|file)://\S+", "a URL")
 _ALGORITHM = values.matching(r"\w{1,15}", "`auto`, `host` or a name such as `bbr`")
+_IMAGE = values.matching(r"\w[\w./:@-]*", "`auto` or an image's name, such as registry.example/team/torch:2")
 _SHA256 = values.matching("[0-9a-f]{64}", "64 hexadecimal digits")
 
 PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -111,7 +114,8 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "mesh_ipv6": values.switch,
     "mesh_link_timeout": values.between(1),
     "mesh_batch": values.matching(r"[1-9]\d*%?", "a count or a percentage"),
-    "node_image": values.matching(r"\w[\w./:@-]*", "an image's name, such as registry.example/team/torch:2"),
+    "node_image": lambda text: AUTO_IMAGE if text.lower() == AUTO_IMAGE else _IMAGE(text),
+    "node_python": values.matching(r"(/[\w.+@-]+)+/python[\d.]*", "a path such as /opt/venv/bin/python3"),
     "node_image_source": values.one_of("registry", "controller"),
     "node_packages": values.packages,
     "node_gpus": values.word_or("all", values.between(0)),

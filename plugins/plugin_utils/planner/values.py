@@ -17,6 +17,7 @@ HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 # The longest argument or variable that Linux passes to a program.
 LONGEST_ARGUMENT = 128 * 1024 - 1
 LARGEST_NUMBER = 10**9 - 1
+LARGEST_ID = 2**32 - 2
 RESERVED_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(NCCL|GLOO|TP)_SOCKET_IFNAME|PET_.*"
     r"|WIRETRAIN_(HOST|OUTPUT_DIR|LAUNCH|ATTEMPT)"
@@ -154,8 +155,8 @@ def size(text: str) -> int:
 
 
 def user(text: str) -> str:
-    match = re.fullmatch(r"([0-9]{1,9})(?::([0-9]{1,9}))?", text)
-    if not match:
+    match = re.fullmatch(r"([0-9]{1,10})(?::([0-9]{1,10}))?", text)
+    if not match or max(map(int, text.split(":"))) > LARGEST_ID:
         raise ValueError(f"is {text!r}, but must be numbers: `uid:gid`")
     if int(match[1]) == 0:
         raise ValueError("is root, who could read the key and alter the tunnel. Choose another uid")

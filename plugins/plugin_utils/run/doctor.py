@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import json
+import platform
+from importlib import metadata
 from pathlib import Path
 
 from ...module_utils.contract.jobs import is_active
 from ...module_utils.contract.mesh import peers_of
 from ...module_utils.contract.messages import CollectiveRequest, ProbeRequest
+from ...module_utils.contract.published import Controller
 from ...module_utils.contract.survey import Survey
 from ..planner import links
 from ..planner.doctor import Doctor, Measurement, Pair
 from ..planner.problems import Problems
 from ..report import findings
+from ..transfer import collection
 from .context import Outcome, Run
 
 
@@ -61,7 +65,9 @@ def diagnosis(run: Run) -> Outcome:
     if link := next(links.pending(list(tables), tables), None):
         errors.add((), f"the link {link} is not set up. Run provision.yml without --limit.")
     reduced = {name: each["workers"] for name, each in run.record.reduced.read(run.fleet.hosts).items()}
-    document = Doctor(run.fleet, surveys).diagnose(rates=_rates(run), reduced=reduced, errors=errors)
+    document = Doctor(run.fleet, surveys).diagnose(
+        rates=_rates(run), reduced=reduced, errors=errors, controller=_controller()
+    )
 
     folder = Path(run.fleet.settings.job_results_dir).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
@@ -75,6 +81,16 @@ def diagnosis(run: Run) -> Outcome:
         outcome
         if document["ok"]
         else outcome | {"failure": f"The doctor found {len(errors.lines())} error(s)."}
+    )
+
+
+def _controller() -> Controller:
+    return Controller(
+        wiretrain=collection.version(),
+        supervisor=collection.supervisor_version(),
+        ansible_core=metadata.version("ansible-core"),
+        python=platform.python_version(),
+        system=platform.platform(),
     )
 
 

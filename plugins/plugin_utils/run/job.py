@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import secrets
 from pathlib import Path
-from typing import TypedDict
 
 from ...module_utils.contract import world
 from ...module_utils.contract.errors import WiretrainError, listed
-from ...module_utils.contract.jobs import JobRecord, Launch, is_active
+from ...module_utils.contract.jobs import JobRecord, Launch, OrderExtras, is_active
 from ...module_utils.contract.state import DataDir
 from ...module_utils.contract.transfers import Seed, Watch
-from ..planner import launch, ranks, resuming
+from ..planner import launch, nodes, ranks, resuming
 from ..transfer import checkpoint, ignoring, source
 from ..transfer.collection import supervisor_version
 from ..transfer.download import is_named
@@ -23,7 +22,7 @@ HOSTS_SHOWN_LIVE = 4
 ENCLOSED_BYTES = 256 << 10
 
 
-class NodeOrder(TypedDict):
+class NodeOrder(OrderExtras):
     """An Order without its launch, which is the same for all nodes."""
 
     host: str
@@ -153,6 +152,8 @@ def _handing_out(run: Run, new: Launch, token: str) -> JobOrders:
             "user": node["user"],
             "issued": token,
             "env": ranks.environment(run.fleet.hosts[name]),
+            "gpus": nodes.gpu_names(run.fleet.hosts[name], run.surveys[name], node),
+            "recipe": node["recipe"],
         }
         for name in new["nodes"]
         if (node := run.surveys[name]["node"])

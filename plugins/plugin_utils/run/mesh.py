@@ -7,7 +7,7 @@ from itertools import islice
 
 from ...module_utils.contract.errors import LISTED_NAMES, listed
 from ...module_utils.contract.mesh import Table
-from ..planner import links, members
+from ..planner import images, links, members
 from ..planner.problems import Problems, grouped
 from ..transfer.collection import supervisor_version
 from .context import Outcome, Run
@@ -67,6 +67,7 @@ def verify(run: Run) -> Outcome:
     links.warn_of_other_releases(run.available, supervisor_version(), warnings)
     run.console.warn(warnings.lines())
     links.check(run.fleet, run.available, problems)
+    images.check_built_for(run.fleet, run.available, problems)
     problems.raise_any()
     statuses = {name: status for name, survey in run.available.items() if (status := survey["supervisor"])}
     paths = Counter(s["tunnel"]["peers"][peer]["path"] for s in statuses.values() for peer in s["links"])

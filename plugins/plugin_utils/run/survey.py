@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -9,9 +10,9 @@ from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.jobs import is_active
 from ...module_utils.contract.nodes import NodeSpec
 from ...module_utils.contract.transfers import Code
-from ..planner import fleet, hosts, launch, links, members, nodes, recovery, status
+from ..planner import fleet, hosts, images, launch, links, members, nodes, recovery, status
 from ..planner.problems import Problems
-from ..transfer import seed, source
+from ..transfer import requirements, seed, source
 from .context import Outcome, Run
 from .record import Start
 
@@ -110,8 +111,12 @@ def surveyed(run: Run, goal: str) -> HostOrders:
     for name, absence in run.absences.items():
         if system := absence["system"]:
             problems.add(name, f"it runs {system}, and hosts must run Linux. Take it out of the inventory.")
+    warnings = Problems()
     for name, survey in run.surveys.items():
-        run.console.warn([f"{name}: {problem}" for problem in status.damage(survey)])
+        for problem in status.damage(survey):
+            warnings.add(name, problem)
+    hosts.warn_of_lost_rules(run.surveys, warnings)
+    run.console.warn(warnings.lines())
     if goal == "rotate":
         _check_rotation(run, problems)
     if goal == "train":
@@ -121,16 +126,19 @@ def surveyed(run: Run, goal: str) -> HostOrders:
         return {"ready": ready}
 
     hosts.check(run.fleet, run.surveys, changing=ready, problems=problems)
+    choice = images.choose(run.fleet, run.surveys, changing=ready, problems=problems)
     table = members.plan_table(run.fleet, run.surveys, changing=ready, problems=problems)
     problems.raise_any()
     run.console.warn(members.warnings(run.fleet, table))
-    requirements = _requirements(run)
+    if choice.note:
+        run.console.say(choice.note)
+    pip, keep_clear = _requirements(run), nodes.peer_networks(table)
+    spec = partial(nodes.node_spec, run.fleet, table=table, keep_clear=keep_clear)
     return {
         "ready": ready,
         "preparation": {name: hosts.prepare(run.fleet.hosts[name], run.surveys[name]) for name in ready},
         "nodes": {
-            name: nodes.node_spec(run.fleet, name, run.surveys[name], table, requirements=requirements[name])
-            for name in ready
+            name: spec(name, run.surveys[name], image=choice.images[name], pip=pip[name]) for name in ready
         },
     }
 
@@ -163,17 +171,10 @@ def _check_rotation(run: Run, problems: Problems) -> None:
             problems.add(name, "its node is not running. Run provision.yml.")
 
 
-def _requirements(run: Run) -> dict[str, str | None]:
-    texts: dict[str | None, str | None] = {None: None}
-    for host in run.fleet.hosts.values():
-        if (name := host.settings.node_requirements) and name not in texts:
-            try:
-                texts[name] = Path(name).expanduser().read_text("utf-8-sig")
-            except (OSError, UnicodeDecodeError) as error:
-                raise WiretrainError(
-                    f"node_requirements {name} cannot be read as UTF-8 text: {error}"
-                ) from error
-    return {name: texts[host.settings.node_requirements] for name, host in run.fleet.hosts.items()}
+def _requirements(run: Run) -> dict[str, nodes.Requirements | None]:
+    files = {name: host.settings.node_requirements for name, host in run.fleet.hosts.items()}
+    texts = {file: requirements.read(file) for file in dict.fromkeys(files.values()) if file}
+    return {name: texts[file] if file else None for name, file in files.items()}
 
 
 def _check_seed(run: Run) -> None:

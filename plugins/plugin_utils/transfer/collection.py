@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import re
 import zipfile
 from pathlib import Path, PurePosixPath
 
@@ -36,6 +37,12 @@ def supervisor_archive() -> bytes:
         for name, content in sorted(sources.items()):
             archive.writestr(zipfile.ZipInfo(name), content)
     return buffer.getvalue()
+
+
+def version() -> str:
+    """Galaxy leaves galaxy.yml out of a collection that it builds, and writes a manifest in its place."""
+    source = next(path for name in ("galaxy.yml", "MANIFEST.json") if (path := ROOT / name).exists())
+    return str(re.findall(r'(?m)^\s*"?version"?: "?([\w.+-]+)', source.read_text())[0])
 
 
 def supervisor_version() -> str:

@@ -10,6 +10,8 @@
 
 - name: Prepare the host
   ansible.builtin.include_tasks: prepare.yml
+  vars:
+    ansible_ssh_extra_args: "{{ wiretrain_facts.ssh_extra_args }}"
   when:
     - not ansible_check_mode
     - host_orders.steps | length > 0

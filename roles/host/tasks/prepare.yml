@@ -8,18 +8,34 @@
 
 - name: Install packages
   ansible.builtin.include_tasks: "{{ host_orders.package_manager }}.yml"
-  when: host_orders.package_manager is not none
+  when: host_orders.installs
 
 - name: Have the GPUs' device files at boot
   ansible.builtin.include_tasks: gpu_devices.yml
   when: "'create GPU devices at boot' in host_orders.steps"
 
-- name: Start Docker, now and at boot
-  ansible.builtin.service:
-    name: docker
-    state: started
-    enabled: true
+- name: Start Docker
   when: "'start Docker' in host_orders.steps"
+  block:
+    - name: Start Docker, now and at boot
+      ansible.builtin.service:
+        name: docker
+        state: started
+        enabled: true
+  rescue:
+    - name: Read Docker's log
+      ansible.builtin.command: journalctl --unit=docker --lines=15 --output=cat --no-pager
+      register: host_docker_log
+      changed_when: false
+      failed_when: false
+
+    - name: Say why Docker does not start
+      ansible.builtin.fail:
+        msg: |-
+          {{ ansible_failed_result.msg }}
+          {{ host_docker_log.stdout | default('') }}
+          The usual causes: a mistake in /etc/docker/daemon.json; a kernel that was upgraded and needs a reboot;
+          or routes that cover all of Docker's address pools, for which `bip` in that file names a free range.
 
 - name: Restart Docker, so that it finds NVIDIA's hook
   ansible.builtin.service:

@@ -8,10 +8,16 @@ argument_specs:
     options:
       node_image:
         type: str
-        default: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
+        default: auto
         description: >-
-          An image with apt or dnf, whose C(python3) on PATH is 3.9 or later and has torch. Its
-          entrypoint and user are not used. A host pulls it only if it lacks it.
+          V(auto) is the official PyTorch image that all the fleet's drivers and GPUs can run. Your own needs apt
+          or dnf, and Python 3.9 or later with torch. Its entrypoint and user are not used. A host pulls it only
+          if it lacks it.
+      node_python:
+        type: str
+        description: >-
+          The image's Python that has torch, such as V(/opt/conda/envs/train/bin/python). By default the one on
+          its PATH, or else the only one with torch.
       node_image_source:
         type: str
         choices: [registry, controller]
@@ -31,7 +37,7 @@ argument_specs:
         description: System packages to layer on the image.
       node_requirements:
         type: str
-        description: A pip requirements file on the controller, to layer on the image.
+        description: A pip requirements file on the controller, to layer on the image. It may include others.
       node_gpus:
         type: str
         default: all
@@ -43,7 +49,7 @@ argument_specs:
         description: GPUs by index or UUID, in place of a count.
       node_user:
         type: str
-        description: The workers' C(uid:gid). By default the SSH user, or 61000:61000 if that is root.
+        description: The workers' C(uid:gid). By default the SSH user with all its groups, or 61000:61000 if that is root.
       node_volumes:
         type: list
         elements: str

@@ -1,12 +1,15 @@
 """Turns lab hosts into other kinds of host. Only a reinstall turns them back."""
 
+import json
+from base64 import b64encode
+
 from . import repositories
 from .repositories import HERE
 
 
-def install_driver(host, version="580.65.06"):
+def install_driver(host, version="580.65.06", capability="9.0"):
     host.put("/usr/bin/nvidia-smi", (HERE / "nvidia/nvidia-smi").read_bytes(), 0o755)
-    host.put("/etc/stand-in-driver", version)
+    host.put("/etc/stand-in-driver", f"{version} {capability}\n")
 
 
 def gpus_asked_of_hook(host):
@@ -19,6 +22,32 @@ def remove_docker(lab, host):
         "service docker stop && apt-mark manual containerd runc tini && dpkg --remove docker.io docker-cli"
     )
     host.run(repositories.apt_script(repositories.for_hosts(lab)) + " && rm -r /var/lib/apt/lists/*")
+
+
+def configure_engine(host, settings):
+    path = "/etc/docker/daemon.json"
+    host.put(path, json.dumps(json.loads(host.run(f"cat {path}").stdout) | settings))
+    host.restart_engine()
+
+
+def behind_proxy(lab, host, *, password):
+    """Only a stand-in for a proxy, on the host itself, can then reach the lab's packages. Return its URL."""
+    login = b64encode(f"ada:{password}".encode()).decode()
+    host.put(
+        "/etc/nginx/proxy.conf",
+        f"""user www-data; events {{}} http {{ server {{ listen 3128; location / {{
+            if ($http_proxy_authorization != "Basic {login}") {{ return 407; }}
+            proxy_pass http://{lab.services.address};
+        }} }} }}""",
+    )
+    url, refuse = f"http://ada:{password}@{host.address}:3128", "-p tcp --dport 80 -j REJECT"
+    host.put("/etc/environment", f'http_proxy="{url}"\n')
+    host.put("/etc/apt/apt.conf.d/proxy", f'Acquire::http::Proxy "{url}";\n')
+    host.run(
+        "nginx -c /etc/nginx/proxy.conf"
+        f" && iptables -I OUTPUT -m owner ! --uid-owner www-data {refuse} && iptables -I DOCKER-USER {refuse}"
+    )
+    return url
 
 
 def enable_ufw(host):

@@ -20,7 +20,7 @@ from ..process.account import Account
 SHOWN_LINES = 8
 PROGRAM = """
 import os, time, torch, torch.distributed as dist
-device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else "cpu"
+device = os.environ.get("WIRETRAIN_DEVICE", "cpu")
 if device != "cpu":
     torch.cuda.set_device(device)
 print("waiting for the others", flush=True)

@@ -19,11 +19,16 @@ from typing import NamedTuple
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import CheckpointSource, Launch
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import digest_of
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    CheckpointSource,
+    Launch,
+    Order,
+)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import EXPORT, JobName
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Plan
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Channels
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import STARTUP_FILE, Channels
 
 from .. import rpc
 
@@ -43,7 +48,7 @@ TORCHRUN = (
     "runpy.run_module('torch.distributed.run', run_name='__main__', alter_sys=True)"
 )
 PARCEL_SECONDS = 15  # How long a member that sends a checkpoint may be silent.
-MIRROR = "checkpoints"  # Its name in the log.
+MIRROR, GPU_CHECK = "checkpoints", "gpu-check"  # Their names in the log.
 # etcd's data is worth nothing after the attempt, and what a killed server has left could stop the next.
 ETCD = 'rm -rf "$HOME/.etcd" && exec etcd --data-dir "$HOME/.etcd" "$@"'
 
@@ -55,6 +60,7 @@ class Program(NamedTuple):
     feed: Callable[[], AbstractContextManager[int]] = lambda: nullcontext(
         subprocess.DEVNULL
     )  # Opens its input.
+    with_packages: bool = True  # Those of job_setup.
 
 
 def unpack() -> None:
@@ -76,9 +82,31 @@ def environment(given: Mapping[str, str], launch: Launch, attempt: int | None) -
     }
 
 
-def preparation(launch: Launch, host: str, *, again: bool) -> list[Program]:
-    """A node that restarts only checks its code `again`."""
+def with_packages(given: Mapping[str, str], launch: Launch) -> dict[str, str]:
+    """Let any Python of the image find what job_setup installs, ahead of the image's own packages."""
+    folder = NODE_DATA.packages(launch["name"])
+    site = folder / f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
+    if not launch["setup"]:
+        return dict(given)
+
+    def joined(*parts: object) -> str:
+        return os.pathsep.join(map(str, filter(None, parts)))
+
+    current = {**os.environ, **given}
+    return {
+        **given,
+        "PATH": joined(folder / "bin", current.get("PATH")),
+        "PYTHONPATH": joined((CODE / STARTUP_FILE).parent, current.get("PYTHONPATH"), site),
+        "VIRTUAL_ENV": str(folder),
+        "WIRETRAIN_PACKAGES": str(site),
+    }
+
+
+def preparation(order: Order, *, again: bool) -> list[Program]:
+    """A node that restarts only checks its code and its GPUs `again`."""
+    launch, host = order["launch"], order["host"]
     steps = [Program("sync", [*OWN_PROGRAM, "sync", launch["name"], launch["code"], str(CHANNELS.root)])]
+    steps += _gpu_check(order, with_packages=again)
     if again or not launch["nodes"][host]["procs"]:
         return steps
     if (source := launch.get("checkpoint_from")) and (source["address"] or source["host"] == host):
@@ -87,8 +115,22 @@ def preparation(launch: Launch, host: str, *, again: bool) -> list[Program]:
         feed = partial(_open_parcel, launch["name"], source)
         steps.append(Program("checkpoint-copy", [*OWN_PROGRAM, "take-in", *places, origin], feed=feed))
     if launch["setup"]:
+        stamp = f".made-{digest_of([launch['setup'], order.get('recipe'), sys.version])}"
+        venv = _in_users_python("packages", str(NODE_DATA.packages(launch["name"])), stamp)
+        steps.append(Program("setup-environment", venv, with_packages=False))
         steps.append(Program("setup", ["/bin/sh", "-c", launch["setup"]], NODE_DATA.current_src))
     return steps
+
+
+def _gpu_check(order: Order, *, with_packages: bool = True) -> list[Program]:
+    command = _in_users_python("gpu_check", str(CHANNELS.events), *order.get("gpus", []))
+    return [Program(GPU_CHECK, command, with_packages=with_packages)] if order.get("gpus") else []
+
+
+def _in_users_python(program: str, *arguments: str) -> list[str]:
+    """Not as a script, whose folder would come first on sys.path and hide modules of the same names."""
+    run_file = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+    return [sys.executable, "-c", run_file, str(CODE / f"wiretrain_node/patches/{program}.py"), *arguments]
 
 
 @contextmanager
@@ -110,7 +152,8 @@ def _open_parcel(job: str, source: CheckpointSource) -> Iterator[int]:
         ) from error
 
 
-def training(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:
+def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]:
+    launch, host = order["launch"], order["host"]
     arguments = world.torchrun_arguments(launch, nodes, host, attempt=attempt)
     shim = ["--no-python", *OWN_PROGRAM, "shim", str(CHANNELS.root)]
     steps = [Program("torchrun", [sys.executable, "-c", TORCHRUN, *arguments, *shim])]
@@ -121,7 +164,8 @@ def training(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> 
             str(launch["join_timeout"] // 2),
         ]
         steps.insert(0, Program("etcd-check", [*OWN_PROGRAM, "check-etcd", *check]))
-    return steps
+    # A GPU's death may be what ended the last attempt, and job_setup may have brought another torch.
+    return [*_gpu_check(order), *steps] if attempt > 1 or launch["setup"] else steps
 
 
 def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:

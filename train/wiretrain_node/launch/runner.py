@@ -41,7 +41,7 @@ from ..process.account import Account
 from ..process.journal import Journal
 from ..process.streams import Streams
 from . import commands, workspace
-from .commands import CHANNELS, MIRROR, Program
+from .commands import CHANNELS, GPU_CHECK, MIRROR, Program
 from .follower import Halt
 from .postmortem import REACTION, STORE_GONE, Trail
 from .verdicts import IDLE_PHASES, blame
@@ -91,7 +91,7 @@ class Runner:
         self._account.register()
         workspace.activate(NODE_DATA, launch["name"], self._account)
         workspace.begin_sync(NODE_DATA, launch["name"], launch["code"])
-        steps = commands.preparation(launch, self._host, again=self._folder.prepared.exists())
+        steps = commands.preparation(self._order, again=self._folder.prepared.exists())
         self._start("preparing", steps=steps)
 
     def close(self) -> None:
@@ -105,7 +105,7 @@ class Runner:
         self._mesh.publish_names(nodes)
         workspace.activate(NODE_DATA, self._launch["name"], self._account)
         services = commands.services(self._launch, nodes, self._host, attempt=attempt)
-        steps = commands.training(self._launch, nodes, self._host, attempt=attempt)
+        steps = commands.training(self._order, nodes, attempt=attempt)
         if not self._procs:
             self._start("running", services=services)
         elif self._launch["checkpoint_dir"]:
@@ -187,6 +187,7 @@ class Runner:
         self._ranks: dict[str, int] = {}
         self._restored: Event | None = None
         self._failed_on: str | None = None
+        self._problem: str | None = None
         self._mirror_signal: int | None = None  # For when the other processes have gone.
         self._looked_at, self._at_store = time.monotonic(), False
         self._why = None
@@ -258,6 +259,8 @@ class Runner:
                     self._notes[event["note"]] = event["note"]
                 elif "warning" in event:
                     self._warn(event["warning"])
+                elif "problem" in event:
+                    (self._problem,) = self._journal.write("wiretrain", [event["problem"]])
                 elif "failed_on" in event:
                     self._failed_on = event["failed_on"]
                 elif event["local_rank"] in range(self._procs):
@@ -270,6 +273,7 @@ class Runner:
 
     def _spawn(self, program: Program) -> None:
         env = commands.environment(self._environment, self._launch, self._attempt)
+        env = commands.with_packages(env, self._launch) if program.with_packages else env
         with CHANNELS.output(program.name).open("ab") as output, program.feed() as feed:
             self._children[program.name] = self._account.spawn(
                 program.command, env=env, output=output, folder=program.folder, feed=feed
@@ -283,8 +287,10 @@ class Runner:
             failure = blame(self._failed_on, "the checkpoint cannot be restored")
             failure["output"] = "\n".join(self._trails[name].lines)
             self._why = Suspect(failure=failure, doubt=REACTION, at=time.monotonic())
+        if status and self._problem:
+            self._why = Suspect(failure=blame(self._host, self._problem), doubt=0, at=time.monotonic())
         if status:
-            self._begin_stopping("unfit" if self.phase == "preparing" else "ready")
+            self._begin_stopping("unfit" if self.phase == "preparing" or name == GPU_CHECK else "ready")
             return
         if name == "sync":
             workspace.end_sync(NODE_DATA, self._launch["name"], self._launch["code"])

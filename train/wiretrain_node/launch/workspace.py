@@ -22,7 +22,7 @@ def activate(data: DataDir, job: str, account: Account) -> None:
         data.current_output.symlink_to(data.output(job).relative_to(data.root))
     if data.parked_src(job).exists():
         data.parked_src(job).rename(data.current_src)
-    for folder in (data.current_src, data.output(job), data.snapshots(job), data.home):
+    for folder in (data.current_src, data.output(job), data.snapshots(job), data.packages(job), data.home):
         account.own(folder)
 
 

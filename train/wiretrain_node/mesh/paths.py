@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from zlib import crc32
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import (
@@ -42,6 +42,9 @@ RECENT_PINGS = 8
 # Where the two ends see a path differently, the first of these names it.
 DIRECT_KINDS: tuple[PathKind, ...] = ("lan", "direct", "punched")
 
+# Which of the node's addresses a peer is dialled from. See detours.py.
+Source = Literal["own", "spare on trial", "own again", "spare"]
+
 
 class Route(NamedTuple):
     """All that the tunnel needs to know of one peer."""
@@ -52,6 +55,7 @@ class Route(NamedTuple):
     relay: str | None
     mtu: int
     rtt: float | None
+    is_from_spare: bool
 
 
 class Measurement(NamedTuple):
@@ -78,6 +82,7 @@ class Link:
     target: str | None = None
     dialled_at: float | None = None
     turn: int = 0
+    source: Source = "own"
     pinged_back_at: float = 0
     mtu: int | None = None
     measured_at: float | None = None
@@ -101,6 +106,7 @@ class Paths:
         self.own, self.peers, self.ipv6 = own_member(membership), peers_of(membership), ipv6
         self.helpers = [name for name in helpers(table) if name in self.peers]
         self.ping_seconds = max(1.0, len(self.peers) / PINGS_A_SECOND)
+        self._dead_seconds = max(DEAD_SECONDS, 3 * self.ping_seconds)
         self.sightings: dict[str, Mapping[str, Sighting]] = dict(before.sightings) if before else {}
         kept: dict[str, Link] = (
             {before.peers[name]["address"]: link for name, link in before.links.items()} if before else {}
@@ -150,7 +156,7 @@ class Paths:
 
     def is_direct(self, name: str, now: float) -> bool:
         answered_at = self.links[name].answered_at
-        return answered_at is not None and now - answered_at < max(DEAD_SECONDS, 3 * self.ping_seconds)
+        return answered_at is not None and now - answered_at < self._dead_seconds
 
     def lost(self, now: float) -> list[str]:
         return [name for name in self.links if not self.is_direct(name, now)]
@@ -172,8 +178,18 @@ class Paths:
     def dial(self, name: str, now: float) -> bool:
         """Whether to make a new entry for the peer. If so, `target` is the next endpoint to try."""
         link = self.links[name]
+        if link.source == "spare on trial" and self.is_direct(name, now):
+            # The outage may simply have ended. The own address is better, as it has the port that peers know.
+            link.source, link.dialled_at = "own again", now
+            link.answered_at = now - self._dead_seconds - 1
+            return True
+        if link.source == "own again" and self.is_direct(name, now):
+            link.source = "own"
         if link.live is not None and not self._is_due(name, now):
             return False
+        if link.source == "own again":
+            link.source, link.dialled_at = "spare", now
+            return True
         observed = [sighting["endpoint"] for sighting in self._witnesses(name, now).values()]
         options = endpoints.candidates(
             self.own,
@@ -185,6 +201,7 @@ class Paths:
         if link.last_good:  # Most outages are short, so every second try uses the last good endpoint.
             options = [tried for other in options for tried in (link.last_good, other)] or [link.last_good]
         link.target = options[link.turn % len(options)] if options else None
+        link.source = "spare on trial" if link.last_good and link.turn % 4 == 2 else "own"
         link.turn, link.dialled_at = link.turn + 1, now
         return True
 
@@ -311,6 +328,7 @@ class Paths:
             relay=self.relay(name, now),
             mtu=self.mtu(name, now),
             rtt=self.least_rtt(name, now),
+            is_from_spare=self.links[name].source.startswith("spare"),
         )
 
     def _witnesses(self, name: str, now: float) -> dict[str, Sighting]:

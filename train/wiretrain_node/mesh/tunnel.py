@@ -32,7 +32,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import StateDir
 
 from .. import rpc
-from . import congestion, device, firewall, names, peering, system
+from . import congestion, detours, device, firewall, names, peering, system
 from .pathfinder import Pathfinder, PathsThread
 from .paths import Paths, Route
 
@@ -55,6 +55,7 @@ class Tunnel:
         self._pause = CHECK_SECONDS
         self._live: dict[str, peering.LivePeer] = {}
         self._logged: dict[str, str] = {}
+        self._detours: set[str] | None = None
 
     @property
     def loops(self) -> list[Callable[[], None]]:
@@ -138,6 +139,7 @@ class Tunnel:
         routes = self._paths.call(partial(Paths.choose, live=self._live))
         metrics = {route.address: _metrics(route, mtu, tuning) for route in routes.values()}
         device.ensure_routes(interface, metrics)
+        self._take_detours(routes)
         entries = peering.wanted([route.entry for route in routes.values()], self._live)
         if arguments := peering.changes(entries, self._live):
             system.run("wg", "set", INTERFACE, *arguments)
@@ -146,6 +148,15 @@ class Tunnel:
             self._pause = ROTATION_CHECK_SECONDS
         else:
             self._pause = CHECK_SECONDS if all(r.is_direct for r in routes.values()) else SEARCH_CHECK_SECONDS
+
+    def _take_detours(self, routes: Mapping[str, Route]) -> None:
+        targets = {r.entry.endpoint for r in routes.values() if r.is_from_spare and r.entry.endpoint}
+        if targets != self._detours:
+            self._detours = targets
+            try:
+                detours.ensure(targets)
+            except WiretrainError as error:  # The other tries go on without it.
+                log.error("tunnel: %s", error)
 
     def _log(self, routes: Mapping[str, Route]) -> None:
         for name, route in routes.items():

@@ -1,4 +1,4 @@
-"""A script's sitecustomize. It applies the patches that the job asks for, and runs the image's own.
+"""A script's sitecustomize. It adds job_setup's packages and the job's patches, and runs the image's own.
 
 It waits for the script to import torch: scripts set variables, such as CUDA_VISIBLE_DEVICES, that torch
 must find as it loads.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import importlib.util
 import os
+import site
 import sys
 import time
 from importlib.machinery import ModuleSpec, PathFinder
@@ -59,5 +60,9 @@ def _run_the_images_own() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, PatchOnImport())
+    if os.environ.keys() & PATCHES:
+        sys.meta_path.insert(0, PatchOnImport())
+    packages = os.environ.get("WIRETRAIN_PACKAGES", "")
+    if f"/python{sys.version_info.major}.{sys.version_info.minor}/" in packages:
+        site.addsitedir(packages)  # PYTHONPATH alone would miss what `pip install -e` has put there.
     _run_the_images_own()

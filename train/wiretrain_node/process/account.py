@@ -6,15 +6,16 @@ import ctypes
 import grp
 import os
 import pwd
+import resource
 import stat
 import subprocess
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.nodes import Login
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
 NAME = "wiretrain"
@@ -41,12 +42,14 @@ class Account:
                 accounts.write(f"{NAME}{uid}:x:{uid}:{gid}::{NODE_DATA.home}:/bin/sh\n")
 
     def groups(self) -> list[int]:
-        """Some distributions open the GPUs only to a group, such as video."""
-        return sorted({device.stat().st_gid for device in Path("/dev").glob("nvidia*")} - {0})
+        """Those of the SSH user, and the one to which some distributions open the GPUs, such as video."""
+        of_gpus = {device.stat().st_gid for device in Path("/dev").glob("nvidia*")}
+        return sorted(of_gpus.union(_login()["groups"]) - {0})
 
     def environment(self) -> dict[str, str]:
         name = pwd.getpwuid(self.uid).pw_name
         return {
+            **_login()["proxies"],
             **os.environ,
             "HOME": str(NODE_DATA.home),
             "USER": name,
@@ -76,6 +79,11 @@ class Account:
             start_new_session=True,
         )
 
+    def become(self) -> None:
+        os.setgroups(self.groups())
+        os.setgid(self.gid)
+        os.setuid(self.uid)
+
     def own(self, folder: Path) -> None:
         """Create the folder, or hand it over after node_user has changed or the job has locked itself out."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -104,6 +112,17 @@ class Account:
         return found
 
 
+def _login() -> Login:
+    return NODE_STATE.login.salvage() or Login(groups=[], proxies={})
+
+
+def allow_many_files() -> None:
+    """DataLoader workers pass each tensor as an open file, and Docker 29 starts a container with 1024."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError):  # The kernel's own limit has been lowered since.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def adopt_orphans() -> None:
     """Keep every process that a job starts among our descendants, so that a stop finds daemons too."""
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -119,22 +138,3 @@ def _process_table() -> Iterator[tuple[int, int, int, str]]:
             # A process whose main thread has exited shows as a zombie, while its other threads run on.
             state = "S" if int(fields["Threads"][0]) > 1 else fields["State"][0]
             yield int(path.name), int(fields["PPid"][0]), int(fields["Uid"][0]), state
-
-
-def enter() -> None:
-    """`exec USER COMMAND...` runs a command as a worker would, but without the job's secrets."""
-    account = Account.of(sys.argv[2])
-    account.register()
-    account.own(NODE_DATA.home)
-    order = NODE_STATE.order.salvage()
-    folder = NODE_DATA.current_src if NODE_DATA.current_src.exists() else NODE_DATA.home
-    environment = {**account.environment(), "PWD": str(folder), **(order["env"] if order else {})}
-    os.setgroups(account.groups())
-    os.setgid(account.gid)
-    os.setuid(account.uid)
-    os.chdir(folder)
-    try:
-        os.execvpe(sys.argv[3], sys.argv[3:], environment)
-    except OSError as error:
-        print(f"{sys.argv[3]}: {error.strerror}", file=sys.stderr)
-        sys.exit(127)

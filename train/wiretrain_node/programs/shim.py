@@ -29,8 +29,8 @@ def script_environment() -> dict[str, str]:
     if not os.environ.keys() & {"WIRETRAIN_COMPRESSION", "WIRETRAIN_GLOO_PIECES"}:
         return dict(os.environ)
     startup = (Path(__file__).parents[2] / STARTUP_FILE).parent
-    paths = filter(None, [str(startup), os.environ.get("PYTHONPATH")])
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    paths = filter(None, [str(startup), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths))}
 
 
 def main() -> None:

@@ -1,0 +1,97 @@
+"""Runs a real operation on each of a node's GPUs. Scripts fall back to the CPU in silence when CUDA is dead.
+
+Its arguments are the pipe for events, and a name for each GPU. It imports nothing of wiretrain's, as it runs
+in the user's Python.
+"""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import os
+import re
+import sys
+import time
+from multiprocessing.connection import Connection
+
+import torch
+
+SECONDS = 180  # The driver may first have to compile torch's kernels.
+SIDE = 64
+REMEDIES = {
+    "not compiled with CUDA": "The image's torch is a CPU build. Install a CUDA build, or set node_gpus=0.",
+    "no kernel image|ARCH_MISMATCH|unsupported toolchain": (
+        "The image's torch was not built for this GPU. Choose another node_image."
+    ),
+    "driver.* too old|insufficient for CUDA|Error 804": (
+        "Upgrade NVIDIA's driver, or choose a node_image with an older CUDA."
+    ),
+    "Error 802": "Install and start nvidia-fabricmanager on the host, in the driver's version.",
+    "Error 803|version mismatch": "The driver has been upgraded since it was loaded. Reboot the host.",
+    "out of memory|ALLOC_FAILED|busy or unavailable": (
+        "Another program holds it; nvidia-smi on the host names it. End that, or leave the GPU out with "
+        "node_gpu_devices."
+    ),
+    "No CUDA GPUs|no NVIDIA driver|invalid device ordinal|initialization failed": (
+        "If nvidia-smi on the host shows it, and with MIG off, restart the node's container."
+    ),
+    "unknown error": "Reload the module nvidia_uvm on the host, or reboot it.",
+}
+USUAL_REMEDY = (
+    "Look for Xid in the host's dmesg. Reboot the host, or leave the GPU out with node_gpu_devices."
+)
+
+
+def multiply(index: int, answer: Connection) -> None:
+    try:
+        ones = torch.ones(SIDE, SIDE, device=f"cuda:{index}")
+        answer.send(None if (ones @ ones).sum().item() == SIDE**3 else "it got a wrong result")
+    except Exception as error:
+        answer.send(str(error).strip().partition("\n")[0] or repr(error))
+
+
+def failures(count: int) -> dict[int, str]:
+    """Each GPU gets a process, as CUDA can hang or crash, and one error spoils all later calls."""
+    context, answers = multiprocessing.get_context("fork"), []
+    for index in range(count):
+        answer, childs_end = context.Pipe(duplex=False)
+        context.Process(target=multiply, args=(index, childs_end), daemon=True).start()
+        childs_end.close()
+        answers.append(answer)
+    deadline, found = time.monotonic() + SECONDS, {}
+    for index, answer in enumerate(answers):
+        try:
+            is_on_time = answer.poll(max(0, deadline - time.monotonic()))
+            found[index] = answer.recv() if is_on_time else f"it did not answer in {SECONDS} s"
+        except EOFError:
+            found[index] = "the process crashed"
+    return {index: error for index, error in found.items() if error}
+
+
+def describe(names: list[str], error: str) -> str:
+    remedy = next((text for words, text in REMEDIES.items() if re.search(words, error)), USUAL_REMEDY)
+    return f"CUDA does not work on {', '.join(names)}: {error.rstrip('.')}. {remedy}"
+
+
+def main(events: str, names: list[str]) -> None:
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As nvidia-smi numbers them.
+    else:
+        # CUDA stops reading at an entry such as -1.
+        entries = re.split(r"(?:^|,) *(?:-|$)", chosen)[0].split(",")
+        names = [f"GPU {entry.strip()} of CUDA_VISIBLE_DEVICES" for entry in entries if entry]
+    by_error: dict[str, list[str]] = {}
+    for index, error in failures(len(names)).items():
+        by_error.setdefault(error, []).append(names[index])
+    with open(events, "a") as stream:
+        if not names:
+            warning = "CUDA_VISIBLE_DEVICES hides all of its GPUs, so the job runs on the CPU."
+            print(json.dumps({"warning": warning}), file=stream)
+        if by_error:
+            problem = " ".join(describe(gpus, error) for error, gpus in by_error.items())
+            print(json.dumps({"problem": problem}), file=stream)
+    sys.exit(bool(by_error))
+
+
+if __name__ == "__main__":
+    main(sys.argv[2], sys.argv[3:])
