@@ -57,7 +57,7 @@ def test_a_gpu_that_dies_in_mid_job_does_not_restart_it_on_the_cpu(pair):
     assert "rank1 attempt 2" not in pair.b.log
 
 
-@pytest.mark.parametrize(("visible", "warned"), [("1", False), ("", True), ("-1", True)])
+@pytest.mark.parametrize(("visible", "warned"), [("1", False), ("0,2,1", False), ("", True), ("-1", True)])
 def test_only_the_gpus_that_the_job_sees_are_checked(pair, visible, warned):
     (pair.a.data.root / "gpu1").write_text("CUDA error: invalid device ordinal")
     pair.launch("pass", gpus=GPUS, env={"CUDA_VISIBLE_DEVICES": visible})
@@ -84,11 +84,14 @@ def test_job_setup_installs_packages_for_the_job_until_it_changes(pair):
         wheel.writestr("greeting-1.dist-info/RECORD", "")
     (pair.code / "lib").mkdir()
     (pair.code / "lib/greeting.py").write_text("def main(): print('hello')")
-    script = "import greeting, os; greeting.main(); exit(os.system('greet'))"
+    (pair.code / "lib/pip.py").write_text("")  # It must win over the image's, and the next must not.
+    (pair.code / "lib/csv.py").write_text("raise ImportError")
+    script = "import csv, greeting, os, pip; greeting.main(); print(pip.__file__); exit(os.system('greet'))"
 
     pair.launch(script, setup="pip install --no-index --disable-pip-version-check *.whl")
     assert pair.outcome()["state"] == "succeeded"
     assert pair.b.log.count("rank1 hello") == 2
+    assert "rank1 /job/src/lib/pip.py" in pair.b.log
 
     pair.launch(script, setup="true")
     assert "No module named 'greeting'" in pair.outcome()["failure"]["output"]

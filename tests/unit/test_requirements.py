@@ -10,6 +10,8 @@ PLAIN = """\
 --extra-index-url https://index.example/simple
 -f https://wheels.example/
 -f /opt/wheels
+--find-links \\
+    "https://more.example/"
 -r https://team.example/base.txt
 -r /only/in/the/image.txt
 -e git+https://git.example/lib.git#egg=lib
@@ -39,11 +41,12 @@ def test_however_it_was_saved_hosts_get_the_same_text(read, encoding, newline):
 def test_what_it_includes_is_sent_along_once(read, tmp_path):
     (tmp_path / "more").mkdir()
     (tmp_path / "more/the base.txt").write_text("numpy\n-r ../requirements.txt\n--constraint=pins.txt")
-    (tmp_path / "more/pins.txt").write_text("numpy<3")
+    (tmp_path / "more/pins.txt").write_text("numpy<3\n-r extra.txt")
+    (tmp_path / "more/extra.txt").write_text("six")
 
     found = read('-r "more/the base.txt"  # Shared.\ntqdm\n--requirement more/the base.txt')
 
-    assert (found.text.split(), found.constraints) == (["numpy", "tqdm"], "numpy<3")
+    assert (found.text.split(), found.constraints) == (["numpy", "six", "tqdm"], "numpy<3")
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ class NodeSpec(_SpecExtras):
 class _SoftwareExtras(TypedDict, total=False):
     python: str
     cuda: Optional[str]
+    has_cuda: bool  # The driver takes it.
     architectures: list[str]  # The GPUs that torch was built for, such as sm_86.
 
 

@@ -25,6 +25,7 @@ print(json.dumps({
     "cuda": torch.version.cuda,
     "nccl": ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else None,
     "architectures": torch.cuda.get_arch_list(),
+    "has_cuda": torch.cuda.is_available(),
     "visible_gpus": torch.cuda.device_count(),
 }))
 """

@@ -49,7 +49,7 @@ for folder in sys.argv[1:]:
 places = [sys.executable, sys.base_prefix, *sys.path, *sys.argv[1:], *os.get_exec_path()]
 for path in {way(place) for place in places if place for way in (os.path.abspath, os.path.realpath)}:
     needed = stat.S_IROTH | stat.S_IXOTH
-    while path != "/":
+    while path != os.path.dirname(path):
         if os.path.isdir(path) and (mode := os.stat(path).st_mode) & needed != needed:
             os.chmod(path, mode | needed)
         path, needed = os.path.dirname(path), stat.S_IXOTH
@@ -64,6 +64,12 @@ if ! has_pip; then
     has_pip || { echo "The image's Python has no pip, and none can be added. Add it yourself."; exit 1; }
 fi
 python3 -m pip install --no-cache-dir -r /tmp/wiretrain/requirements.txt -c /tmp/wiretrain/constraints.txt
+"""
+CHOSEN_PYTHON = "/opt/wiretrain/bin"
+NAME_PYTHON = f"""\
+test -x "$0" || {{ echo "node_python is $0, which the image does not have."; exit 1; }}
+mkdir -p {CHOSEN_PYTHON} && cd {CHOSEN_PYTHON}
+printf '#!/bin/sh\\nexec %s "$@"\\n' "$0" | tee python >python3 && chmod 755 python python3
 """
 # Prints the folders that hold torch, unless the Python on PATH has it.
 FIND_TORCH = """\
@@ -97,25 +103,31 @@ class Layer:
             "requirements.txt": self.requirements or "",
             "constraints.txt": self.constraints or "",
         }
-        proxy = proxies.for_downloads()
         # Docker's default bridge has an MTU of 1500 whatever the uplink's is, and cannot reach a proxy on the
         # host's loopback. An engine that remaps users allows no other.
-        options = [] if remaps_users else ["--network=host"]
-        options += [f"--build-arg={name}" for name in proxy]
+        command = ["docker", "build", "--force-rm", f"--tag={tag}", *["--network=host"] * (not remaps_users)]
+        errors = []
         with tempfile.TemporaryDirectory(prefix="wiretrain-") as context:
             for name, text in files.items():
                 Path(context, name).write_text(text, encoding="utf-8")
-            command = ("docker", "build", "--force-rm", *options, "--tag", tag, context)
-            try:
-                run(*command, timeout=SLOW_SECONDS, env={**os.environ, **proxy})
-            except CommandError as error:
-                raise WiretrainError(
-                    f"cannot add the tunnel's tools and your packages to {self.base}: {error}"
-                ) from error
+            # A proxy may serve only Docker's pulls, so the second try does without it.
+            for proxy in [found, {}] if (found := proxies.for_downloads()) else [{}]:
+                arguments = [f"--build-arg={name}" for name in proxy]
+                try:
+                    run(*command, *arguments, context, timeout=SLOW_SECONDS, env={**os.environ, **proxy})
+                except CommandError as error:
+                    errors.append(re.sub(r"(?<=://)\S+@", "********@", str(error)))
+                else:
+                    return
+        raise WiretrainError(f"cannot add the tunnel's tools and your packages to {self.base}: {errors[0]}")
 
     def dockerfile(self, programs: str | None, user_site: str | None) -> str:
         steps = [["/bin/sh", "/tmp/wiretrain/install.sh", *self.packages]]
         steps.append(["python3", "/tmp/wiretrain/open_up.py", *filter(None, [user_site])])
+        if self.python:
+            # The python3 beside it may be another. A link from elsewhere would leave its venv behind.
+            steps.insert(0, ["/bin/sh", "-ec", NAME_PYTHON, self.python])
+            programs = f"{CHOSEN_PYTHON}:{programs}"
         lines = [
             f"FROM {self.base}",
             "USER root",

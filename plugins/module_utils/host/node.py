@@ -202,6 +202,11 @@ class Node:
             software = container.try_out(trial, worker, name=name, mesh_name=self._name)
             if reason := misfit(software.get("architectures", []), spec.get("chosen_gpus", [])):
                 raise WiretrainError(reason)
+            old = self._state.node.salvage()
+            if spec["gpus"] and old and old["visible_gpus"] and not software["has_cuda"]:
+                raise WiretrainError(
+                    f"torch {software['torch']} cannot use CUDA. Choose an image that fits the driver."
+                )
         except WiretrainError as error:
             raise WiretrainError(f"its node is kept, as a new one would not work: {error}") from error
         finally:

@@ -36,7 +36,9 @@ def choose(
     images = {name: fleet.hosts[name].settings.node_image for name in surveys}
     gpus = {name: chosen_gpus(fleet.hosts[name], survey) for name, survey in surveys.items()}
     for name in changing:
-        if images[name] != AUTO_IMAGE and (reason := _obstacle(images[name], gpus[name])):
+        # An image that runs already may bring NVIDIA's libraries for an older driver.
+        is_new = images[name] not in (AUTO_IMAGE, (node := surveys[name]["node"]) and node["image"])
+        if is_new and (reason := _obstacle(images[name], gpus[name])):
             problems.add(name, f"{reason}. Upgrade the driver, or choose another node_image.")
     auto = {name: survey for name, survey in surveys.items() if images[name] == AUTO_IMAGE}
     if not auto:

@@ -10,7 +10,7 @@ from ...module_utils.contract.errors import WiretrainError
 from ..planner.nodes import Requirements
 
 MOST_BYTES = 1 << 20
-INCLUDE = re.compile(r"""\s*(?:-([rc])\s*|--(r)equirement[=\s]+|--(c)onstraint[=\s]+)(["']?)(.+?)\4\s*""")
+INCLUDE = re.compile(r"\s*(?:-([rc])\s*|--(r)equirement[=\s]+|--(c)onstraint[=\s]+)(.+?)\s*")
 # A path that counts from the file's own folder, alone or after an option.
 RELATIVE_PATH = re.compile(
     r"\s*((-e|-f|--editable|--find-links)[=\s]*(?![=\s/$]|[\w+.-]+\s*(:|@))\S+|\..*|\w[\w./+-]*\.(whl|zip|tar\.gz))\s*"
@@ -28,36 +28,35 @@ def read(name: str) -> Requirements:
             "`pip list --format=freeze` write one."
         )
     reader = _Reader()
-    return Requirements(reader.expand(path, "r"), "\n".join(reader.constraints))
+    reader.add(path, "r", "node_requirements")
+    return Requirements("\n".join(reader.lines["r"]), "\n".join(reader.lines["c"]))
 
 
 class _Reader:
     def __init__(self) -> None:
-        self.constraints: list[str] = []
+        self.lines: dict[str, list[str]] = {
+            "r": [],
+            "c": [],
+        }  # By pip's option: requirements and constraints.
         self._seen: set[tuple[Path, str]] = set()
 
-    def expand(self, path: Path, kind: str, origin: str = "node_requirements") -> str:
-        """`kind` is r for requirements, and c for constraints, which go to a text of their own."""
+    def add(self, path: Path, kind: str, origin: str) -> None:
         if (path.resolve(), kind) in self._seen:
-            return ""
+            return
         self._seen.add((path.resolve(), kind))
-        lines = []
-        for number, line in enumerate(re.split(r"\r\n?|\n", _text(path, origin)), 1):
-            place, words = f"line {number} of {path}", re.sub(r"(^|\s)#.*", "", line)
+        number = 1
+        # A backslash carries a line on into the next.
+        for line in re.split(r"(?<!\\)\n", re.sub(r"\r\n?", "\n", _text(path, origin))):
+            place = f"line {number} of {path}"
+            number += 1 + line.count("\n")
+            words = re.sub(r"(^|\s)#.*|[\"']", "", line.replace("\\\n", ""))
+            found = INCLUDE.fullmatch(words)
             # A URL is pip's to fetch. An absolute path that is not here lies in the image.
-            if (found := INCLUDE.fullmatch(words)) and "://" not in found[5]:
-                included = path.parent / found[5]
-                is_here = included.exists() or not found[5].startswith("/")
-                lines.append(
-                    self.expand(included, found[1] or found[2] or found[3], place) if is_here else line
-                )
+            if found and "://" not in found[4] and (found[4][0] != "/" or Path(found[4]).exists()):
+                self.add(path.parent / found[4], found[1] or found[2] or found[3], place)
             else:
                 _check(words, place)
-                lines.append(line)
-        if kind == "r":
-            return "\n".join(lines)
-        self.constraints += lines
-        return ""
+                self.lines[kind].append(line)
 
 
 def _text(path: Path, origin: str) -> str:

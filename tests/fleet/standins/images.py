@@ -16,7 +16,8 @@ STAND_IN_TORCH = """
     torch=/usr/lib/python3/dist-packages/torch
     mkdir $torch
     echo '__version__ = "0"; version = type("version", (), {"cuda": None})' >$torch/__init__.py
-    echo 'cuda = type("cuda", (), {"device_count": int, "get_arch_list": list})' >>$torch/__init__.py
+    echo 'cuda = type("cuda", (), dict(device_count=int, get_arch_list=list, is_available=bool))' \\
+        >>$torch/__init__.py
     echo 'is_nccl_available = bool' >$torch/distributed.py
 """
 

@@ -96,7 +96,7 @@ def with_packages(given: Mapping[str, str], launch: Launch) -> dict[str, str]:
     return {
         **given,
         "PATH": joined(folder / "bin", current.get("PATH")),
-        "PYTHONPATH": joined((CODE / STARTUP_FILE).parent, current.get("PYTHONPATH"), site),
+        "PYTHONPATH": joined((CODE / STARTUP_FILE).parent, current.get("PYTHONPATH")),
         "VIRTUAL_ENV": str(folder),
         "WIRETRAIN_PACKAGES": str(site),
     }

@@ -37,7 +37,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers i
 )
 
 from ..process import journal
-from ..process.account import Account
+from ..process.account import Account, proxy_passwords
 from ..process.journal import Journal
 from ..process.streams import Streams
 from . import commands, workspace
@@ -87,7 +87,8 @@ class Runner:
         if (stored := NODE_STATE.secrets.salvage()) is None:
             raise WiretrainError("its secrets are gone. Run the job again.")
         self._environment = {**self._order["env"], **stored["secrets"]}
-        self._journal = Journal(self._folder, limit=launch["log_limit"], secrets=stored["secrets"].values())
+        secrets = [*stored["secrets"].values(), *proxy_passwords()]
+        self._journal = Journal(self._folder, limit=launch["log_limit"], secrets=secrets)
         self._account.register()
         workspace.activate(NODE_DATA, launch["name"], self._account)
         workspace.begin_sync(NODE_DATA, launch["name"], launch["code"])
@@ -294,6 +295,10 @@ class Runner:
             return
         if name == "sync":
             workspace.end_sync(NODE_DATA, self._launch["name"], self._launch["code"])
+        if name == "setup" and (version := workspace.own_torch(NODE_DATA, self._launch["name"])):
+            self._notes["torch"] = (
+                f"job_setup has installed torch {version}, which takes the place of the image's."
+            )
         if self._steps:
             self._next_step()
         elif self.phase == "preparing":

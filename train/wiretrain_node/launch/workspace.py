@@ -26,6 +26,12 @@ def activate(data: DataDir, job: str, account: Account) -> None:
         account.own(folder)
 
 
+def own_torch(data: DataDir, job: str) -> str | None:
+    """uv does not see the image's packages, and brings another torch for any package that needs one."""
+    found = data.packages(job).glob("lib/*/site-packages/torch-*.dist-info")
+    return next((path.stem.removeprefix("torch-") for path in found), None)
+
+
 def begin_sync(data: DataDir, job: str, code: str) -> None:
     """If the sync is interrupted, the next one must know whose files it may find."""
     data.unfinished_syncs(job).mkdir(exist_ok=True)

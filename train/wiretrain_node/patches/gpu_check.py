@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import time
+from itertools import takewhile
 from multiprocessing.connection import Connection
 
 import torch
@@ -77,9 +78,12 @@ def main(events: str, names: list[str]) -> None:
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As nvidia-smi numbers them.
     else:
-        # CUDA stops reading at an entry such as -1.
-        entries = re.split(r"(?:^|,) *(?:-|$)", chosen)[0].split(",")
-        names = [f"GPU {entry.strip()} of CUDA_VISIBLE_DEVICES" for entry in entries if entry]
+        # CUDA stops reading at the first entry that names no GPU, such as -1.
+        valid = tuple(map(str, range(len(names))))
+        entries = takewhile(
+            lambda e: e in valid or e[:4] in ("GPU-", "MIG-"), re.split(r" *, *", chosen.strip())
+        )
+        names = [f"GPU {entry} of CUDA_VISIBLE_DEVICES" for entry in entries]
     by_error: dict[str, list[str]] = {}
     for index, error in failures(len(names)).items():
         by_error.setdefault(error, []).append(names[index])
@@ -90,7 +94,7 @@ def main(events: str, names: list[str]) -> None:
         if by_error:
             problem = " ".join(describe(gpus, error) for error, gpus in by_error.items())
             print(json.dumps({"problem": problem}), file=stream)
-    sys.exit(bool(by_error))
+    os._exit(bool(by_error))  # An ordinary exit would wait for a child that is stuck in the driver.
 
 
 if __name__ == "__main__":

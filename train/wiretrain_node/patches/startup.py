@@ -52,6 +52,16 @@ class PatchOnImport:
         return spec  # type: ignore[no-any-return]
 
 
+def _add_packages(folder: str) -> None:
+    """Behind the standard library and ahead of the image's packages, also those from `pip install -e`."""
+    paths, finders = list(sys.path), list(sys.meta_path)
+    site.addsitedir(folder)
+    sites = {*site.getsitepackages(), site.getusersitepackages()}
+    first = next((index for index, path in enumerate(paths) if path in sites), len(paths))
+    sys.path[:] = [*paths[:first], *(path for path in sys.path if path not in paths), *paths[first:]]
+    sys.meta_path.sort(key=finders.__contains__)
+
+
 def _run_the_images_own() -> None:
     sys.path.remove(FOLDER)
     spec = PathFinder.find_spec(__name__)
@@ -64,5 +74,5 @@ if __name__ == "sitecustomize":
         sys.meta_path.insert(0, PatchOnImport())
     packages = os.environ.get("WIRETRAIN_PACKAGES", "")
     if f"/python{sys.version_info.major}.{sys.version_info.minor}/" in packages:
-        site.addsitedir(packages)  # PYTHONPATH alone would miss what `pip install -e` has put there.
+        _add_packages(packages)
     _run_the_images_own()

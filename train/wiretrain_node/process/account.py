@@ -6,6 +6,7 @@ import ctypes
 import grp
 import os
 import pwd
+import re
 import resource
 import stat
 import subprocess
@@ -49,7 +50,7 @@ class Account:
     def environment(self) -> dict[str, str]:
         name = pwd.getpwuid(self.uid).pw_name
         return {
-            **_login()["proxies"],
+            **proxies(),
             **os.environ,
             "HOME": str(NODE_DATA.home),
             "USER": name,
@@ -114,6 +115,21 @@ class Account:
 
 def _login() -> Login:
     return NODE_STATE.login.salvage() or Login(groups=[], proxies={})
+
+
+def proxies() -> dict[str, str]:
+    """The host's, but not for the mesh. Few programs understand a range in no_proxy."""
+    found = _login()["proxies"]
+    if found and (membership := NODE_STATE.members.salvage()):
+        names = (
+            name for m in membership["table"]["members"].values() for name in (m["address"], m["hostname"])
+        )
+        found["no_proxy"] = found["NO_PROXY"] = ",".join([found["no_proxy"], *names])
+    return found
+
+
+def proxy_passwords() -> list[str]:
+    return [found[1] for url in proxies().values() if (found := re.search(r"://[^:/]*:(.+)@", url))]
 
 
 def allow_many_files() -> None:
