@@ -48,10 +48,13 @@ class System:
         if self.suite != UBUNTU.suite:
             return []
         keyring = cached("ubuntu-keyring", _unpack_ubuntu_keyring) / "usr/share/keyrings"
-        options = [f"--keyring={keyring}", "--components=main,universe"]
+        # apt's own user cannot read the cache.
+        options = [f"--keyring={keyring}", "--components=main,universe", '--aptopt=APT::Sandbox::User "root"']
         try:
             debian_repository(self.suite, ["base-files"], archive=options)
         except LabError as error:
+            if "Failed to fetch" not in str(error):
+                raise
             pytest.skip(f"Ubuntu's packages cannot be reached: {error}")
         return options
 

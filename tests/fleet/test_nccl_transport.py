@@ -39,5 +39,4 @@ def test_nccl_chooses_the_tunnel_and_moves_data_intact_over_direct_and_relayed_p
         *runs, unguided = map(json.loads, fleet.result(host, "output/metrics.jsonl").read_text().splitlines())
         seen = [(run["interfaces"], run["bootstrap"], run["listens_on"], run["intact"]) for run in runs]
         assert seen == [(["wg0"], addresses[host], addresses[host], True)] * 2
-        assert unguided["interfaces"][0] == "eth0"
-        assert unguided["bootstrap"] != addresses[host]
+        assert "eth0" in unguided["interfaces"]

@@ -49,7 +49,7 @@ def gloo_pieces(host: Host) -> dict[str, str]:
 
 def environment(host: Host) -> dict[str, str]:
     return {
-        # Each library would choose eth0, whose address can be the same in every node.
+        # Each library would also use eth0, whose address can be the same in every node.
         "NCCL_SOCKET_IFNAME": f"={INTERFACE}",
         "GLOO_SOCKET_IFNAME": INTERFACE,
         "TP_SOCKET_IFNAME": INTERFACE,
