@@ -9,7 +9,7 @@ CPU_TORCH := $(shell grep '^torch==' requirements.txt)$(if $(filter Linux,$(shel
 PYTEST := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)") $(BIN)/pytest
 # Tests spend half their time waiting, so two run at once, each on its own lab.
 LABS ?= 2
-TEST_PACKAGES := binutils distro-info-data git procps iproute2 iptables openssh-client openssh-server wireguard-go wireguard-tools qemu-system-x86
+TEST_PACKAGES := binutils distro-info-data git procps rsync iproute2 iptables openssh-client openssh-server wireguard-go wireguard-tools qemu-system-x86
 
 .PHONY: setup demo test test-quick test-long replay lint chaos bench test-gpu docs test-tools
 
@@ -46,7 +46,7 @@ replay: .venv/development  ## Print what happens in the simulated schedule SEED.
 	python -m tests.simulation $(SEED)
 
 bench: setup  ## Measure wiretrain on the lab beside a set-up made by hand. BENCH picks parts.
-	scripts/need-packages binutils openssh-client
+	scripts/need-packages binutils openssh-client rsync
 	$(PIP) -r bench/requirements.txt
 	PYTHONPATH=bench python -m wiretrain_bench $(BENCH)
 

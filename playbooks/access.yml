@@ -1,5 +1,5 @@
 ---
-# For `wiretrain exec`, which limits it to one host.
+# For `wiretrain exec` and `wiretrain forward`, which limit it to one host.
 - name: Survey the fleet
   ansible.builtin.import_playbook: steps/survey.yml
   vars:
@@ -14,3 +14,4 @@
       wiretrain.fleet.access:
         name: "{{ wiretrain_inventory.name }}"
         survey: "{{ wiretrain_facts.survey }}"
+        port: "{{ wiretrain_port | default(omit) }}"

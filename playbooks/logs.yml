@@ -2,7 +2,7 @@
 - name: Survey the fleet
   ansible.builtin.import_playbook: steps/survey.yml
   vars:
-    wiretrain_goal: observe
+    wiretrain_goal: "{{ 'history' if wiretrain_launch is defined else 'observe' }}"
     wiretrain_tolerant: true
 
 - name: Show the logs
@@ -12,7 +12,7 @@
   vars:
     ansible_pipelining: true
   tasks:
-    - name: Show the latest launch's logs
+    - name: Show a launch's logs
       ansible.builtin.import_role:
         name: wiretrain.fleet.job
         tasks_from: logs

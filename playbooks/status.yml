@@ -13,4 +13,5 @@
     - name: Publish the status
       wiretrain.fleet.plan:
         step: status
+        job: "{{ wiretrain_name | default(omit) }}"
       run_once: true

@@ -18,7 +18,7 @@ from rich.table import Table
 
 from wiretrain_lab import Lab
 
-from . import nccl, overhead, picture, recovery, sizes, training, tunnel
+from . import nccl, overhead, picture, push, recovery, sizes, training, tunnel
 from .results import Row
 
 # In the order in which they run. Those that enlarge the lab come last.
@@ -30,6 +30,7 @@ PARTS: dict[str, Callable[[Lab, int], Iterator[Row]]] = {
     "diloco": training.diloco,
     "plan": overhead.plan,
     "start": overhead.start,
+    "push": push.part,
     "idle": overhead.idle,
     "recovery": recovery.part,
     "files": sizes.files,

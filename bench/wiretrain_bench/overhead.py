@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from statistics import median
 
 from wiretrain_lab import Lab
@@ -15,7 +16,7 @@ from wiretrain_lab import Lab
 from .baseline import baseline
 from .memory import peak_megabytes
 from .results import Row, Target, alternate, ratio
-from .rig import JOBS, Metrics, Rig, timed
+from .rig import JOBS, Metrics, Rig, parse_metrics, timed
 
 PLANNED_HOSTS = 1000
 PLANS_A_REPEAT = 7  # On shared cores, a command of one second can take twice as long as the one before.
@@ -56,16 +57,38 @@ def start(lab: Lab, repeats: int) -> Iterator[Row]:
         (code / "edited").write_text(str(began))  # So that wiretrain has code to send every time.
         return train(code / "one_step.py")[0]["clock"] - began
 
-    rig = Rig(lab, 3)
+    def typed(verb: str, script: Path) -> Metrics:
+        command = [
+            "wiretrain",
+            verb,
+            "-i",
+            str(rig.inventory),
+            "-e",
+            f"job_results_dir={results}",
+            script.name,
+        ]
+        timed(command, script.parent)
+        return parse_metrics((results / "default" / rig.hosts[0].name / "output/metrics.jsonl").read_text())
+
+    def after_a_pause(script: Path) -> Metrics:
+        """A node keeps torchrun loaded for half an hour after a launch."""
+        for host in rig.hosts:
+            host.run("pkill --full 'patches/[t]orchrun.py'", check=False)
+        return typed("run", script)
+
+    rig, results = Rig(lab, 3), lab.folder / "results"
     with rig.provisioned(), baseline(rig) as by_hand:
+        typed("run", code / "one_step.py")
         contenders: dict[str, Callable[[], float]] = {
             **rig.pings(),
             "baseline": partial(first_step, by_hand.train),
-            "wiretrain": partial(first_step, rig.train),
+            "wiretrain run": partial(first_step, partial(typed, "run")),
+            "wiretrain train": partial(first_step, partial(typed, "train")),
+            "run, after a pause": partial(first_step, after_a_pause),
         }
         runs = alternate(contenders, repeats=repeats)
-    allowed = median(runs["baseline"]) + 4 * median(runs["ping"])
-    yield Row("To the first step, 3 hosts, s", runs, Target(median(runs["wiretrain"]), " s", at_most=allowed))
+    target = Target(ratio(runs, "wiretrain run", "baseline"), "x", at_most=1.3)
+    yield Row("To the first step, 3 hosts, s", runs, target)
 
 
 def plan(lab: Lab, repeats: int) -> Iterator[Row]:

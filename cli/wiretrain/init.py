@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from wiretrain.hostkeys import Destination, Route, SSHError, fetch_key, find_route, known_keys, remember
+from wiretrain.options import DEFAULT_INVENTORY
 
 # To Ansible, these are groups or the controller itself.
 RESERVED_NAMES = {"all", "ungrouped", "gpus", "coordinator", "localhost", "127.0.0.1"}
@@ -60,7 +61,7 @@ class Verdict(Enum):
     "-o",
     "--output",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    default="inventory/gpus",
+    default=DEFAULT_INVENTORY,
     show_default=True,
     help="The inventory to write.",
 )
@@ -123,7 +124,8 @@ def init(
         output.write_text(text, encoding="utf-8")
     except OSError as error:
         raise click.ClickException(f"Cannot write {output}: {error}") from error
-    click.echo(f"Wrote {output}. Next: wiretrain run -i {shlex.quote(str(output))}")
+    place = "" if str(output) == DEFAULT_INVENTORY else f"-i {shlex.quote(str(output))} "
+    click.echo(f"Wrote {output}. Next: wiretrain run {place}train.py")
 
 
 def _has_content(inventory: Path) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import zlib
+from collections.abc import Collection
 from typing import NamedTuple
 
 import click
@@ -13,8 +15,12 @@ COLOURS = ("cyan", "magenta", "green", "blue", "yellow")
 class Line(NamedTuple):
     time: str
     host: str
-    source: str  # rank3, setup, sync or torchrun.
+    source: str  # rank3, rank0-7, setup, sync or torchrun.
     text: str
+
+    def is_of(self, ranks: Collection[int]) -> bool:
+        found = re.fullmatch(r"rank(\d+)(?:-(\d+))?", self.source)
+        return found is not None and any(int(found[1]) <= rank <= int(found[2] or found[1]) for rank in ranks)
 
     def plain(self) -> str:
         return f"[{self.host} {self.source}] {self.text}"

@@ -18,9 +18,9 @@ from .progress import Quiet
 class LiveLog(Quiet):
     """Prints lines as they arrive."""
 
-    def __init__(self, ranks: Collection[int]) -> None:
-        super().__init__()
-        self._sources = {f"rank{rank}" for rank in ranks}
+    def __init__(self, place: str, ranks: Collection[int]) -> None:
+        super().__init__(place)
+        self._ranks = ranks
 
     def __enter__(self) -> Self:
         return self
@@ -39,7 +39,7 @@ class LiveLog(Quiet):
     def _print(self, lines: Iterable[Line]) -> None:
         show = Line.styled if sys.stdout.isatty() else Line.plain
         sys.stdout.writelines(
-            f"{show(line)}\n" for line in lines if not self._sources or line.source in self._sources
+            f"{show(line)}\n" for line in lines if not self._ranks or line.is_of(self._ranks)
         )
         sys.stdout.flush()
 
@@ -47,8 +47,8 @@ class LiveLog(Quiet):
 class MergedLog(LiveLog):
     """Prints all lines at the end, in order of time. They wait on disk, as logs can outgrow memory."""
 
-    def __init__(self, ranks: Collection[int]) -> None:
-        super().__init__(ranks)
+    def __init__(self, place: str, ranks: Collection[int]) -> None:
+        super().__init__(place, ranks)
         self._files = ExitStack()
         self._spools: dict[str, IO[str]] = {}
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 import os
 import pkgutil
-import shlex
 import sys
 from pathlib import Path
 
 import click
+from click.shell_completion import shell_complete
 from rich.console import Console
 
-from . import report
+from . import entry, report, visiting
 from .logs import LiveLog, MergedLog
-from .options import Target, targeted
+from .options import Target, host_names, named, targeted
 from .playbook import run_playbook
 from .progress import Progress, Quiet
 
@@ -49,26 +49,27 @@ def _console() -> Console:
 
 def perform(playbook: str, target: Target, *, check: bool = False, launches: bool = False) -> None:
     try:
-        with Progress(show_diffs=check) as progress:
+        with Progress(target.place, show_diffs=check) as progress:
             run_playbook(playbook, target.plus("--check", "--diff") if check else target, progress)
     except KeyboardInterrupt:
         advice = "Run the same command to finish the work."
         if launches:
-            place = shlex.join(target.inventory_arguments)
             advice = (
                 "A job that was launched keeps running.\n"
-                f"  Attach: the same command, or wiretrain logs -f {place}\n"
-                f"  Stop:   wiretrain stop {place}"
+                f"  Attach: the same command, or wiretrain logs -f {target.place}\n"
+                f"  Stop:   wiretrain stop {target.place}"
             )
         click.echo(f"\nInterrupted. {advice}", err=True)
         sys.exit(130)
 
 
-@main.command()
+@main.command(context_settings=entry.CONTEXT)
 @targeted
+@named
+@entry.launching
 @dry_run
 def run(target: Target, check: bool) -> None:
-    """Provision the fleet, then train."""
+    """Provision the fleet, then train. All that follows SCRIPT is the script's own, as with torchrun."""
     perform("site", target, check=check, launches=True)
 
 
@@ -80,8 +81,10 @@ def up(target: Target, check: bool) -> None:
     perform("provision", target, check=check)
 
 
-@main.command()
+@main.command(context_settings=entry.CONTEXT)
 @targeted
+@named
+@entry.launching
 @dry_run
 def train(target: Target, check: bool) -> None:
     """Launch the job, follow it and fetch its results."""
@@ -90,6 +93,7 @@ def train(target: Target, check: bool) -> None:
 
 @main.command()
 @targeted
+@named
 def stop(target: Target) -> None:
     """Stop the job: SIGTERM, a grace period, then SIGKILL."""
     perform("stop", target)
@@ -97,6 +101,7 @@ def stop(target: Target) -> None:
 
 @main.command()
 @targeted
+@named
 def fetch(target: Target) -> None:
     """Fetch the latest job's logs and output."""
     perform("fetch", target)
@@ -118,7 +123,7 @@ def down(target: Target, check: bool, purge: bool, yes: bool) -> None:
     """Remove the containers and the keys."""
     target = target.plus("-e", "mesh_purge=true") if purge else target
     if not (yes or check):
-        question = run_playbook("teardown", target.plus("--check"), Quiet())["wiretrain_teardown"]
+        question = run_playbook("teardown", target.plus("--check"), Quiet(target.place))["wiretrain_teardown"]
         if not question["confirmed"]:
             click.confirm(question["question"], abort=True, err=True)
     perform("teardown", target.plus("-e", "mesh_teardown=true"), check=check)
@@ -129,7 +134,7 @@ def down(target: Target, check: bool, purge: bool, yes: bool) -> None:
 @as_json
 def plan(target: Target, as_json: bool) -> None:
     """Show the addresses and ranks that a fresh fleet would get. Contacts no host."""
-    document = run_playbook("plan", target, Quiet())["wiretrain_plan"]
+    document = run_playbook("plan", target, Quiet(target.place))["wiretrain_plan"]
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:
@@ -138,6 +143,7 @@ def plan(target: Target, as_json: bool) -> None:
 
 @main.command()
 @targeted
+@named
 @as_json
 @click.option("--prometheus", is_flag=True, help="Print metrics for node_exporter's textfile collector.")
 @click.option(
@@ -151,10 +157,10 @@ def status(target: Target, as_json: bool, prometheus: bool, output: Path) -> Non
     """Show the nodes, their GPUs and links, and the job."""
     if as_json and prometheus:
         raise click.UsageError("Choose either --json or --prometheus.")
-    document = run_playbook("status", target, Quiet())["wiretrain_status"]
+    document = run_playbook("status", target, Quiet(target.place))["wiretrain_status"]
     if not (as_json or prometheus):
         _console().print(report.status_table(document), report.job_line(document["job"]))
-        for line in report.problem_lines(document):
+        for line in report.problem_lines(document, target.place):
             _console().print(line)
         return
     try:
@@ -178,37 +184,62 @@ def doctor(target: Target, as_json: bool, parameters: str | None, load: bool) ->
     if not as_json:
         perform("doctor", target)
         return
-    document = run_playbook("doctor", target, Quiet(), enough="wiretrain_doctor")["wiretrain_doctor"]
+    document = run_playbook("doctor", target, Quiet(target.place), enough="wiretrain_doctor")[
+        "wiretrain_doctor"
+    ]
     click.echo(json.dumps(document, indent=2))
     sys.exit(0 if document["ok"] else 1)
 
 
 @main.command()
 @targeted
+@named
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
-@click.option("--host", "hosts", multiple=True, help="Only this host. Repeatable.")
+@click.option("--host", "hosts", multiple=True, shell_complete=host_names, help="Only this host. Repeatable.")
 @click.option("--rank", "ranks", multiple=True, type=click.IntRange(0), help="Only this rank. Repeatable.")
-def logs(target: Target, follow: bool, hosts: tuple[str, ...], ranks: tuple[int, ...]) -> None:
+@click.option("--launch", metavar="N", help="An earlier launch, by the number or id that `jobs` shows.")
+def logs(
+    target: Target, follow: bool, hosts: tuple[str, ...], ranks: tuple[int, ...], launch: str | None
+) -> None:
     """Print the latest launch's output from all ranks."""
+    target = target.setting(wiretrain_launch=launch) if launch else target
     target = target.plus("--limit", ",".join(hosts)) if hosts else target
     if follow:
         target = target.plus("-e", "wiretrain_follow=true", f"--forks={MAX_FOLLOWED_HOSTS}")
-    with LiveLog(ranks) if follow else MergedLog(ranks) as log:
+    with (LiveLog if follow else MergedLog)(target.place, ranks) as log:
         run_playbook("logs", target, log)
 
 
-@main.command("exec")
+@main.command()
 @targeted
-@click.option("--root", is_flag=True, help="Run as root, who can read the key and alter the tunnel.")
-@click.argument("host")
-@click.argument("command", nargs=-1)
-def exec_(target: Target, root: bool, host: str, command: tuple[str, ...]) -> None:
-    """Run COMMAND, by default bash, in HOST's node as a worker would: wiretrain exec HOST -- COMMAND"""
-    access = run_playbook("access", target.plus("--limit", host), Quiet()).get("wiretrain_access")
-    if access is None or access["host"] != host:
-        raise click.ClickException(f"{host} is not the name of one host in the fleet.")
-    terminal = sys.stdin.isatty() and sys.stdout.isatty()
-    docker = ["docker", "exec", "-it" if terminal else "-i", access["container"]]
-    remote = shlex.join([*docker, *([] if root else access["as_worker"]), *(command or ["bash"])])
-    ssh, *options = access["ssh"]
-    os.execvp(ssh, [ssh, "-t" if terminal else "-T", *options, f"{access['become']}{remote}"])
+@as_json
+def jobs(target: Target, as_json: bool) -> None:
+    """List the running and past launches."""
+    document = run_playbook("jobs", target, Quiet(target.place))["wiretrain_jobs"]
+    if as_json:
+        click.echo(json.dumps(document, indent=2))
+    else:
+        _console().print(report.jobs_table(document) if document["jobs"] else "No job has run yet.")
+
+
+@main.command()
+@targeted
+@dry_run
+@click.option("--quick", is_flag=True, help="Trust files that have the right size and time.")
+@click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False))
+@click.argument("name", required=False)
+def push(target: Target, check: bool, quick: bool, folder: str, name: str | None) -> None:
+    """Make /job/data/NAME on every trainer equal to DIR. NAME is by default the folder's."""
+    target = target.setting(push_quick=True) if quick else target
+    perform("push", target.setting(push_src=f"{os.path.abspath(folder)}/", push_name=name), check=check)
+
+
+@main.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes verbs, options and hosts. Have your shell's start-up file eval it."""
+    shell_complete(main, {}, "wiretrain", "_WIRETRAIN_COMPLETE", f"{shell}_source")
+
+
+main.add_command(visiting.exec_)
+main.add_command(visiting.forward)

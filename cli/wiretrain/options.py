@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import functools
+import json
+import re
+import shlex
+import subprocess
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import click
+
+from . import project
 
 DEFAULT_INVENTORY = "inventory/gpus"
 
@@ -36,13 +43,49 @@ PASSWORDS = (
 class Target:
     """Which hosts to work on, and how to get at them."""
 
-    inventory_arguments: list[str]
+    project_arguments: list[str]
     arguments: list[str]
+    place: str = ""  # The options with which the user has named the inventory.
     verbosity: int = 0
     answers: dict[str, str] = field(default_factory=dict, repr=False)  # To Ansible's prompts.
 
     def plus(self, *arguments: str) -> Target:
         return replace(self, arguments=[*self.arguments, *arguments])
+
+    def setting(self, **variables: object) -> Target:
+        """Text stays text, whatever Jinja would make of it."""
+        return self.plus("-e", json.dumps(_unsafe(variables))) if variables else self
+
+
+def _unsafe(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _unsafe(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_unsafe, value))
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise click.UsageError(f"{value!r} is not UTF-8 text, which Ansible cannot carry.")
+    return {"__ansible_unsafe": value} if isinstance(value, str) else value
+
+
+def named(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command --name. It goes below `targeted`."""
+
+    @click.option("--name", help="The job's name.")
+    @functools.wraps(command)
+    def wrapper(target: Target, name: str | None, **given: Any) -> None:
+        command(target if name is None else target.setting(job_name=name, wiretrain_name=name), **given)
+
+    return wrapper
+
+
+def host_names(context: click.Context, _: click.Parameter, begun: str) -> list[str]:
+    """For the shell's completion."""
+    sources = context.params.get("inventory") or project.read().inventories or (DEFAULT_INVENTORY,)
+    ansible = [str(Path(sysconfig.get_path("scripts"), "ansible")), "all", "--list-hosts"]
+    listing = subprocess.run(
+        [*ansible, *(f"-i{each}" for each in sources)], capture_output=True, text=True, check=False
+    )
+    return [name for line in listing.stdout.splitlines()[1:] if (name := line.strip()).startswith(begun)]
 
 
 def targeted(command: Callable[..., None]) -> Callable[..., None]:
@@ -50,6 +93,8 @@ def targeted(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(inventory: tuple[str, ...], verbose: int, **given: Any) -> None:
+        typed, found = [word for source in inventory for word in ("-i", source)], project.read()
+        inventory = inventory or found.inventories
         if not inventory and Path(DEFAULT_INVENTORY).exists():
             inventory = (DEFAULT_INVENTORY,)
         arguments = [f"{flag}={value}" for flag, _, _ in VALUES for value in given.pop(_name(flag))]
@@ -62,10 +107,16 @@ def targeted(command: Callable[..., None]) -> Callable[..., None]:
             if argument.startswith("--vault-id=") and argument.rpartition("@")[2].endswith("prompt"):
                 raise click.UsageError("Use --ask-vault-pass to type a vault password.")
         sources = [word for source in inventory for word in ("-i", source)]
-        command(Target(sources, arguments, verbose, answers), **given)
+        command(Target([*sources, *found.arguments], arguments, shlex.join(typed), verbose, answers), **given)
 
     options = [
-        click.option("-i", "--inventory", multiple=True, help=f"Repeatable. By default {DEFAULT_INVENTORY}."),
+        click.option(
+            "-i",
+            "--inventory",
+            multiple=True,
+            type=click.Path(),
+            help=f"Repeatable. By default {DEFAULT_INVENTORY}.",
+        ),
         *(
             click.option(flag, *others, _name(flag), multiple=True, help=text)
             for flag, others, text in VALUES

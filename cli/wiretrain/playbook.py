@@ -20,6 +20,7 @@ import click
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import (
     LISTENER,
+    REDRAWS,
     Notice,
     Published,
 )
@@ -34,6 +35,9 @@ UNKNOWN_HOST_KEY = {r"continue connecting \(yes/no.*\?\s*$": "no"}
 
 
 class Observer(Protocol):
+    @property
+    def redraws(self) -> bool: ...
+
     def on_ansible(self, event: Event) -> None: ...
 
     def on_message(self, message: Notice) -> None:
@@ -50,7 +54,7 @@ def run_playbook(name: str, target: Target, observer: Observer, *, enough: str =
         with run.interruptible():
             runner = ansible_runner.run(
                 playbook=f"wiretrain.fleet.{name}",
-                cmdline=shlex.join([*target.inventory_arguments, *target.arguments]),
+                cmdline=shlex.join([*target.project_arguments, *target.arguments]),
                 verbosity=target.verbosity,
                 private_data_dir=folder,
                 project_dir=os.getcwd(),
@@ -63,6 +67,7 @@ def run_playbook(name: str, target: Target, observer: Observer, *, enough: str =
                     # ansible-core 2.19 imports DSA from cryptography, which would warn in every run.
                     "PYTHONWARNINGS": "ignore:DSA is deprecated",
                     LISTENER: str(socket),
+                    **({REDRAWS: "1"} if observer.redraws else {}),
                 },
                 passwords={**UNKNOWN_HOST_KEY, **target.answers},
                 settings={"suppress_output_file": True, "pexpect_timeout": 0.5},

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from functools import partial
 from typing import Self
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.table import Table
@@ -14,23 +15,29 @@ from rich.text import Text
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Notice
 
-from .loglines import parse
+from . import remedies
+from .loglines import Line, parse
 from .playbook import Event
 
 ROWS = 12
 # These run once for the whole fleet, on whichever host comes first.
 FLEET_ACTIONS = ("wiretrain.fleet.plan", "ansible.builtin.fail")
+SELF_TELLING = ("wiretrain.fleet.job", "wiretrain.fleet.fetch", "wiretrain.fleet.dataset")
 MARKS = {"ok": Text("✓", "green"), "failed": Text("✗", "red")}
-# Blank lines, and the prompts that are answered for the user.
-NOISE = re.compile(r"\s*((Vault|BECOME|SSH) password[^:]*:\s*)*")
+# Blank lines, the prompts that are answered for the user, and what Ansible says of each host's Python.
+NOISE = re.compile(r"\s*((Vault|BECOME|SSH) password[^:]*:\s*|.*using the discovered Python interpreter.*)*")
 HOST_KEY_HINT = "Check its fingerprint and approve it with `wiretrain init` or ssh."
 
 
 class Quiet:
     """Shows only what goes wrong, on standard error."""
 
-    def __init__(self) -> None:
+    redraws = False
+
+    def __init__(self, place: str) -> None:
+        """`place` holds the options with which the user has named the inventory."""
         self.errors = Console(stderr=True, soft_wrap=True)
+        self._worded = partial(remedies.translate, place=place)
 
     def on_ansible(self, event: Event) -> None:
         kind, data = event["event"], event.get("event_data", {})
@@ -44,19 +51,22 @@ class Quiet:
                 str(result[key]).strip() for key in ("msg", "stderr", "module_stderr") if result.get(key)
             )
             prefix = "" if data["task_action"] in FLEET_ACTIONS else f"{data['host']}: "
-            self.errors.print(Text(prefix + reason, "red"))
+            self.errors.print(Text(prefix + self._worded(reason), "red"))
         elif kind in ("verbose", "error", "warning") and not NOISE.fullmatch(event["stdout"]):
             self.errors.print(Text.from_ansi(event["stdout"].strip(), style="yellow"))
 
     def on_message(self, message: Notice) -> None:
         if message["kind"] == "warning":
-            self.errors.print(Text(f"Warning: {message['text']}", "yellow"))
+            self.errors.print(Text(f"Warning: {self._worded(message['text'])}", "yellow"))
 
 
 class Progress(Quiet):
-    def __init__(self, *, show_diffs: bool) -> None:
-        super().__init__()
+    def __init__(self, place: str, *, show_diffs: bool) -> None:
+        super().__init__(place)
         self._console = Console(soft_wrap=True)
+        self.redraws = self._console.is_terminal
+        self._bars: dict[str, list[Line]] = {}
+        self._announced: set[str] = set()
         self._show_diffs = show_diffs
         self._hosts: dict[str, tuple[str, str]] = {}  # State and task.
         self._spinner = Spinner("dots", style="cyan")
@@ -89,14 +99,28 @@ class Progress(Quiet):
         elif kind in ("runner_on_ok", "runner_on_skipped"):
             self._hosts[host] = ("ok", task)
             changed = kind == "runner_on_ok" and data["res"].get("changed")
-            ours = kind == "runner_on_ok" and data["task_action"].startswith("wiretrain.")
-            if (changed and self._show_diffs) or ((changed or ours) and not self._console.is_terminal):
-                self._console.print(Text(f"{host}: {task}: {'changed' if changed else 'ok'}"))
+            if changed and self._show_diffs:
+                self._console.print(Text(f"{host}: {task}: changed"))
+            elif (
+                changed
+                and not self.redraws
+                and data["task_action"] not in SELF_TELLING
+                and task not in self._announced
+            ):
+                self._announced.add(task)
+                self._console.print(Text(f"{task}: changed"))
 
     def on_message(self, message: Notice) -> None:
         super().on_message(message)
         if message["kind"] == "note":
-            self._console.print(Text(message["text"], "" if "\n" in message["text"] else "bold"))
+            self._console.print(
+                Text(self._worded(message["text"]), "" if "\n" in message["text"] else "bold")
+            )
+        elif message["kind"] == "bars":
+            self._bars = {
+                **self._bars,
+                message["host"]: parse(message["host"], message["text"]) if message["text"] else [],
+            }
         elif message["kind"] == "log":
             lines = parse(message["host"], message["text"])
             if self._console.is_terminal:
@@ -113,4 +137,9 @@ class Progress(Quiet):
             table.add_row(MARKS.get(state, self._spinner), Text(host, "bold"), Text(task, "dim"))
         if rest := Counter(state for _, (state, _) in hosts[ROWS:]):
             table.add_row("", "more", ", ".join(f"{count} {state}" for state, count in rest.items()))
-        return table
+        bars = [
+            Text.from_ansi(line.styled(), no_wrap=True) for lines in self._bars.values() for line in lines
+        ]
+        for bar in bars:
+            bar.truncate(self._console.width, overflow="ellipsis")
+        return Group(*bars[:ROWS], table)

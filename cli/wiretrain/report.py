@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from datetime import datetime, timedelta
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,12 +12,16 @@ from rich import box, filesize
 from rich.table import Column, Table
 from rich.text import Text
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import listed
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, describe_restart
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import (
     FleetPlan,
     FleetStatus,
+    History,
     UnknownJob,
 )
+
+from .remedies import translate
 
 JOB_STATES = ("starting", "running", "restarting", "succeeded", "failed", "stopped", "unknown")
 STATE_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "unknown": "yellow"}
@@ -51,8 +56,24 @@ def status_table(status: FleetStatus) -> Table:
     return table
 
 
-def problem_lines(status: FleetStatus) -> list[Text]:
-    return [Text(f"{node['host']}: {text}", "red") for node in status["nodes"] for text in node["problems"]]
+def jobs_table(history: History) -> Table:
+    table = _table("Launch", "Name", "State", "Started", "Took", "Hosts")
+    for job in history["jobs"]:
+        started = datetime.fromtimestamp(job["started"]).strftime("%Y-%m-%d %H:%M")
+        took = timedelta(seconds=round(job["ended"] - job["started"])) if job["ended"] else None
+        state = Text(job["state"], STATE_STYLES.get(job["state"], ""))
+        table.add_row(
+            *_cells(job["launch"], job["name"]), state, *_cells(started, took, listed(job["hosts"]))
+        )
+    return table
+
+
+def problem_lines(status: FleetStatus, place: str) -> list[Text]:
+    return [
+        Text(f"{node['host']}: {translate(text, place)}", "red")
+        for node in status["nodes"]
+        for text in node["problems"]
+    ]
 
 
 def job_line(job: JobRecord | UnknownJob | None) -> Text:

@@ -15,7 +15,16 @@ NODE_SUITE = "bookworm"
 # What hosts and node images can install inside the lab.
 REPOSITORIES = {
     HOST_SUITE: ("wireguard-tools", "wireguard-go", "ufw"),
-    NODE_SUITE: ("wireguard-tools", "wireguard-go", "iproute2", "iptables", "jq", "g++", "python3-dev"),
+    NODE_SUITE: (
+        "wireguard-tools",
+        "wireguard-go",
+        "iproute2",
+        "iptables",
+        "jq",
+        "g++",
+        "python3-dev",
+        "rsync",
+    ),
 }
 
 

@@ -8,6 +8,10 @@
   vars:
     ansible_pipelining: true
   tasks:
+    - name: Pass over a fleet that needs nothing
+      ansible.builtin.meta: end_play
+      when: wiretrain_hosts.converged
+
     - name: Install what is missing
       ansible.builtin.import_role:
         name: wiretrain.fleet.host
@@ -20,6 +24,10 @@
   vars:
     ansible_pipelining: true
   tasks:
+    - name: Pass over a fleet that needs nothing
+      ansible.builtin.meta: end_play
+      when: wiretrain_hosts.converged
+
     - name: Make keys and the member table
       ansible.builtin.import_role:
         name: wiretrain.fleet.mesh
@@ -33,6 +41,10 @@
   vars:
     ansible_pipelining: true
   tasks:
+    - name: Pass over a fleet that needs nothing
+      ansible.builtin.meta: end_play
+      when: wiretrain_hosts.converged
+
     - name: Run the container
       ansible.builtin.import_role:
         name: wiretrain.fleet.node

@@ -1,16 +1,16 @@
-"""Publishes how to run a command in this host's node, for `wiretrain exec`."""
+"""Publishes how to run a command in this host's node, for `wiretrain exec` and `wiretrain forward`."""
 
 from __future__ import annotations
 
 from ..module_utils.contract.errors import WiretrainError
-from ..module_utils.contract.published import Access
+from ..module_utils.contract.published import Access, Door
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import NODE_STATE
 from ..module_utils.contract.survey import Survey
 from ..plugin_utils.adapter.action import Action, Arguments, Result, publishing
 
 
-class ActionModule(Action, options=("name", "survey")):
+class ActionModule(Action, options=("name", "survey", "port")):
     def perform(self, args: Arguments) -> Result:
         survey = expect(Survey, args["survey"], "the survey")
         if not self.uses_ssh:
@@ -23,5 +23,6 @@ class ActionModule(Action, options=("name", "survey")):
             become=f"{self.become_method} " if self.become_method and survey["login_user"] else "",
             container=args["name"],
             as_worker=["python3", "-I", "-S", str(NODE_STATE.supervisor), "exec", survey["node"]["user"]],
+            door=self.call("door", Door, name=args["name"], port=args["port"]) if args.get("port") else None,
         )
         return publishing({"wiretrain_access": access})

@@ -33,9 +33,10 @@ class ActionModule(
         is_watched = args.get("progress") or args["until"] == "running"
         question["quiet_in"] = ["starting"] if is_watched else ["starting", "running", "restarting"]
         cursor, seen = [0, 0] if args["output"] else None, None
+        bars: dict[str, str] | None = {} if args["output"] and events.redraws() else None
         while True:
             wait = 0 if args["until"] == "now" else POLL_SECONDS
-            answer = self._ask({**question, "cursor": cursor, "seen": seen, "wait": wait})
+            answer = self._ask({**question, "cursor": cursor, "seen": seen, "wait": wait, "bars": bars})
             job = answer["job"]
             if megabytes := answer["skipped_bytes"] / 1e6:
                 events.say(f"{self.host}: skipped {megabytes:.1f} MB of log to keep up. logs.yml shows it.")
@@ -43,6 +44,8 @@ class ActionModule(
                 cursor = answer["cursor"]
             if answer["text"]:
                 events.log(self.host, answer["text"])
+            if bars is not None and bars != answer["bars"]:
+                events.draw(self.host, bars := answer["bars"])
             if job and is_active(job) and job["detail"] != seen and args.get("progress"):
                 events.say(f"Job '{job['name']}' is {job['state']}: {job['detail']}.")
             seen = job["detail"] if job else None
@@ -51,7 +54,7 @@ class ActionModule(
             if not is_active(job) or args["until"] == "now":
                 if not answer["more"]:
                     return job
-            elif answer["text"] and not answer["more"]:
+            elif (answer["text"] or bars) and not answer["more"]:
                 time.sleep(float(args.get("pause", 0)))  # Each call costs the host some CPU.
 
     def _ask(self, question: Arguments) -> Tail:

@@ -23,7 +23,8 @@ class ActionModule(Action):
         if args["state"] == "started":
             order = expect(Order, {**args["order"], "launch": args["launch"]}, "the order")
             trains = order["launch"]["nodes"][self.host]["procs"]
-            secrets = seal(self.own_settings().job_secrets if trains else {})
+            notifies = "notify" in order["launch"] and order["launch"]["leader"] == self.host
+            secrets = seal(self.own_settings().job_secrets if trains or notifies else {})
             code = self._enclosed(self._contents(args)) if args.get("source") else {}
             others = without(args, "order", "launch", "source")
             return self.call("job", Empty, **others, **code, order=order, secrets=secrets)

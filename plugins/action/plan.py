@@ -7,11 +7,11 @@ from typing import cast
 
 from ..module_utils.contract.published import Published
 from ..plugin_utils.adapter.action import Action, Arguments, Result, publishing
-from ..plugin_utils.run import doctor, job, mesh, summary, survey
+from ..plugin_utils.run import doctor, job, mesh, push, summary, survey
 from ..plugin_utils.run.context import Run
 
 
-class ActionModule(Action, options=("step", "goal"), connects=False):
+class ActionModule(Action, options=("step", "goal", "launch", "job"), connects=False):
     def perform(self, args: Arguments) -> Result:
         step, goal = args["step"], args.get("goal", "")
         steps: dict[str, Callable[[Run], Result]] = {
@@ -23,9 +23,14 @@ class ActionModule(Action, options=("step", "goal"), connects=False):
             "probes": mesh.probes,
             "verify": mesh.verify,
             "launch": job.plan,
-            "locate": job.locate,
+            "locate": lambda run: job.locate(run, str(args.get("launch") or "")),
+            "stop": lambda run: job.check_stop(run, args["job"]),
+            "jobs": summary.jobs,
+            "dataset": push.dataset,
+            "spread": push.spread,
+            "pushed": push.pushed,
             "summary": summary.summarize,
-            "status": summary.status,
+            "status": lambda run: summary.status(run, args.get("job") or None),
             "examination": doctor.examination,
             "load": doctor.load,
             "diagnosis": doctor.diagnosis,

@@ -27,6 +27,8 @@ options:
     description: The run's hosts. If given, the mesh's other members are asked what they hold of the job.
     type: list
     elements: str
+  check_node: {description: Also check the node against its last spec., type: bool, default: false}
+  history: {description: Also list all launches., type: bool, default: false}
   probe_seconds: {description: How long a link may take to come up., type: int, default: 30}
 """
 
@@ -60,6 +62,8 @@ OPTIONS = {
     "probe": {"type": "dict"},
     "peers": {"type": "list", "elements": "str"},
     "inventory": {"type": "list", "elements": "str"},
+    "check_node": {"type": "bool", "default": False},
+    "history": {"type": "bool", "default": False},
     "probe_seconds": {"type": "int", "default": 30},
 }
 

@@ -27,6 +27,7 @@ options:
   wait: {description: Seconds to wait for news., type: float, default: 0}
   quiet_in: {description: States in which O(seen) is ignored., type: list, elements: str, default: []}
   keep_up: {description: Skip lines rather than fall behind., type: bool, default: false}
+  bars: {description: "The progress bars that the reader shows, if it shows any.", type: dict}
   pieces: {description: Parts of listed files., type: list, elements: dict}
   target: {description: A new file in the SSH user's temporary folder., type: str}
 """
@@ -42,6 +43,7 @@ job: {description: The launch's record., returned: for a log, type: dict}
 text: {description: Whole lines of the log., returned: for a log, type: str}
 cursor: {description: Where to read on., returned: for a log, type: list, elements: int}
 skipped_bytes: {description: How many bytes were passed over., returned: for a log, type: int}
+bars: {description: The progress bar of each source., returned: for a log, type: dict}
 more: {description: Whether more lines are waiting., returned: for a log, type: bool}
 files: {description: The job's files., returned: for files, type: list, elements: dict}
 packed: {description: Whether each piece was copied., returned: for a pack, type: list, elements: bool}
@@ -68,6 +70,7 @@ OPTIONS = {
     "wait": {"type": "float", "default": 0},
     "quiet_in": {"type": "list", "elements": "str", "default": []},
     "keep_up": {"type": "bool", "default": False},
+    "bars": {"type": "dict"},
     "pieces": {"type": "list", "elements": "dict"},
     "target": {"type": "str"},
 }
@@ -77,7 +80,7 @@ def read(module: AnsibleModule, state: StateDir) -> Result:
     params = module.params
     data, job = DataDir(Path(params["data_dir"])), params["job_name"]
     if params["query"] == "log":
-        waiting = {key: params[key] for key in ("cursor", "seen", "wait", "quiet_in", "keep_up")}
+        waiting = {key: params[key] for key in ("cursor", "seen", "wait", "quiet_in", "keep_up", "bars")}
         return logtail.tail(state, data.launch(job, params["launch"]), **waiting)
     if params["query"] == "files":
         return artifacts.listing(data, job)

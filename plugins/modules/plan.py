@@ -18,11 +18,13 @@ options:
     type: str
     required: true
     choices: [inventory, hosts, teardown, table, keys, probes, verify, launch, locate, summary, status,
-              examination, load, diagnosis]
+              examination, load, diagnosis, stop, jobs, dataset, spread, pushed]
   goal:
     description: What the run is for, which decides what the steps V(inventory) and V(hosts) check.
     type: str
-    choices: [plan, provision, train, site, rotate, observe]
+    choices: [plan, provision, train, site, rotate, observe, history]
+  launch: {description: "For V(locate), a launch's number or id.", type: str}
+  job: {description: "For V(status) and V(stop), the only job to look at.", type: str}
 """
 
 EXAMPLES = r"""
@@ -34,8 +36,8 @@ EXAMPLES = r"""
 RETURN = r"""
 ansible_stats:
   description: >-
-    C(wiretrain_plan), C(wiretrain_status), C(wiretrain_job) or C(wiretrain_doctor), published as with
-    C(set_stats).
+    C(wiretrain_plan), C(wiretrain_status), C(wiretrain_job), C(wiretrain_jobs) or C(wiretrain_doctor),
+    published as with C(set_stats).
   returned: at the end of a playbook
   type: dict
 failure:

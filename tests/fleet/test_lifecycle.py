@@ -22,7 +22,7 @@ STUBBORN = """
 def job_processes(fleet, host):
     return (
         fleet.lab.host(host)
-        .run("pgrep -af 'stubborn[.]py|sleep 90[0]|distributed[.]run|code shi[m]'", check=False)
+        .run("pgrep -af 'stubborn[.]py|sleep 90[0]|torchrun[.]py|code shi[m]'", check=False)
         .stdout
     )
 

@@ -57,6 +57,7 @@ class Node:
             self._files = stack.enter_context(ExitStack())
             hosts = self._files.enter_context(tempfile.NamedTemporaryFile("w"))
             print("127.0.0.1 localhost", file=hosts, flush=True)
+            os.fchmod(hosts.fileno(), 0o644)
             self.hosts_file = hosts.name
             unshare = ["unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc"]
             self._init = subprocess.Popen(

@@ -48,7 +48,7 @@ class Supervisor:
     def start(self):
         program = Path(sys.executable) if self._real_torch else python(OLDEST_ON_HOSTS)
         prefixes = {program.parents[1], program.resolve().parents[1]}
-        env = {"PATH": os.environ["PATH"], "SHARED": " ".join(map(str, prefixes))}
+        env = {"PATH": f"{program.parent}:{os.environ['PATH']}", "SHARED": " ".join(map(str, prefixes))}
         if not self._real_torch:
             env["PYTHONPATH"] = str(NODE_STATE.runtime / "stand_in_torch")
         # Under a shell, as nsenter would stop itself along with a child that a test has stopped.
@@ -108,7 +108,12 @@ class Pair:
         blobs = source.blobs({"root": str(self.code), "code": code}, saved_in=self.code.parent)
         archive = self.code.with_suffix(".tgz")
         numbered = {"id": f"{self._launches:04d}-test", "number": self._launches}
-        launch = self._plan.launch | numbered | {"code": code, "command": ["train.py"]} | settings
+        launch = (
+            self._plan.launch
+            | numbered
+            | {"code": code, "command": [] if "shell" in settings else ["train.py"]}
+            | settings
+        )
         for each in self:
             missing = launches.missing_blobs(each.data, list(blobs))
             source.write_archive(archive, {digest: blobs[digest] for digest in missing})

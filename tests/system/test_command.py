@@ -1,5 +1,9 @@
 """The command's verbs, two of which are imported only on demand."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from .test_inventory import run
@@ -35,3 +39,23 @@ def test_ctrl_c_while_the_command_still_loads_ends_it_quietly(tmp_path, monkeypa
     done = run("wiretrain", "status")
 
     assert (done.returncode, done.stderr) == (130, "")
+
+
+def test_bash_completes_verbs_options_and_hosts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hosts").write_text("[gpus]\nnear.example\nfar.example\n")
+    (tmp_path / "wiretrain.yml").write_text("inventory: hosts")
+    script = run("wiretrain", "completion", "bash").stdout
+    program = Path(sys.executable).with_name("wiretrain")
+
+    def complete(line):
+        ask = f"COMP_WORDS=({line}); COMP_CWORD={line.count(' ')}; _wiretrain_completion {program}"
+        return subprocess.check_output(
+            ["bash", "-c", f"{script}\n{ask}; echo ${{COMPREPLY[@]}}"], text=True
+        ).strip()
+
+    assert list(map(complete, ["wiretrain pu", "wiretrain run --det", "wiretrain forward n"])) == [
+        "push",
+        "--detach",
+        "near.example",
+    ]

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -198,18 +199,20 @@ def test_an_empty_record_is_taken_from_its_copy_and_a_finished_job_does_not_trai
 
 def test_workers_get_sigterm_while_their_torchrun_still_runs(tmp_path, monkeypatch):
     launch = {"nodes": {"a": {"procs": 1}}, "stop_grace": 30}
-    node = runner.Runner({"host": "a", "launch": launch, "user": "1:1"}, LaunchDir(tmp_path), None)
+    node = runner.Runner({"host": "a", "launch": launch, "user": "1:1"}, LaunchDir(tmp_path), None, Mock())
     told = []
     node.phase, node._children = (
         "running",
         {"torchrun": SimpleNamespace(pid=1, kill=lambda: told.append("torchrun"))},
     )
     monkeypatch.setattr(node, "_processes", lambda: [1, 2])
-    monkeypatch.setattr(runner, "_signal", lambda processes, number: told.append((set(processes), number)))
+    monkeypatch.setattr(
+        runner, "_signal", lambda processes, number: told.extend((pid, number) for pid in processes)
+    )
 
     node.halt(Halt(5))
 
-    assert told == [({2}, signal.SIGTERM), "torchrun"]
+    assert told == [(2, signal.SIGTERM), "torchrun"]
 
 
 def test_a_stop_copies_the_save_of_a_host_that_takes_longer_than_rank_0(pair):

@@ -181,4 +181,4 @@ def test_a_supervisor_that_would_ignore_the_checkpoints_source_is_named():
     surveys = {"a": {"supervisor": {"version": "this"}}, "b": {"supervisor": {"version": "older"}}}
 
     with pytest.raises(WiretrainError, match=r"^b: its supervisor is from another release"):
-        resuming.check_releases(new, surveys, "this")
+        launch.check_releases(new | {"nodes": surveys, "checkpoint_from": {}}, surveys, "this")

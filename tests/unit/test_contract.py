@@ -64,7 +64,7 @@ def test_every_stored_format_has_a_document_of_that_release():
     modules = (jobs, mesh, nodes, snapshots, transfers)
     stored = {each for module in modules for each in vars(module).values() if isinstance(each, Format)}
 
-    assert stored - set(FORMATS.values()) == {nodes.LOGIN}  # Which that release did not have.
+    assert stored - set(FORMATS.values()) == {nodes.LOGIN, nodes.SPEC}  # Which that release did not have.
 
 
 def test_a_supervisor_of_that_release_finds_the_same_peers_in_wg0_conf():

@@ -130,7 +130,7 @@ def test_the_oldest_launches_give_up_their_output(tmp_path):
     assert sorted(int(path.parent.name) for path in tmp_path.rglob("*.log")) == list(range(5, 12))
 
 
-def test_streams_split_progress_bars_and_keep_the_last_words(tmp_path):
+def test_streams_keep_a_bars_last_state_and_the_last_words(tmp_path):
     streams, lines = Streams(), []
     streams.open(tmp_path / "pipe", lines.extend, owner=(os.getuid(), os.getgid()))
     (tmp_path / "pipe").write_bytes(b"10%\r20%\r\nbad \xff\nno newline")
@@ -175,3 +175,28 @@ def test_names_lead_to_the_mesh_in_both_forms(tmp_path):
         ["10.100.10.1", "mesh-a"],
         ["::ffff:10.100.10.1", "mesh-a"],
     ]
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 3, 1000])
+@pytest.mark.parametrize(
+    ("written", "logged", "last_bar"),
+    [
+        (b"\r 1%\r 2%\r 99%\n", [" 99%"], ""),
+        (b"1%\r2%\r3%\r", ["1%"], "3%"),
+        (b"loss 3\r 1%\r 2%\ndone\r   \n", ["loss 3", " 2%", "done"], ""),
+        (b"one\r\ntwo\r\r\n\n", ["one", "two", ""], ""),
+        (b"\r 1%\r    \rloss 3\n\r 2%", ["loss 3"], " 2%"),
+        (b"\router\n\rinner 1\x1b[A\n\rinner 2\x1b[A\n\rinner 3", ["outer"], "inner 3"),
+    ],
+)
+def test_a_line_that_is_redrawn_is_a_bar_until_it_ends(tmp_path, piece_bytes, written, logged, last_bar):
+    streams, lines, bars = Streams(), [], [""]
+    streams.open(tmp_path / "pipe", lines.extend, owner=(os.getuid(), os.getgid()), bars=bars.append)
+    with (tmp_path / "pipe").open("wb", buffering=0) as pipe:
+        for start in range(0, len(written), piece_bytes):
+            pipe.write(written[start : start + piece_bytes])
+            streams.pump(0)
+
+    assert (lines, bars[-1]) == (logged, last_bar)
+    streams.close()
+    assert lines[len(logged) :] == [last_bar] * bool(last_bar)

@@ -12,6 +12,8 @@ PROGRAMS = {
     "try-out": ("visits", "try_out"),
     "sync": ("programs.sync", "main"),
     "shim": ("programs.shim", "main"),
+    "command": ("programs.shim", "command"),
+    "door": ("door", "main"),
     "mirror": ("programs.mirror.server", "main"),
     "take-in": ("programs.mirror.intake", "main"),
     "check-etcd": ("programs.etcd", "check"),

@@ -37,9 +37,10 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
 from . import rpc
-from .launch import commands, handover
+from .launch import commands, handover, notifier
 from .launch.collective import Collective
 from .launch.driver import Driver
+from .launch.standby import Standby
 from .mesh import probe
 from .mesh.tunnel import Tunnel
 from .process.account import adopt_orphans, allow_many_files
@@ -54,6 +55,7 @@ class Supervisor:
         self._version = file_digest(NODE_STATE.supervisor)
         self._tunnel = Tunnel(NODE_STATE)
         self._driver: Driver | None = None
+        self._standby = Standby()
         self._wake = threading.Event()
 
     def run(self) -> None:
@@ -73,7 +75,9 @@ class Supervisor:
             if self._driver is not None:
                 self._driver.run()
                 self._driver.job.save_again()
-            if file_digest(NODE_STATE.supervisor) != self._version:
+            self._standby.expire()
+            if file_digest(NODE_STATE.supervisor) != self._version and not notifier.is_busy():
+                self._standby.dismiss()
                 # Only between jobs. The tunnel lives outside this process and carries on.
                 log.info("supervisor: restarting with new code")
                 os.execv(
@@ -113,7 +117,7 @@ class Supervisor:
             record = None
         elif self._driver is not None:
             return False
-        self._driver = Driver(order, record, self._tunnel)
+        self._driver = Driver(order, record, self._tunnel, self._standby)
         return True
 
     def _report(self, heartbeat: Heartbeat) -> Lease:

@@ -28,6 +28,8 @@ class CheckpointSource(TypedDict):
 
 class _LaunchExtras(TypedDict, total=False):
     checkpoint_from: CheckpointSource
+    shell: str  # job_command, which runs in place of torchrun. `command` then holds its arguments.
+    notify: str
 
 
 class Launch(_LaunchExtras):

@@ -105,6 +105,7 @@ class Login(TypedDict):
 
 
 NODE_RECORD = Format(NodeRecord)
+SPEC = Format(NodeSpec)
 LOGIN = Format(Login)
 
 

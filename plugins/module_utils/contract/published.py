@@ -8,6 +8,8 @@ from .survey import System
 
 # This environment variable names a Unix socket that takes one Notice for each connection.
 LISTENER = "WIRETRAIN_EVENTS"
+REDRAWS = "WIRETRAIN_REDRAWS"  # Set if the listener has a terminal.
+PROJECT_FILE = "wiretrain.yml"
 
 
 class _Origin(TypedDict, total=False):
@@ -17,8 +19,16 @@ class _Origin(TypedDict, total=False):
 class Notice(_Origin):
     """From an action to the wiretrain command, while a task runs."""
 
-    kind: Literal["note", "warning", "log"]
+    kind: Literal["note", "warning", "log", "bars"]
     text: str
+
+
+class Typed(TypedDict):
+    """From the wiretrain command to the playbooks, as the variable wiretrain_typed."""
+
+    env: dict[str, str]
+    secrets: list[str]  # The names of variables in Ansible's own environment.
+    folder: Optional[str]  # The default of job_src.
 
 
 class PlannedNode(TypedDict):
@@ -142,6 +152,27 @@ class Diagnosis(TypedDict):
     problems: list[Finding]
 
 
+class PastJob(TypedDict):
+    name: str
+    launch: str
+    state: str
+    hosts: list[str]
+    started: float  # Unix time.
+    ended: Optional[float]
+
+
+class History(TypedDict):
+    jobs: list[PastJob]
+
+
+class Door(TypedDict):
+    """A Unix socket on a host, for the SSH user alone, that leads to a port in its node."""
+
+    path: str
+    python: str  # The host's.
+    is_answered: bool  # Whether anything listens on the port yet.
+
+
 class Access(TypedDict):
     """The words of the command that leads into a node."""
 
@@ -150,6 +181,7 @@ class Access(TypedDict):
     become: str
     container: str
     as_worker: list[str]
+    door: Optional[Door]
 
 
 class Teardown(TypedDict):
@@ -161,6 +193,7 @@ class Published(TypedDict, total=False):
     wiretrain_plan: FleetPlan
     wiretrain_status: FleetStatus
     wiretrain_job: Optional[JobRecord]
+    wiretrain_jobs: History
     wiretrain_doctor: Diagnosis
     wiretrain_access: Access
     wiretrain_teardown: Teardown

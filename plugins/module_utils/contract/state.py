@@ -6,7 +6,7 @@ from typing import Optional
 from .documents import Document
 from .jobs import JOB_RECORD, LAUNCH, ORDER, SECRETS, STOP_REQUEST, JobRecord
 from .mesh import MEMBERSHIP, TUNING
-from .nodes import LOGIN, NODE_RECORD
+from .nodes import LOGIN, NODE_RECORD, SPEC
 from .transfers import MANIFEST, Manifest
 
 STATE_ROOT = "/var/lib/wiretrain"
@@ -18,6 +18,8 @@ class StateDir:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.lock = root / "lock"
+        self.spec = SPEC.at(root / "spec.json")  # The last that the node met, with nothing to warn of.
+        self.doors = root.with_name(f"{root.name}.doors")  # The only part that the SSH user may enter.
         self.node = NODE_RECORD.at(root / "node.json")
 
         self.mesh = root / "mesh"
@@ -52,6 +54,7 @@ class LaunchDir:
         self.root = root
         self.launch = LAUNCH.at(root / "launch.json")
         self.result = JOB_RECORD.at(root / "result.json")
+        self.bars = root / ".bars"  # JSON: the progress bar that each source is drawing.
         self.prepared = root / ".prepared"  # Spares a restarted node job_setup.
 
     def segment(self, number: int) -> Path:
@@ -69,6 +72,10 @@ class DataDir:
         self.blobs = root / "blobs"
         self.home = root / "home"
         self.jobs = root / "jobs"
+        self.datasets = root / "data"
+        self.pushed = (
+            root / "pushed"
+        )  # A file for each dataset: its version, or nothing while it is not whole.
         self.current_src = root / "src"
         self.current_output = root / "output"  # A link into jobs/NAME, which tells whose turn it is.
 

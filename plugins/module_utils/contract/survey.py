@@ -71,13 +71,16 @@ class Survey(Keys):
     membership: Optional[Membership]
     config_is_intact: bool
     node: Optional[NodeRecord]
+    spec_that_holds: Optional[str]  # Its digest, if that was asked for.
     unreadable_mounts: list[str]
     unwritable_mounts: list[str]
     supervisor: Optional[Status]
     can_compress: bool  # The supervisor of release 0.1 cannot.
     holds_code: bool
+    datasets: dict[str, str]  # The version of each, which is empty if it is not whole.
     job: Optional[JobRecord]
     last_of_name: Optional[JobRecord]
+    history: list[JobRecord]  # Only if it was asked for, and without their nodes and restarts.
     holding: Holding
     # What the members that are not in the inventory hold. None if the host was not asked, or cannot tell.
     elsewhere: Optional[dict[str, Optional[Holding]]]

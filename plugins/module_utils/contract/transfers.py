@@ -63,6 +63,7 @@ class Tail(TypedDict):
     text: str
     cursor: list[int]  # Segment and offset.
     more: bool
+    bars: dict[str, str]  # By source.
     skipped_bytes: int  # Before `text`, for a reader who must keep up. Ansible reserves the key `skipped`.
 
 

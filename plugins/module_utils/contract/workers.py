@@ -34,6 +34,8 @@ class Event(TypedDict, total=False):
     newest: str  # Its newest file, and when that was written.
     note: str  # For the summary.
     warning: str
+    launcher: int  # The process id of a torchrun that job_command has started.
+    joined: bool  # A process of the job is in a group with other hosts.
     problem: str  # Why the program that tells this is about to fail.
     failed_on: str  # The host on which the restore has failed.
 

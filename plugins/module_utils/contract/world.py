@@ -8,6 +8,8 @@ from .jobs import Launch, Participant
 # torchrun must wait longer than the supervisors, as only they can name the node that is missing.
 TORCHRUN_PATIENCE_SECONDS = 60
 
+COMMAND_PORT = 29500  # torchrun's own default.
+
 Nodes = Mapping[str, Participant]
 
 
@@ -74,3 +76,29 @@ def torchrun_arguments(launch: Launch, nodes: Nodes, host: str, *, attempt: int)
         *([f"--node_rank={node['node_rank']}"] if backend == "static" else []),
         *launch["torchrun_args"],
     ]
+
+
+def is_separate(env: Mapping[str, str]) -> bool:
+    """Whether the user wants each host to work alone."""
+    return env.get("WIRETRAIN_SEPARATE_WORLDS") == "1"
+
+
+def command_environment(nodes: Nodes, host: str, env: Mapping[str, str]) -> dict[str, str]:
+    """For job_command. torchrun reads its options' defaults from the PET_ variables."""
+    node, ranked = nodes[host], trainers(nodes)
+    place = {
+        "NNODES": str(len(ranked)),
+        "NODE_RANK": str(node["node_rank"]),
+        "NPROC_PER_NODE": str(node["procs"]),
+        "MASTER_ADDR": nodes[ranked[0]]["address"],
+        "MASTER_PORT": str(COMMAND_PORT),
+    }
+    if is_separate(env):
+        return {**place, "PET_NPROC_PER_NODE": place["NPROC_PER_NODE"]}
+    return {
+        **place,
+        **{f"PET_{name}": value for name, value in place.items()},
+        # These two are for a torchrun that is told to use c10d.
+        "PET_RDZV_CONF": f"is_host={int(host == ranked[0])}",
+        "PET_LOCAL_ADDR": node["alias"],
+    }

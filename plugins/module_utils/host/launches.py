@@ -11,9 +11,9 @@ from typing import IO
 from ..contract import bundles
 from ..contract.errors import WiretrainError
 from ..contract.files import file_digest
-from ..contract.jobs import Order, is_active
+from ..contract.jobs import JobRecord, Order, is_active
 from ..contract.messages import Status
-from ..contract.state import DataDir, StateDir
+from ..contract.state import DataDir, LaunchDir, StateDir
 from ..contract.transfers import Manifest
 from . import supervisor_client
 
@@ -107,6 +107,11 @@ def stop(state: StateDir, reason: str, *, check_mode: bool) -> bool:
                 f"the job has not ended {seconds} s after SIGTERM. Look for a stuck GPU or disk."
             )
     return True
+
+
+def history(data: DataDir) -> list[JobRecord]:
+    records = (LaunchDir(folder).result.salvage() for folder in data.jobs.glob("*/logs/*"))
+    return [{**record, "nodes": {}, "restarts": [], "failure": None} for record in records if record]
 
 
 def data_dir(state: StateDir) -> DataDir:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..contract.jobs import is_active
+from ..contract.schema import Invalid, parse
 from ..contract.state import LaunchDir, StateDir
 from ..contract.transfers import Tail
 from . import supervisor_client
@@ -24,11 +25,13 @@ def tail(
     wait: float,
     quiet_in: Sequence[str] = (),
     keep_up: bool = False,
+    bars: dict[str, str] | None = None,
 ) -> Tail:
     """Wait for new lines, or for the job's detail to differ from `seen`. No cursor asks for no lines.
 
     In the states `quiet_in`, a new detail does not end the wait. With `keep_up`, a reader that is more than a
-    batch behind waits for the job's end or the deadline, and then gets only the last lines.
+    batch behind waits for the job's end or the deadline, and then gets only the last lines. With `bars`,
+    the progress bars that the reader shows, a change in those ends the wait as well.
     """
     deadline = time.monotonic() + wait
     while True:
@@ -42,9 +45,10 @@ def tail(
             text, after = read(logs, start) if start else ("", [0, 0])
             text = text.partition("\n")[2] if skipped else text
             news = job and job["detail"] != seen and job["state"] not in quiet_in
-            if text or news or is_due:
+            drawn = _bars(logs) if bars is not None and is_active(job) else {}
+            if text or news or is_due or drawn != (bars or {}):
                 more = bool(text and read(logs, after)[0])
-                return Tail(job=job, text=text, cursor=after, more=more, skipped_bytes=skipped)
+                return Tail(job=job, text=text, cursor=after, more=more, bars=drawn, skipped_bytes=skipped)
         time.sleep(0.1 if cursor and not skipped else 0.5)
 
 
@@ -58,6 +62,12 @@ def read(logs: LaunchDir, cursor: list[int]) -> tuple[str, list[int]]:
             if whole_lines := batch[: batch.rfind(b"\n") + 1]:
                 return whole_lines.decode(errors="replace"), [segment, start + len(whole_lines)]
     return "", cursor
+
+
+def _bars(logs: LaunchDir) -> dict[str, str]:
+    with suppress(FileNotFoundError, Invalid):
+        return parse(dict[str, str], logs.bars.read_bytes())
+    return {}
 
 
 def _skip(logs: LaunchDir, cursor: list[int]) -> tuple[int, list[int]]:

@@ -32,7 +32,7 @@ class Node:
     def converge(
         self, spec: NodeSpec, *, supervisor: bytes, login: dict[str, str], archive: str | None
     ) -> None:
-        if self._check_mode and engine.survey(self._name, spec["port"])["error"]:
+        if self._check_mode and not succeeds("docker", "version"):
             self._differs("container", "absent", "running")  # The host role has yet to bring Docker.
             return
         base = self._base_image(spec["image"], login, archive)
@@ -71,6 +71,7 @@ class Node:
             return
 
         self._make_folders(data)
+        self._state.spec.delete()
         if new_tuning:
             self._state.tuning.write(tuner.document)
         if shared != stored_login:
@@ -98,6 +99,8 @@ class Node:
         self._await_supervisor(_digest(supervisor))
         tuner.check()
         self._record(spec, found, base, recipe, data)
+        if not self.warnings:
+            self._state.spec.write(spec)
 
     def remove(self, *, data_dir: str | None, purge: bool) -> None:
         record = self._state.node.salvage()
@@ -112,11 +115,12 @@ class Node:
             if not self._check_mode:
                 image.remove_layers(self._name)
                 bridge.remove(self._name)
-        for path in (self._state.control, self._state.runtime, *([data] if purge else [])):
+        for path in (self._state.control, self._state.runtime, self._state.doors, *([data] if purge else [])):
             if path.exists() and self._differs(str(path), "present", "absent") and not self._check_mode:
                 shutil.rmtree(path)
         if not self._check_mode:
             self._state.node.delete()
+            self._state.spec.delete()
 
     def _differs(self, key: str, before: object, after: object) -> bool:
         if before != after:
@@ -251,6 +255,18 @@ class Node:
             "memlock": container.has_unlimited_memlock(found),
         }
         self._state.node.write(record)
+
+
+def spec_that_holds(state: StateDir) -> str | None:
+    """The digest of the node's last spec, if converging to it again would change nothing."""
+    spec, record, node = state.spec.salvage(), state.node.salvage(), Node(state, check_mode=True)
+    if spec is None or record is None or record["visible_gpus"] < record["gpus"]:
+        return None
+    try:
+        node.converge(spec, supervisor=state.supervisor.read_bytes(), login={}, archive=None)
+    except (WiretrainError, OSError):  # Provisioning will name it.
+        return None
+    return None if node.after or node.warnings else digest_of(spec)
 
 
 def _shown(login: Login | None) -> object:

@@ -22,6 +22,7 @@ from ..contract.state import DataDir, StateDir
 from ..contract.survey import Survey
 from ..contract.workers import STARTUP_FILE
 from . import container, engine, keys, launches, machine, members, nvidia, supervisor_client
+from .node import spec_that_holds
 
 GPU_DEVICES_UNIT = Path("/etc/systemd/system/docker.service.wants/wiretrain-gpu-devices.service")
 
@@ -39,6 +40,8 @@ def take(
     code: str | None = None,
     peers: list[str] | None = None,
     inventory: list[str] | None = None,
+    history: bool = False,
+    check_node: bool = False,
 ) -> Survey:
     name = state.root.name
     damage: list[str] = []
@@ -91,14 +94,17 @@ def take(
         membership=membership,
         config_is_intact=membership is not None and members.config_is_intact(state, membership),
         node=node,
+        spec_that_holds=spec_that_holds(state) if check_node and status else None,
         unreadable_mounts=unreadable,
         unwritable_mounts=unwritable,
         supervisor=status,
         can_compress=zipfile.is_zipfile(state.supervisor)
         and zipfile.Path(state.supervisor, STARTUP_FILE).exists(),
         holds_code=code is not None and launches.holds_code(data, code),
+        datasets={path.name: path.read_text() for path in data.pushed.glob("[!.]*")},
         job=supervisor_client.current_job(state, status),
         last_of_name=data.last(job_name).salvage(damage),
+        history=launches.history(data) if history else [],
         holding=holdings.holding(data, job_name, membership["host"] if membership else ""),
         elsewhere=_elsewhere(state, membership, inventory, job_name) if membership and inventory else None,
         damage=damage,

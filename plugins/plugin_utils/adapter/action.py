@@ -24,7 +24,7 @@ from ..planner.settings import Settings
 from ..run.context import Run
 from ..run.record import Record
 from . import events
-from .internals import BareAction, Variables, scratch_folder
+from .internals import BareAction, Variables, files_given, scratch_folder
 from .inventory import Inventory
 
 T = TypeVar("T", bound=Mapping[str, object])
@@ -90,6 +90,7 @@ class Action(BareAction):
             in_play=[name for name in fleet.hosts if name in still_in],
             outside_play=[name for name in fleet.hosts if name not in ever_in],
             inventory_sources=list(variables.get("ansible_inventory_sources", [])),
+            private_files=files_given() if variables.get("wiretrain_typed", {}).get("folder") else [],
             inventory_problems=inventory.problems,
             inventory_warnings=inventory.warnings,
             is_set=partial(inventory.is_set, fleet.trainers[0].name),

@@ -8,7 +8,7 @@ import socket
 
 from ansible.utils.display import Display
 
-from ...module_utils.contract.published import LISTENER, Notice
+from ...module_utils.contract.published import LISTENER, REDRAWS, Notice
 
 
 def say(text: str) -> None:
@@ -27,6 +27,18 @@ def log(host: str, text: str) -> None:
     if not _send({"kind": "log", "host": host, "text": text}):
         lines = (line.partition(" ")[2].partition(" ") for line in text.split("\n")[:-1])
         Display().display("\n".join(f"[{host} {source}] {words}" for source, _, words in lines))
+
+
+def redraws() -> bool:
+    """Whether a terminal shows progress bars in place."""
+    return LISTENER in os.environ and REDRAWS in os.environ
+
+
+def draw(host: str, bars: dict[str, str]) -> None:
+    """Replace all of a host's progress bars."""
+    _send(
+        {"kind": "bars", "host": host, "text": "\n".join(f"- {source} {bar}" for source, bar in bars.items())}
+    )
 
 
 def _send(event: Notice) -> bool:

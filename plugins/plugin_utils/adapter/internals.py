@@ -120,6 +120,20 @@ def extra_variable_names() -> list[list[str]]:
     return [list(parse_kv(text)) for text in options if not text.startswith(("@", "[", "{"))]
 
 
+def files_given() -> list[str]:
+    """Those that Ansible's command line names for variables, keys and passwords."""
+    given = context.CLIARGS
+    named = [
+        given.get(key) for key in ("private_key_file", "become_password_file", "connection_password_file")
+    ]
+    named += [
+        *given.get("vault_password_files", ()),
+        *(each.rpartition("@")[2] for each in given.get("vault_ids", ())),
+    ]
+    named += [text[1:] for text in given.get("extra_vars", ()) if text.startswith("@")]
+    return [*filter(None, named), *filter(None, [constants.DEFAULT_VAULT_PASSWORD_FILE])]
+
+
 def parsed_sources(variables: Variables) -> set[str]:
     """The inventory files that Ansible could parse. No variable tells a task that."""
     return set(variables["hostvars"]._inventory._inventory.processed_sources)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -15,6 +16,8 @@ from ansible.template import Templar
 from ansible.utils.vars import transform_to_native_types
 
 from ...module_utils.contract.errors import WiretrainError
+from ...module_utils.contract.published import Typed
+from ...module_utils.contract.schema import expect
 from ..planner import values
 from ..planner.fleet import MAX_HOSTS, Fleet, Host
 from ..planner.problems import Problems
@@ -132,6 +135,8 @@ class Inventory:
                 if before in variables.VERBATIM and is_foreign:
                     self.warnings.add((), f"-e makes {name} a variable, and no part of {before}. {spelling}")
         for name in given:
+            if variables.is_ours(f"job_{name}"):
+                self.warnings.add((), f"{name} means nothing to wiretrain. Did you mean job_{name}?")
             if name.partition("_")[0] in variables.ROLES and not (
                 variables.is_ours(name) or variables.near_miss(name)
             ):
@@ -186,7 +191,24 @@ class Inventory:
                 host, "it runs Windows, and hosts must run Linux. Take it out of the inventory."
             )
         given = self._resolve(host, raw, [name for name in raw if variables.is_ours(name)])
-        return variables.settings_from(given, partial(self.problems.add, host))
+        return variables.settings_from(self._with_typed(given, raw), partial(self.problems.add, host))
+
+    def _with_typed(self, given: Variables, raw: Variables) -> Variables:
+        """What the wiretrain command adds to the variables. With -e, it would replace them."""
+        if "wiretrain_typed" not in raw:
+            return given
+        typed = expect(Typed, transform_to_native_types(raw["wiretrain_typed"]), "wiretrain_typed")
+        added = {
+            "job_env": typed["env"],
+            "job_secrets": {name: os.environ[name] for name in typed["secrets"]},
+        }
+        merged = dict(given)
+        for name, more in added.items():
+            with suppress(ValueError):  # settings_from reports it.
+                merged[name] = variables.parse(name, given.get(name)) | more
+        if typed["folder"] and not given.get("job_src"):
+            merged["job_src"] = typed["folder"]
+        return merged
 
     def _default_endpoints(
         self, raw: Mapping[str, Variables], settings: Mapping[str, Settings]

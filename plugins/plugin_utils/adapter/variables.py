@@ -15,7 +15,7 @@ from ..planner.settings import PARSERS, Settings
 from ..planner.values import LONGEST_ARGUMENT
 from ..transfer.collection import ROOT
 
-ROLES = ("host", "mesh", "node", "job", "doctor")
+ROLES = ("host", "mesh", "node", "job", "push", "doctor")
 VERBATIM = ("job_args", "job_resume_args", "job_setup", "node_registry_password")
 EXPECTED = {
     "bool": "true or false",

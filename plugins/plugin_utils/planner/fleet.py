@@ -73,8 +73,9 @@ def check(fleet: Fleet, problems: Problems) -> None:
             problems.add(name, "node_wireguard_go is a URL, so set node_wireguard_go_sha256 as well.")
         if both := sorted(settings.job_env.keys() & settings.job_secrets.keys()):
             problems.add(name, f"{listed(both)} is in both job_env and job_secrets. Keep one.")
-    if fleet.settings.job_script and fleet.settings.job_module:
-        problems.add((), "job_script and job_module are both set. Keep one.")
+    entries = [name for name in ("job_script", "job_module", "job_command") if getattr(fleet.settings, name)]
+    if len(entries) > 1:
+        problems.add((), f"{entries[0]} and {entries[1]} are both set. Keep one.")
     for mistake in recovery.mistakes(fleet.settings, trainers=len(fleet.trainers)):
         problems.add((), mistake)
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from posixpath import isabs, normpath
 from typing import Literal
 
-from ...module_utils.contract.errors import WiretrainError
+from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.files import digest_of
 from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, Launch, is_active
 from ...module_utils.contract.nodes import NodeRecord
 from ...module_utils.contract.survey import Survey
-from . import images, links, ranks, resuming
+from . import images, links, ranks, recovery, resuming
 from .fleet import Fleet
-from .problems import Problems
+from .problems import Problems, grouped
 from .settings import Settings
 
 DEFAULT_SCRIPT = "gpt.py"
@@ -41,6 +41,7 @@ FIXED = {
     "peer_timeout": "job_peer_timeout",
     "stop_grace": "job_stop_grace",
     "log_limit": "job_log_limit",
+    "notify": "job_notify",
 }
 
 Action = Literal["launch", "join", "attach", "nothing"]
@@ -58,10 +59,12 @@ class Origin:
 
 
 def command(settings: Settings, files: Container[str]) -> list[str]:
+    if settings.job_command:
+        return settings.job_args
     if settings.job_module:
         return ["-m", settings.job_module, *settings.job_args]
     if settings.job_src and not settings.job_script:
-        raise WiretrainError("job_src is set, so set job_script or job_module as well.")
+        raise WiretrainError("job_src is set, so set job_script, job_module or job_command as well.")
     script = normpath(settings.job_script or DEFAULT_SCRIPT)
     # An absolute path lies in the image or a volume, and job_setup may create anything.
     if script not in files and not isabs(script) and not settings.job_setup:
@@ -134,6 +137,7 @@ def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems,
 
 def warnings(fleet: Fleet, surveys: Mapping[str, Survey]) -> list[str]:
     found = Problems()
+    _check_datasets({h.name: surveys[h.name]["datasets"] for h in fleet.trainers if h.name in surveys}, found)
     for name, survey in surveys.items():
         for target in survey["unreadable_mounts"]:
             found.add(name, f"the workers cannot read {target}. Open it to the SSH user, or set node_user.")
@@ -149,6 +153,16 @@ def warnings(fleet: Fleet, surveys: Mapping[str, Survey]) -> list[str]:
             if survey["volumes"][source]["free_bytes"] < LEAST_FREE_BYTES:
                 found.add(name, f"the volume {source} is nearly full.")
     return found.lines()
+
+
+def _check_datasets(held: Mapping[str, Mapping[str, str]], warnings: Problems) -> None:
+    for dataset in sorted({dataset for each in held.values() for dataset in each}):
+        versions = grouped({host: each.get(dataset, "none") for host, each in held.items()})
+        if unfinished := versions.pop("", None):
+            warnings.add(unfinished, f"the push of {dataset} has not finished. Push it again.")
+        for hosts in list(versions.values())[1:]:
+            usual = listed(next(iter(versions.values())))
+            warnings.add(hosts, f"its dataset {dataset} is not the same as on {usual}. Push it again.")
 
 
 def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], origin: Origin) -> Launch:
@@ -172,8 +186,9 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         _distinct(digest_of(host.settings.job_env) for host in fleet.trainers),
         _distinct(nodes[host.name]["recipe"] for host in trainers),
         *ranks.compression(settings).values(),
+        *filter(None, [settings.job_command]),
     ]
-    return Launch(
+    launch = Launch(
         id=f"{number:04d}-{origin.token}",
         number=number,
         name=settings.job_name,
@@ -203,6 +218,30 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         started_by=origin.started_by,
         commit=origin.commit,
     )
+    if shell := settings.job_command:
+        has_arguments = settings.job_args or settings.job_resume_args
+        launch["shell"] = (
+            f'{shell} "$@"' if has_arguments and not recovery.USES_ARGUMENTS.search(shell) else shell
+        )
+    if settings.job_notify:
+        launch["notify"] = settings.job_notify
+    return launch
+
+
+def check_releases(launch: Launch, surveys: Mapping[str, Survey], version: str) -> None:
+    """An older supervisor ignores what it does not know."""
+    needs = {
+        "checkpoint_from": "take in the checkpoint",
+        "shell": "run job_command",
+        "notify": "run job_notify",
+    }
+    statuses = {name: surveys[name]["supervisor"] for name in launch["nodes"]}
+    others = [name for name, status in statuses.items() if status and status["version"] != version]
+    for key in needs.keys() & launch.keys() if others else ():
+        raise WiretrainError(
+            f"{listed(others)}: its supervisor is from another release, and may not {needs[key]}. "
+            "Stop any job, run provision.yml, and run again."
+        )
 
 
 def decide(

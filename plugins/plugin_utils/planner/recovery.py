@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from .settings import Settings
 
+USES_ARGUMENTS = re.compile(r"\$\{?[@*]")
 RENDEZVOUS_KEYS = {
     "c10d": (
         *("store_type", "read_timeout", "join_timeout", "last_call_timeout", "close_timeout"),
@@ -38,6 +39,14 @@ def mistakes(settings: Settings, *, trainers: int) -> Iterator[str]:
         yield "job_resume_args needs job_checkpoint_dir, which tells whether there is a checkpoint."
     if settings.job_resume_from and not settings.job_checkpoint_dir:
         yield "job_resume_from needs job_checkpoint_dir, which is where the script looks for it."
+    if (settings.job_args or settings.job_resume_args) and not takes_arguments(settings.job_command or ""):
+        yield 'job_command has several parts, so put "$@" where job_args and job_resume_args belong.'
+
+
+def takes_arguments(shell: str) -> bool:
+    return bool(USES_ARGUMENTS.search(shell)) or not re.search(
+        r"[;&|#\n]|sh( +-\w+)* +-\w*c\b", shell.replace("\\\n", "")
+    )
 
 
 def without_effect(settings: Settings, is_set: Callable[[str], bool]) -> Iterator[str]:
@@ -49,6 +58,9 @@ def without_effect(settings: Settings, is_set: Callable[[str], bool]) -> Iterato
         "job_include": ("job_src", settings.job_src),
         "job_recovery_timeout": ("job_max_restarts or job_min_nodes", restarts or settings.job_min_nodes),
     }
+    if settings.job_command:
+        unused = ("job_rendezvous", "job_rdzv_endpoint", "job_rdzv_conf", "job_torchrun_args")
+        needs |= dict.fromkeys(unused, ("job_script or job_module", False))
     for name, (need, is_met) in needs.items():
         if is_set(name) and not is_met:
             yield f"{name} has no effect without {need}."

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...module_utils.contract import world
-from ...module_utils.contract.errors import WiretrainError, listed
+from ...module_utils.contract.errors import listed
 from ...module_utils.contract.holdings import Holding
 from ...module_utils.contract.jobs import CheckpointSource, Launch
 from ...module_utils.contract.mesh import peers_of
@@ -72,16 +72,6 @@ def plan(launch: Launch, settings: Settings, surveys: Mapping[str, Survey]) -> S
         return Start(None, notes, warnings)
     members = leader["membership"]["table"]["members"] if leader["membership"] else {}
     return Start(CheckpointSource(host=best, address=members[best]["address"]), notes, warnings)
-
-
-def check_releases(launch: Launch, surveys: Mapping[str, Survey], version: str) -> None:
-    """An older supervisor would ignore `checkpoint_from`, and the job would start from nothing."""
-    statuses = {name: surveys[name]["supervisor"] for name in world.trainers(launch["nodes"])}
-    if others := [name for name, status in statuses.items() if status and status["version"] != version]:
-        raise WiretrainError(
-            f"{listed(others)}: its supervisor is from another release, and may not take in the checkpoint. "
-            "Stop any job, run provision.yml, and run again."
-        )
 
 
 def _afresh(settings: Settings, first: str, warnings: list[str]) -> Start:

@@ -60,6 +60,7 @@ class Settings:
     job_include: list[str]
     job_script: str | None
     job_module: str | None
+    job_command: str | None
     job_args: list[str]
     job_setup: str | None
     job_env: dict[str, str]
@@ -79,6 +80,7 @@ class Settings:
     job_powersgd_rank: int
     job_powersgd_start: int
     job_gloo_pieces: int | None  # None: auto.
+    job_notify: str | None
     job_wait: bool
     job_timeout: int | None
     job_stop_grace: int
@@ -90,12 +92,17 @@ class Settings:
     job_results_dir: str
     job_fetch: list[str] | None
 
+    push_src: str | None
+    push_name: str | None
+    push_quick: bool
+
     doctor_parameters: int
     doctor_load: bool
     doctor_seconds: int
     doctor_timeout: int
 
 
+NAME = values.matching(r"\w[\w.-]{0,99}", "up to 100 letters, digits, `.`, `-` or `_`")
 _URL = values.matching(r"(https?|file)://\S+", "a URL")
 _ALGORITHM = values.matching(r"\w{1,15}", "`auto`, `host` or a name such as `bbr`")
 _IMAGE = values.matching(r"\w[\w./:@-]*", "`auto` or an image's name, such as registry.example/team/torch:2")
@@ -127,7 +134,8 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "node_sysctls": values.sysctls,
     "node_wireguard_go": values.wireguard_go,
     "node_wireguard_go_sha256": lambda text: _SHA256(text.lower()),
-    "job_name": values.matching(r"\w[\w.-]{0,99}", "up to 100 letters, digits, `.`, `-` or `_`"),
+    "job_name": NAME,
+    "push_name": NAME,
     "job_module": values.matching(r"\w+(\.\w+)*", "a module's dotted name"),
     "job_args": values.arguments,
     "job_env": values.environment,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ...module_utils.contract.jobs import JobRecord
 from ...module_utils.contract.published import FleetPlan, FleetStatus, NodeStatus, UnknownJob
 from ...module_utils.contract.survey import Survey
 from .fleet import Fleet
@@ -33,7 +34,11 @@ def damage(survey: Survey) -> list[str]:
 
 
 def fleet_status(
-    fleet: Fleet, surveys: Mapping[str, Survey], failures: Mapping[str, str] = {}
+    fleet: Fleet,
+    surveys: Mapping[str, Survey],
+    failures: Mapping[str, str] = {},
+    *,
+    job_name: str | None = None,
 ) -> FleetStatus:
     """`failures` says why a host that SSH reaches has given no survey."""
     tables = [survey["membership"]["table"] for survey in surveys.values() if survey["membership"]]
@@ -57,5 +62,10 @@ def fleet_status(
             }
         )
     unknown = None if surveys else UnknownJob(name=None, state="unknown", launch=None, attempt=None)
-    job = best_record({name: survey["job"] for name, survey in surveys.items()})
+    job = best_record({name: _job(survey, job_name) for name, survey in surveys.items()})
     return {"mesh": fleet.settings.mesh_name, "job": job or unknown, "nodes": nodes}
+
+
+def _job(survey: Survey, name: str | None) -> JobRecord | None:
+    job = survey["job"]
+    return job if name is None or (job and job["name"] == name) else survey["last_of_name"]

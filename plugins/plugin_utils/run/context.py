@@ -39,6 +39,8 @@ class Run:
     in_play: list[str]  # The hosts that this play works on and that have not failed.
     outside_play: list[str]
     inventory_sources: list[str]
+    # With a script on the command line: the files of variables, keys and passwords that it also names.
+    private_files: list[str]
     inventory_problems: Problems
     inventory_warnings: Problems
     is_set: Callable[

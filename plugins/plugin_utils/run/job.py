@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import secrets
+import shlex
 from pathlib import Path
+from textwrap import shorten
 
 from ...module_utils.contract import world
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.jobs import JobRecord, Launch, OrderExtras, is_active
 from ...module_utils.contract.state import DataDir
 from ...module_utils.contract.transfers import Seed, Watch
-from ..planner import launch, nodes, ranks, resuming
+from ..planner import history, launch, nodes, ranks, resuming
 from ..transfer import checkpoint, ignoring, source
 from ..transfer.collection import supervisor_version
 from ..transfer.download import is_named
@@ -20,6 +22,7 @@ from .context import Outcome, Run
 HOSTS_SHOWN_LIVE = 4
 # Code up to this size travels inside the launch's own call, which spares each host five SSH commands.
 ENCLOSED_BYTES = 256 << 10
+SHOWN_COMMAND = 200
 
 
 class NodeOrder(OrderExtras):
@@ -73,9 +76,11 @@ def plan(run: Run) -> JobOrders:
         "active": [name for name, survey in surveys.items() if is_active(survey["job"])],
     }
     if action == "launch":
+        words = " ".join(filter(None, [settings.job_command, shlex.join(new["command"])]))
         run.console.say(
             f"{'Would launch' if run.check_mode else 'Launching'} '{new['name']}' as {new['id']}: "
-            f"{world.size(new['nodes'])} worker(s) on {len(world.trainers(new['nodes']))} node(s). "
+            f"{world.size(new['nodes'])} worker(s) on {len(world.trainers(new['nodes']))} node(s) run "
+            f"{shorten(words, SHOWN_COMMAND, placeholder=' ...')}\n"
             "Ctrl-C leaves it running; run the same command to attach, or stop.yml to stop it."
         )
         new = _with_start(run, new)
@@ -86,6 +91,8 @@ def plan(run: Run) -> JobOrders:
         run.console.warn([f"Not applied to the running job: the change of {', '.join(changed)}. {remedy}"])
     if action == "join":
         new = launch.continued(new, earlier)
+        if "shell" in new:
+            launch.check_releases(new, surveys, supervisor_version())
         running = [
             name for name in result["active"] if (surveys[name]["job"] or earlier)["launch"] == new["id"]
         ]
@@ -107,8 +114,11 @@ def plan(run: Run) -> JobOrders:
     return result | _watching(run, earlier["name"], earlier["launch"], earlier["hosts"])
 
 
-def locate(run: Run) -> JobOrders:
-    """Find the launch that fetch and logs are about: the latest, of job_name if that is set."""
+def locate(run: Run, wanted: str | None = None) -> JobOrders:
+    """Find the launch that fetch and logs are about: by default the latest, of job_name if that is set."""
+    if wanted:
+        found = history.find(history.launches(run.available), wanted)
+        return _watching(run, found["name"], found["launch"], list(run.available))
     by_name = run.is_set("job_name")
     # After a teardown, only the records in the data folder are left.
     records = {
@@ -121,15 +131,22 @@ def locate(run: Run) -> JobOrders:
     return _watching(run, job["name"], job["launch"], list(run.available))
 
 
+def check_stop(run: Run, name: str) -> Outcome:
+    job = launch.best_record({host: survey["job"] for host, survey in run.available.items()})
+    if job and is_active(job) and job["name"] != name:
+        raise WiretrainError(f"No job named '{name}' is running, and '{job['name']}' was left alone.")
+    return {}
+
+
 def _with_start(run: Run, new: Launch) -> Launch:
     """Say what the launch starts from, and tell it where to find that."""
     start, left_out = resuming.plan(new, run.fleet.settings, run.available), run.source["left_out"]
-    if start.source:
-        resuming.check_releases(new, run.available, supervisor_version())
+    new = {**new, "checkpoint_from": start.source} if start.source else new
+    launch.check_releases(new, run.available, supervisor_version())
     if notes := [f"Left out of job_src: {listed(left_out)}."] * bool(left_out) + start.notes:
         run.console.say("\n".join(notes))
     run.console.warn(run.source["warnings"] + start.warnings)
-    return {**new, "checkpoint_from": start.source} if start.source else new
+    return new
 
 
 def _last_fetched(run: Run) -> int:

@@ -51,6 +51,8 @@ def probes(run: Run) -> ProbeOrders:
         if name in run.in_play or (name in run.outside_limit and s["supervisor"])
     ]
     due = links.probes(run.fleet, tables, up=up, probers=run.in_play)
+    if run.record.table.exists():  # The survey's own test came before the provisioning.
+        return {"probes": due}
     return {
         "probes": {
             name: peers for name, peers in due.items() if not links.has_passed(run.surveys[name], peers)

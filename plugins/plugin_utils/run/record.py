@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Generic, Literal, TypedDict, TypeVar, cast
 
+from ...module_utils.contract.datasets import Dataset, Room, Transfer
 from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.files import digest_of
 from ...module_utils.contract.jobs import JobRecord
@@ -95,6 +96,10 @@ class Record:
 
         self.followed = EachHost[JobRecord | None](folder / "followed")
         self.fetched = EachHost[Fetched](folder / "fetched")
+
+        self.dataset = Entry[Dataset](folder / "dataset")
+        self.rooms = EachHost[Room](folder / "rooms")
+        self.transfers = EachHost[Transfer](folder / "transfers")
 
         self.examined = EachHost[Status](folder / "examined")
         self.rates = EachHost[dict[str, Rates]](folder / "rates")  # By the peer's address.

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from datetime import timedelta
 
-from ...module_utils.contract.errors import listed
+from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.jobs import (
     JobRecord,
     describe_restart,
     is_active,
 )
-from ..planner import launch
+from ..planner import history, launch
 from ..planner.problems import Problems
 from ..planner.status import fleet_status
 from .context import Outcome, Run
@@ -35,10 +36,13 @@ def summarize(run: Run) -> Outcome:
         lines.append(f"Results are in {folder}: {count} new file(s), {size / 1e6:.1f} MB.")
     for folder in sorted({each["earlier"] for each in fetched.values() if each["earlier"]}):
         lines.append(f"Files that an earlier launch had left there were moved to {folder}.")
+    left: defaultdict[str, list[str]] = defaultdict(list)
     for name, result in fetched.items():
         lines += [f"The checkpoint is in {result['checkpoint']}."] if result["checkpoint"] else []
         lines += [f"Drew {result['picture']}."] if result["picture"] else []
-        lines += [f"Left on {name} ({reason}): {names}" for reason, names in result["left"].items()]
+        for reason, names in result["left"].items():
+            left[f"({reason}): {names}"].append(name)
+    lines += [f"Left on {listed(hosts)} {files}" for files, hosts in left.items()]
     run.console.say("\n".join(lines))
     outcome: Outcome = {"publish": {"wiretrain_job": job}}
     if followed and (job is None or job["state"] == "unknown"):
@@ -47,13 +51,24 @@ def summarize(run: Run) -> Outcome:
         message = f"The job '{job['name']}' failed. {job['detail']}\n{job['failure']['output']}"
         code = run.record.start.read()["source"]
         hint = hint_at_left_out(job["failure"]["output"], code["left_out"] if code else [])
+        if "ModuleNotFoundError" in message and not hint:
+            hint = "\nIf the image lacks that package, name a requirements file in node_requirements."
         return outcome | {"failure": message.rstrip() + hint}
     return outcome
 
 
-def status(run: Run) -> Outcome:
-    failures = {name: each["message"] for name, each in run.absences.items() if each["why"] == "failed"}
-    document = fleet_status(run.fleet, run.surveys, failures)
+def jobs(run: Run) -> Outcome:
+    if not run.surveys:
+        raise WiretrainError("No host answers, and only the hosts know which jobs have run.")
+    found = history.launches(run.surveys)
+    run.console.say("\n".join(map(_headline, found)) or "No job has run yet.")
+    return {"publish": {"wiretrain_jobs": history.document(found)}}
+
+
+def status(run: Run, name: str | None = None) -> Outcome:
+    """With a `name`, the job is the latest of that name."""
+    failures = {host: each["message"] for host, each in run.absences.items() if each["why"] == "failed"}
+    document = fleet_status(run.fleet, run.surveys, failures, job_name=name)
     document["nodes"] = [node for node in document["nodes"] if node["host"] not in run.outside_play]
     lines = []
     for node in document["nodes"]:
@@ -69,7 +84,7 @@ def status(run: Run) -> Outcome:
             f"{node['host']} {node['address'] or '-'}: {state}; {len(node['gpus'])} GPU(s); {shaken} peer(s) "
             "with a handshake"
         )
-    lines += [f"{name}: {message}" for name, message in failures.items()]
+    lines += [f"{host}: {message}" for host, message in failures.items()]
     if (job := document["job"]) is None:
         lines.append("No job has run yet.")
     elif job["name"] is not None:
@@ -94,7 +109,8 @@ def hint_at_left_out(output: str, left_out: list[str]) -> str:
     for name in left_out:
         ending = r"(/|['\"])" if name.endswith("/") else r"(?![\w.])"
         if re.search(rf"(^|[\s'\"=]|\./|/job/src/){re.escape(name.rstrip('/'))}{ending}", output):
-            return f"\n{name} was left out of job_src. If git ignores it, job_include sends it all the same."
+            advice = "If git ignores it, job_include sends it all the same; for data, see push.yml."
+            return f"\n{name} was left out of job_src. {advice}"
     return ""
 
 

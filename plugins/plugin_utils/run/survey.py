@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from ...module_utils.contract.errors import WiretrainError, listed
+from ...module_utils.contract.files import digest_of
 from ...module_utils.contract.jobs import is_active
+from ...module_utils.contract.mesh import Table
 from ...module_utils.contract.nodes import NodeSpec
+from ...module_utils.contract.published import PROJECT_FILE
 from ...module_utils.contract.transfers import Code
 from ..planner import fleet, hosts, images, launch, links, members, nodes, recovery, status
 from ..planner.problems import Problems
 from ..transfer import requirements, seed, source
+from ..transfer.collection import supervisor_version
 from .context import Outcome, Run
 from .record import Start
 
@@ -35,6 +39,8 @@ class Ask(TypedDict):
     probe_seconds: int
     peers: NotRequired[list[str]]
     inventory: NotRequired[list[str]]
+    history: bool
+    check_node: bool
 
 
 class SurveyOrders(Outcome, total=False):
@@ -49,6 +55,7 @@ class HostOrders(Outcome, total=False):
     ready: list[str]
     preparation: dict[str, hosts.Preparation]
     nodes: dict[str, NodeSpec]
+    converged: bool  # Provisioning would change nothing, so a run that trains goes straight on.
 
 
 class TeardownOrders(Outcome):
@@ -94,12 +101,14 @@ def inventory(run: Run, goal: str) -> SurveyOrders:
             "job_name": run.fleet.settings.job_name,
             "code": code["code"] if code else None,
             "probe_seconds": host.settings.mesh_link_timeout,
+            "history": goal == "history",
+            "check_node": goal == "site" and not run.check_mode,
         }
         for host in run.fleet.hosts.values()
     }
     if goal in TRAINING_GOALS:
         asks[run.fleet.leader.name]["inventory"] = list(run.fleet.hosts)
-    if goal == "train" and not run.check_mode:  # Links that pass now need no second call.
+    if goal in TRAINING_GOALS and not run.check_mode:  # Links that pass now need no second call.
         for host, peers in links.first_probes(run.fleet).items():
             asks[host]["peers"] = peers
     reads_outside = run.outside_play if goal in PROVISIONING_GOALS else []
@@ -134,13 +143,25 @@ def surveyed(run: Run, goal: str) -> HostOrders:
         run.console.say(choice.note)
     pip, keep_clear = _requirements(run), nodes.peer_networks(table)
     spec = partial(nodes.node_spec, run.fleet, table=table, keep_clear=keep_clear)
-    return {
-        "ready": ready,
-        "preparation": {name: hosts.prepare(run.fleet.hosts[name], run.surveys[name]) for name in ready},
-        "nodes": {
-            name: spec(name, run.surveys[name], image=choice.images[name], pip=pip[name]) for name in ready
-        },
-    }
+    preparation = {name: hosts.prepare(run.fleet.hosts[name], run.surveys[name]) for name in ready}
+    specs = {name: spec(name, run.surveys[name], image=choice.images[name], pip=pip[name]) for name in ready}
+    converged = len(ready) == len(run.fleet.hosts) and all(
+        not preparation[name]["steps"] and _is_converged(run, name, specs[name], table) for name in ready
+    )
+    return {"ready": ready, "preparation": preparation, "nodes": specs, "converged": converged}
+
+
+def _is_converged(run: Run, name: str, spec: NodeSpec, table: Table) -> bool:
+    survey = run.surveys[name]
+    return (
+        survey["spec_that_holds"] == digest_of(spec)
+        and run.fleet.hosts[name].settings.node_image_source == "registry"
+        and survey["membership"] == {"host": name, "table": table}
+        and survey["config_is_intact"]
+        and survey["public_key"] is not None
+        and survey["supervisor"] is not None
+        and survey["supervisor"]["version"] == supervisor_version()
+    )
 
 
 def teardown(run: Run) -> TeardownOrders:
@@ -190,7 +211,13 @@ def _source(run: Run) -> Code:
     inventories = [Path(name).resolve() for name in run.inventory_sources]
     variables = [path.parent / name for path in inventories for name in ("group_vars", "host_vars")]
     results = Path(settings.job_results_dir).expanduser().resolve()
-    leave_out = {*inventories, *variables, results, *source.unused_examples(settings)}
+    leave_out = {
+        *inventories,
+        *variables,
+        results,
+        *(Path(name).expanduser().resolve() for name in (PROJECT_FILE, *run.private_files)),
+        *source.unused_examples(settings),
+    }
     if settings.job_resume_from:
         leave_out.add(Path(settings.job_resume_from).expanduser().resolve())
     scanned = source.scan(root, include=settings.job_include, leave_out=leave_out)

@@ -6,6 +6,7 @@ import hashlib
 import io
 import re
 import zipfile
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 from ...module_utils.contract.workers import STARTUP_FILE
@@ -45,6 +46,7 @@ def version() -> str:
     return str(re.findall(r'(?m)^\s*"?version"?: "?([\w.+-]+)', source.read_text())[0])
 
 
+@cache
 def supervisor_version() -> str:
     """What a supervisor that runs this code says in its status."""
     return hashlib.sha256(supervisor_archive()).hexdigest()

@@ -63,6 +63,10 @@ def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Sour
         raise WiretrainError(
             f"job_src {root} is not a folder. Name the folder, and the script in job_script."
         )
+    if (root / ".ssh").is_dir() and root == Path.home().resolve():
+        raise WiretrainError(
+            "job_src is your home folder, with your keys. Run this in the project's own folder."
+        )
     found: dict[Path, os.stat_result] = {}
     size, walk = 0, _Walk(root, patterns(include), leave_out)
     for path, info in walk.through(root, Ignoring.at(root, asks_git=root != EXAMPLES), is_hidden=False):
@@ -72,8 +76,7 @@ def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Sour
             largest = max(found, key=lambda path: found[path].st_size).relative_to(root)
             raise WiretrainError(
                 f"job_src {root} holds more than 1 GiB, {largest} for one. "
-                "Put data on the hosts and mount it "
-                "with node_volumes, and list it in .gitignore."
+                "List data in .gitignore, and send it with push.yml or mount it with node_volumes."
             )
     # An included file's folders may themselves be ignored.
     for parent in {path.parent for path in found} - found.keys():

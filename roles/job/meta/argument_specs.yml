@@ -14,7 +14,9 @@ argument_specs:
           latest job unless this is set.
       job_src:
         type: str
-        description: A folder on the controller, of at most 1 GiB. By default the bundled examples.
+        description: >-
+          A folder on the controller, of at most 1 GiB.
+          By default the bundled examples, or the current folder if the command line names what to run.
       job_include:
         type: list
         elements: str
@@ -26,6 +28,12 @@ argument_specs:
       job_module:
         type: str
         description: A module to run as with C(python -m), in place of a script.
+      job_command:
+        type: str
+        description: >-
+          A shell command that runs once on each trainer, in place of torchrun and a script. It gets C(NNODES),
+          C(NODE_RANK), C(NPROC_PER_NODE), C(MASTER_ADDR), C(MASTER_PORT), and the C(PET_) variables with which a bare
+          torchrun joins the right world.
       job_args:
         type: raw
         default: []
@@ -102,6 +110,11 @@ argument_specs:
         description: >-
           Into how many pieces, from 1 to 32, a large all-reduce on the CPU is cut, which Gloo then sends at
           once. V(1) leaves Gloo alone. V(auto) is 8 where nodes without GPUs are far apart.
+      job_notify:
+        type: str
+        description: >-
+          A shell command that runs on the leader's node, for up to a minute, when a launch restarts or ends. It gets
+          C(WIRETRAIN_JOB), C(WIRETRAIN_STATE), C(WIRETRAIN_REASON) and the secrets.
       job_wait:
         type: bool
         default: true

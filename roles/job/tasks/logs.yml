@@ -2,6 +2,7 @@
 - name: Find the job
   wiretrain.fleet.plan:
     step: locate
+    launch: "{{ wiretrain_launch | default(omit) }}"
   run_once: true
   register: job_plan
 

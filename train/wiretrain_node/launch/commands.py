@@ -40,27 +40,26 @@ BARE_STORE = (
     "import signal, sys; from torch.distributed import TCPStore;"
     "store = TCPStore(sys.argv[1], int(sys.argv[2]), is_master=True, wait_for_workers=False); signal.pause()"
 )
-# torchrun waits only 300 s for the other nodes' workers, and has no option for that. If it then takes the
-# store with it, they are killed. 20 days still fit the 32 bits in which torch counts milliseconds.
-TORCHRUN = (
-    "import functools, runpy; from torch.distributed.launcher import api;"
-    "api.LocalElasticAgent = functools.partial(api.LocalElasticAgent, exit_barrier_timeout=20 * 86400);"
-    "runpy.run_module('torch.distributed.run', run_name='__main__', alter_sys=True)"
-)
 PARCEL_SECONDS = 15  # How long a member that sends a checkpoint may be silent.
-MIRROR, GPU_CHECK = "checkpoints", "gpu-check"  # Their names in the log.
+MIRROR, GPU_CHECK, COMMAND, TORCHRUN = (
+    "checkpoints",
+    "gpu-check",
+    "command",
+    "torchrun",
+)  # Their names in the log.
 # etcd's data is worth nothing after the attempt, and what a killed server has left could stop the next.
 ETCD = 'rm -rf "$HOME/.etcd" && exec etcd --data-dir "$HOME/.etcd" "$@"'
 
 
 class Program(NamedTuple):
     name: str
-    command: list[str]
+    command: list[str]  # For torchrun, only its arguments.
     folder: Path = Path("/")
     feed: Callable[[], AbstractContextManager[int]] = lambda: nullcontext(
         subprocess.DEVNULL
     )  # Opens its input.
     with_packages: bool = True  # Those of job_setup.
+    env: Mapping[str, str] = {}
 
 
 def unpack() -> None:
@@ -116,18 +115,18 @@ def preparation(order: Order, *, again: bool) -> list[Program]:
         steps.append(Program("checkpoint-copy", [*OWN_PROGRAM, "take-in", *places, origin], feed=feed))
     if launch["setup"]:
         stamp = f".made-{digest_of([launch['setup'], order.get('recipe'), sys.version])}"
-        venv = _in_users_python("packages", str(NODE_DATA.packages(launch["name"])), stamp)
+        venv = in_users_python("packages", str(NODE_DATA.packages(launch["name"])), stamp)
         steps.append(Program("setup-environment", venv, with_packages=False))
         steps.append(Program("setup", ["/bin/sh", "-c", launch["setup"]], NODE_DATA.current_src))
     return steps
 
 
 def _gpu_check(order: Order, *, with_packages: bool = True) -> list[Program]:
-    command = _in_users_python("gpu_check", str(CHANNELS.events), *order.get("gpus", []))
+    command = in_users_python("gpu_check", str(CHANNELS.events), *order.get("gpus", []))
     return [Program(GPU_CHECK, command, with_packages=with_packages)] if order.get("gpus") else []
 
 
-def _in_users_python(program: str, *arguments: str) -> list[str]:
+def in_users_python(program: str, *arguments: str) -> list[str]:
     """Not as a script, whose folder would come first on sys.path and hide modules of the same names."""
     run_file = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
     return [sys.executable, "-c", run_file, str(CODE / f"wiretrain_node/patches/{program}.py"), *arguments]
@@ -154,9 +153,14 @@ def _open_parcel(job: str, source: CheckpointSource) -> Iterator[int]:
 
 def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]:
     launch, host = order["launch"], order["host"]
+    # A GPU's death may be what ended the last attempt, and job_setup may have brought another torch.
+    checks = _gpu_check(order) if attempt > 1 or launch["setup"] else []
+    if "shell" in launch:
+        place = world.command_environment(nodes, host, order["env"])
+        return [*checks, Program(COMMAND, [*OWN_PROGRAM, "command", str(CHANNELS.root)], env=place)]
     arguments = world.torchrun_arguments(launch, nodes, host, attempt=attempt)
     shim = ["--no-python", *OWN_PROGRAM, "shim", str(CHANNELS.root)]
-    steps = [Program("torchrun", [sys.executable, "-c", TORCHRUN, *arguments, *shim])]
+    steps = [Program(TORCHRUN, [*arguments, *shim])]
     if launch["rendezvous"] == "etcd":
         check = [
             world.endpoint(launch, nodes),
@@ -164,13 +168,12 @@ def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]
             str(launch["join_timeout"] // 2),
         ]
         steps.insert(0, Program("etcd-check", [*OWN_PROGRAM, "check-etcd", *check]))
-    # A GPU's death may be what ended the last attempt, and job_setup may have brought another torch.
-    return [*_gpu_check(order), *steps] if attempt > 1 or launch["setup"] else steps
+    return [*checks, *steps]
 
 
 def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:
     node, found = nodes[host], []
-    if host == world.store_host(launch, nodes):
+    if host == world.store_host(launch, nodes) and "shell" not in launch:
         if launch["rendezvous"] == "etcd":
             found.append(Program("etcd", _etcd_server(node["address"], launch["store_port"])))
         elif not node["procs"]:

@@ -20,6 +20,8 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state imp
 from .. import rpc
 from .job import Job
 from .runner import TICK_SECONDS, Mesh, Runner
+from .session import Session
+from .standby import Standby
 from .verdicts import IDLE_PHASES
 
 log = logging.getLogger(__name__)
@@ -29,28 +31,34 @@ RESERVE_BYTES = 1 << 20
 
 
 class Driver:
-    def __init__(self, order: Order, stored: JobRecord | None, mesh: Mesh) -> None:
+    def __init__(self, order: Order, stored: JobRecord | None, mesh: Mesh, standby: Standby) -> None:
         self._launch, self._mesh = order["launch"], mesh
         self._folder = NODE_DATA.launch(self._launch["name"], self._launch["id"])
-        self._runner = Runner(order, self._folder, mesh)
+        self._session = Session(order, self._folder, standby)
+        self._runner = Runner(order, self._folder, mesh, self._session)
         self.job = Job(order, stored, self, self._runner)
         self._news, self._order_stamp = threading.Event(), 0
 
     def run(self) -> None:
         """Return when the launch has ended and none of its processes is left here."""
-        if not self.job.ended:
-            with suppress(OSError):  # If the disk is full already, saving the record will name it.
-                write_atomically(NODE_STATE.reserve, os.urandom(RESERVE_BYTES))  # Zeros might be compressed.
+        if self.job.ended:
+            return
+        notifier = self._session.notifier(self.job.record)
+        with suppress(OSError):  # If the disk is full already, saving the record will name it.
+            write_atomically(NODE_STATE.reserve, os.urandom(RESERVE_BYTES))  # Zeros might be compressed.
         if not self.job.leads:
             threading.Thread(target=self._keep_reporting, daemon=True).start()
         while not self.job.ended:
             phase = self._runner.phase
             self._read_orders()
             self.job.step()
+            if notifier:
+                notifier.notice(self.job.record)
             if self._runner.phase != phase:
                 self._news.set()
             if not self.job.is_working:  # Otherwise the step has waited for the workers' output.
                 time.sleep(TICK_SECONDS)
+        self._session.end(stands_by=self.job.record["state"] != "stopped")
 
     def now(self) -> float:
         return time.monotonic()

@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Protocol
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
@@ -26,7 +25,6 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import Invalid, parse
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import (
     NODE_DATA,
-    NODE_STATE,
     LaunchDir,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
@@ -37,19 +35,20 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers i
 )
 
 from ..process import journal
-from ..process.account import Account, proxy_passwords
-from ..process.journal import Journal
+from ..process.sockets import has_socket
 from ..process.streams import Streams
 from . import commands, workspace
-from .commands import CHANNELS, GPU_CHECK, MIRROR, Program
+from .commands import CHANNELS, COMMAND, GPU_CHECK, MIRROR, TORCHRUN, Program
 from .follower import Halt
 from .postmortem import REACTION, STORE_GONE, Trail
+from .session import Session
 from .verdicts import IDLE_PHASES, blame
 
 TICK_SECONDS = 0.1
 REAP_SECONDS = 10
 STORE_LOOK_SECONDS = 2  # Each look has the kernel walk the whole machine's table of sockets.
 UNKILLABLE_SECONDS = 20
+ALONE = "The job joined no torch process group with other hosts, so each host may have worked alone."
 
 
 class Mesh(Protocol):
@@ -61,14 +60,14 @@ class Mesh(Protocol):
 
 
 class Runner:
-    def __init__(self, order: Order, folder: LaunchDir, mesh: Mesh) -> None:
+    def __init__(self, order: Order, folder: LaunchDir, mesh: Mesh, session: Session) -> None:
         self.phase: Phase = "ready"
         self.warning: str | None = None
         self._notes: dict[str, str] = {}  # By topic, so that each attempt's start replaces the last one's.
         self._order, self._folder, self._mesh = order, folder, mesh
         self._host, self._launch = order["host"], order["launch"]
         self._procs = self._launch["nodes"][self._host]["procs"]
-        self._account = Account.of(order["user"])
+        self._session, self._account, self._journal = session, session.account, session.journal
         self._attempt: int | None = None
         self._nodes: world.Nodes = {}
         self._streams = Streams()
@@ -84,11 +83,8 @@ class Runner:
         journal.prune(NODE_DATA, limit=launch["log_limit"])
         self._folder.root.mkdir(parents=True, exist_ok=True)
         self._folder.launch.write(launch)
-        if (stored := NODE_STATE.secrets.salvage()) is None:
+        if not self._session.has_secrets:
             raise WiretrainError("its secrets are gone. Run the job again.")
-        self._environment = {**self._order["env"], **stored["secrets"]}
-        secrets = [*stored["secrets"].values(), *proxy_passwords()]
-        self._journal = Journal(self._folder, limit=launch["log_limit"], secrets=secrets)
         self._account.register()
         workspace.activate(NODE_DATA, launch["name"], self._account)
         workspace.begin_sync(NODE_DATA, launch["name"], launch["code"])
@@ -131,10 +127,14 @@ class Runner:
             name: status for name, child in self._children.items() if (status := child.poll()) is not None
         }
         self._streams.pump(0 if ended and self.phase != "stopping" else TICK_SECONDS)
+        self._journal.publish_bars()
         if self.phase == "stopping":
             self._finish_stopping()
         elif self.phase in IDLE_PHASES:
             return
+        elif self._problem:  # Without waiting for a status, which the user's script may ignore.
+            self._why = Suspect(failure=blame(self._host, self._problem), doubt=0, at=time.monotonic())
+            self._begin_stopping("unfit" if GPU_CHECK in self._children else "ready")
         elif any(trail.status for trail in self._trails.values()):
             if self.suspect() is None:
                 failure = blame(self._host, "a worker was ended by a SIGTERM that wiretrain did not send")
@@ -145,7 +145,7 @@ class Runner:
         elif self.phase == "restoring" and self._restored is not None:
             self.phase = "joining"
             self._next_step()
-        elif self.phase == "joining" and len(self._ranks) == self._procs:
+        elif self.phase == "joining" and (len(self._ranks) == self._procs or COMMAND in self._children):
             self.phase = "running"
         elif time.monotonic() - self._reaped_at > REAP_SECONDS:
             self._reaped_at = time.monotonic()
@@ -158,7 +158,9 @@ class Runner:
             for source, rank in self._ranks.items()
         )
         others = (
-            trail.suspect(host=self._host, name="job_setup" if name == "setup" else name, rank=None)
+            trail.suspect(
+                host=self._host, name=f"job_{name}" if name in ("setup", COMMAND) else name, rank=None
+            )
             for name, trail in self._trails.items()
             if name not in self._ranks
         )
@@ -168,17 +170,8 @@ class Runner:
     def at_store(self) -> bool:
         """Whether this node holds the rendezvous store or a connection to it, or did so a moment ago."""
         if time.monotonic() - self._looked_at > STORE_LOOK_SECONDS:
-            self._looked_at, self._at_store = time.monotonic(), self._has_store_socket()
+            self._looked_at, self._at_store = time.monotonic(), has_socket(self._launch["store_port"])
         return self._at_store
-
-    def _has_store_socket(self) -> bool:
-        port, alive = f":{self._launch['store_port']:04X}", ("01", "0A")  # Established, or listening.
-        rows = (
-            line.split()
-            for table in Path("/proc/net").glob("tcp*")
-            for line in table.read_text().splitlines()[1:]
-        )
-        return any(row[3] in alive and port in (row[1][-5:], row[2][-5:]) for row in rows)
 
     def _reset(self) -> None:
         self._steps: list[Program] = []
@@ -189,6 +182,8 @@ class Runner:
         self._restored: Event | None = None
         self._failed_on: str | None = None
         self._problem: str | None = None
+        self._launchers: set[int] = set()
+        self._has_joined = False
         self._mirror_signal: int | None = None  # For when the other processes have gone.
         self._looked_at, self._at_store = time.monotonic(), False
         self._why = None
@@ -207,7 +202,8 @@ class Runner:
         self._streams.open(CHANNELS.events, self._note, owner=owner)  # First: it tells the workers' ranks.
         workers = [CHANNELS.worker(local_rank) for local_rank in range(self._procs)]
         for source in [*workers, *(program.name for program in (*steps, *services))]:
-            self._streams.open(CHANNELS.output(source), partial(self._record, source), owner=owner)
+            sink, bars = partial(self._record, source), partial(self._redraw, source)
+            self._streams.open(CHANNELS.output(source), sink, owner=owner, bars=bars)
         for service in services:
             self._spawn(service)
         if phase in ("preparing", "joining"):
@@ -234,6 +230,8 @@ class Runner:
             first_rank=None if launch["rendezvous"] == "etcd" else self._nodes[self._host]["first_rank"],
             world_size=world.size(self._nodes),
         )
+        if "shell" in launch:
+            brief["command"] = ["/bin/sh", "-c", launch["shell"], "job_command", *brief["command"]]
         CHANNELS.brief.write(brief)
 
     def _warn(self, warning: str) -> None:
@@ -242,10 +240,19 @@ class Runner:
         self.warning = line.removeprefix("Warning: ")
 
     def _record(self, source: str, lines: list[str]) -> None:
-        if source == "torchrun" and self._workers_succeeded():
+        if source == TORCHRUN and self._workers_succeeded():
             lines = [line for line in lines if not STORE_GONE.search(line)]
-        shown = f"rank{self._ranks[source]}" if source in self._ranks else source
-        self._trails[source].extend(self._journal.write(shown, lines), time.monotonic())
+        self._trails[source].extend(self._journal.write(self._shown(source), lines), time.monotonic())
+
+    def _redraw(self, source: str, bar: str) -> None:
+        self._journal.redraw(self._shown(source), bar)
+
+    def _shown(self, source: str) -> str:
+        """job_command has one output for all of the node's ranks."""
+        if source == COMMAND:
+            first = self._nodes[self._host]["first_rank"]
+            return f"rank{first}" + f"-{first + self._procs - 1}" * (self._procs > 1)
+        return f"rank{self._ranks[source]}" if source in self._ranks else source
 
     def _workers_succeeded(self) -> bool:
         return sum(self._trails[source].status == 0 for source in self._ranks) == self._procs
@@ -260,6 +267,10 @@ class Runner:
                     self._notes[event["note"]] = event["note"]
                 elif "warning" in event:
                     self._warn(event["warning"])
+                elif "launcher" in event:
+                    self._launchers.add(event["launcher"])
+                elif "joined" in event:
+                    self._has_joined = True
                 elif "problem" in event:
                     (self._problem,) = self._journal.write("wiretrain", [event["problem"]])
                 elif "failed_on" in event:
@@ -273,12 +284,7 @@ class Runner:
                         )
 
     def _spawn(self, program: Program) -> None:
-        env = commands.environment(self._environment, self._launch, self._attempt)
-        env = commands.with_packages(env, self._launch) if program.with_packages else env
-        with CHANNELS.output(program.name).open("ab") as output, program.feed() as feed:
-            self._children[program.name] = self._account.spawn(
-                program.command, env=env, output=output, folder=program.folder, feed=feed
-            )
+        self._children[program.name] = self._session.spawn(program, self._attempt)
 
     def _ended(self, name: str, status: int) -> None:
         del self._children[name]
@@ -288,8 +294,9 @@ class Runner:
             failure = blame(self._failed_on, "the checkpoint cannot be restored")
             failure["output"] = "\n".join(self._trails[name].lines)
             self._why = Suspect(failure=failure, doubt=REACTION, at=time.monotonic())
-        if status and self._problem:
-            self._why = Suspect(failure=blame(self._host, self._problem), doubt=0, at=time.monotonic())
+        is_one_of_many = len(world.trainers(self._nodes)) > 1 and not world.is_separate(self._order["env"])
+        if name in (COMMAND, TORCHRUN) and is_one_of_many and not (status or self._has_joined):
+            self._notes["alone"] = ALONE
         if status:
             self._begin_stopping("unfit" if self.phase == "preparing" or name == GPU_CHECK else "ready")
             return
@@ -320,9 +327,11 @@ class Runner:
         self._kill_at = time.monotonic() + self._launch["stop_grace"]
         if copies and self._restored and MIRROR in self._children:
             self._mirror_signal = MIRROR_FINISHES if then == "finished" else MIRROR_IS_CUT_SHORT
-        own = {name: self._children[name] for name in self._children.keys() & {"torchrun", *self._services}}
-        _signal(set(self._processes()) - {child.pid for child in own.values()}, signal.SIGTERM)
+        own = {name: self._children[name] for name in self._children.keys() & {TORCHRUN, *self._services}}
+        others = set(self._processes()) - {child.pid for child in own.values()}
+        _signal(others - self._launchers, signal.SIGTERM)
         # torchrun would signal the workers again, then kill them after a grace period of its own.
+        _signal(others & self._launchers, signal.SIGKILL)
         for name, child in own.items():
             if name != MIRROR or self._mirror_signal is None:
                 child.kill()

@@ -12,11 +12,14 @@ import os
 import site
 import sys
 import time
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 DDP_MODULE = "torch.nn.parallel.distributed"
+LAUNCHER_MODULE = "torch.distributed.launcher.api"
+GROUPS_MODULE = "torch.distributed.distributed_c10d"
 PATCHES = {"WIRETRAIN_GLOO_PIECES": "pieces", "WIRETRAIN_COMPRESSION": "compression"}
 FOLDER = os.path.dirname(__file__)
 # Gloo's threads take the GIL to drop a finished callback, and abort the process if Python is ending by then.
@@ -24,18 +27,27 @@ FOLDER = os.path.dirname(__file__)
 PAUSE_AT_EXIT_SECONDS = 0.25
 
 
-def _asked_for() -> list[ModuleType]:
+def _patch(name: str) -> ModuleType:
     sys.path.insert(0, archive := os.path.dirname(FOLDER))
     try:
-        names = (name for variable, name in PATCHES.items() if variable in os.environ)
-        return [importlib.import_module(f"wiretrain_node.patches.{name}") for name in names]
+        return importlib.import_module(f"wiretrain_node.patches.{name}")
     finally:
         sys.path.remove(archive)
 
 
-class PatchOnImport:
+def _patch_ddp(module: ModuleType) -> None:
+    if sys.modules["torch.distributed"].is_available():
+        for name in (name for variable, name in PATCHES.items() if variable in os.environ):
+            _patch(name).patch(module.DistributedDataParallel)
+        atexit.register(time.sleep, PAUSE_AT_EXIT_SECONDS)
+
+
+class AfterImport:
+    def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
+        self._name, self._then = name, then
+
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
-        if name != DDP_MODULE:
+        if name != self._name:
             return None
         sys.meta_path.remove(self)
         spec: Any = importlib.util.find_spec(name)
@@ -43,13 +55,18 @@ class PatchOnImport:
 
         def exec_module(module: ModuleType) -> None:
             execute(module)
-            if sys.modules["torch.distributed"].is_available():
-                for each in _asked_for():
-                    each.patch(module.DistributedDataParallel)
-                atexit.register(time.sleep, PAUSE_AT_EXIT_SECONDS)
+            self._then(module)
 
         spec.loader.exec_module = exec_module
         return spec  # type: ignore[no-any-return]
+
+
+def _await_torch() -> None:
+    hooks = [AfterImport(DDP_MODULE, _patch_ddp)] if os.environ.keys() & PATCHES else []
+    if "WIRETRAIN_EVENTS_PIPE" in os.environ:
+        hooks.append(AfterImport(LAUNCHER_MODULE, lambda api: _patch("one_world").guard_launcher(api)))
+        hooks.append(AfterImport(GROUPS_MODULE, lambda c10d: _patch("one_world").watch_groups(c10d)))
+    sys.meta_path[:0] = hooks
 
 
 def _add_packages(folder: str) -> None:
@@ -70,8 +87,7 @@ def _run_the_images_own() -> None:
 
 
 if __name__ == "sitecustomize":
-    if os.environ.keys() & PATCHES:
-        sys.meta_path.insert(0, PatchOnImport())
+    _await_torch()
     packages = os.environ.get("WIRETRAIN_PACKAGES", "")
     if f"/python{sys.version_info.major}.{sys.version_info.minor}/" in packages:
         _add_packages(packages)

@@ -10,6 +10,7 @@ import re
 import resource
 import stat
 import subprocess
+import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state imp
 
 NAME = "wiretrain"
 PR_SET_CHILD_SUBREAPER = 36
+# Processes of the workers' user that are no part of the job, such as a notification. Nor are their children.
+OUTSIDERS: set[int] = set()
+SPAWNING = threading.Lock()  # Held from the start of such a process until it is listed.
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,8 @@ class Account:
     def processes(self, *, spare: Collection[int]) -> list[int]:
         """The job's live processes. Reaps the dead ones that were orphaned, all but `spare`."""
         table = {pid: (parent, uid, state) for pid, parent, uid, state in _process_table()}
+        with SPAWNING:
+            table = {pid: entry for pid, entry in table.items() if pid not in OUTSIDERS}
         found = []
         for pid, (parent, uid, state) in table.items():
             ancestor = parent

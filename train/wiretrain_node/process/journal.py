@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import json
+import math
 import re
+import threading
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -14,6 +18,8 @@ SEGMENTS = 8
 SHORTEST_MASKED_SECRET = 4
 # All the launches on a node together keep this many times one launch's limit.
 LAUNCHES_AT_LIMIT = 8
+BAR_SECONDS, BAR_LOG_SECONDS = 0.5, 30
+LONGEST_BAR = 500
 
 
 class Journal:
@@ -28,6 +34,11 @@ class Journal:
         )
         self.secrets = masked
         self._pattern = re.compile("|".join(map(re.escape, masked))) if masked else None
+        self._lock = threading.Lock()  # Notifications write from threads of their own.
+        self._bars: dict[str, str] = {}
+        self._published: dict[str, str] = {}
+        self._published_at = -math.inf
+        self._logged_at: dict[str, float] = {}
 
     def write(self, source: str, lines: list[str]) -> list[str]:
         """Return the lines as they were written, with secrets masked."""
@@ -35,10 +46,32 @@ class Journal:
             lines = [self._pattern.sub("********", line) for line in lines]
         stamp = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%f")[:-3]
         records = [f"{stamp}Z {source} {line}\n".encode() for line in lines]
-        with suppress(OSError):  # A full disk costs the log, not the job.
+        with self._lock, suppress(OSError):  # A full disk costs the log, not the job.
             while records:
                 records = self._append(records)
         return lines
+
+    def redraw(self, source: str, bar: str) -> None:
+        """The log gets a progress bar now and then, and whoever watches gets it from a file of its own."""
+        # Its end may be the start of a secret, which could not be masked yet.
+        is_risky = any(
+            secret.startswith(bar[start:]) for secret in self.secrets for start in _starts(bar, secret)
+        )
+        if not bar.strip() or is_risky:
+            self._bars.pop(source, None)
+            return
+        self._bars[source] = (self._pattern.sub("********", bar) if self._pattern else bar)[:LONGEST_BAR]
+        now = time.monotonic()
+        if now - self._logged_at.setdefault(source, now) > BAR_LOG_SECONDS:
+            self._logged_at[source] = now
+            self.write(source, [bar])
+
+    def publish_bars(self) -> None:
+        if self._bars != self._published and time.monotonic() - self._published_at > BAR_SECONDS:
+            self._published, self._published_at = dict(self._bars), time.monotonic()
+            with suppress(OSError):  # Not durably: that would be two disk flushes a second.
+                self._folder.bars.with_suffix(".new").write_text(json.dumps(self._bars))
+                self._folder.bars.with_suffix(".new").replace(self._folder.bars)
 
     def _append(self, records: list[bytes]) -> list[bytes]:
         """Fill the current segment and return what is left. Old segments are dropped, except the first."""
@@ -51,6 +84,10 @@ class Journal:
                         self._folder.segment(self._number - SEGMENTS + 1).unlink(missing_ok=True)
                     return records[index:]
         return []
+
+
+def _starts(bar: str, secret: str) -> range:
+    return range(max(0, len(bar) - len(secret) + 1), len(bar) - SHORTEST_MASKED_SECRET + 1)
 
 
 def prune(data: DataDir, *, limit: int) -> None:

@@ -25,12 +25,25 @@ RELAYED_SIGNALS = (
 )
 
 
-def script_environment() -> dict[str, str]:
-    if not os.environ.keys() & {"WIRETRAIN_COMPRESSION", "WIRETRAIN_GLOO_PIECES"}:
-        return dict(os.environ)
+def script_environment(channels: Channels) -> dict[str, str]:
     startup = (Path(__file__).parents[2] / STARTUP_FILE).parent
     paths = filter(None, [str(startup), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths))}
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)),
+        "WIRETRAIN_EVENTS_PIPE": str(channels.events),
+    }
+
+
+def command() -> None:
+    """Become job_command."""
+    channels = Channels(Path(sys.argv[2]))
+    brief = channels.brief.require()
+    os.chdir(brief["folder"])
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a pipeline would inherit that.
+    os.execve(
+        brief["command"][0], brief["command"], {"PYTHONUNBUFFERED": "1", **script_environment(channels)}
+    )
 
 
 def main() -> None:
@@ -48,10 +61,9 @@ def main() -> None:
     channels.tell(who)
     with channels.output(channels.worker(local_rank)).open("a") as output:
         if given == planned:
-            command = [sys.executable, "-u", *brief["command"]]
-            status = subprocess.call(
-                command, cwd=brief["folder"], env=script_environment(), stdout=output, stderr=output
-            )
+            words = [sys.executable, "-u", *brief["command"]]
+            env = {**script_environment(channels), "WIRETRAIN_WORKER_OF": str(brief["world_size"])}
+            status = subprocess.call(words, cwd=brief["folder"], env=env, stdout=output, stderr=output)
         else:
             print(f"torchrun made this worker {given}, not {planned}. Check the hosts' clocks.", file=output)
             status = 1

@@ -4,7 +4,9 @@ import os
 import subprocess
 import sys
 
-split = sys.argv.index("--no-python")
-options = dict(word.split("=", 1) for word in sys.argv[1:split])
-ranks = {"LOCAL_RANK": "0", "RANK": options["--node_rank"], "WORLD_SIZE": options["--nnodes"]}
-sys.exit(subprocess.call(sys.argv[split + 1 :], env={**os.environ, **ranks}))
+
+def main():
+    split = sys.argv.index("--no-python")
+    options = dict(word.split("=", 1) for word in sys.argv[1:split])
+    ranks = {"LOCAL_RANK": "0", "RANK": options["--node_rank"], "WORLD_SIZE": options["--nnodes"]}
+    sys.exit(subprocess.call(sys.argv[split + 1 :], env={**os.environ, **ranks}))

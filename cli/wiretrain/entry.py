@@ -1,0 +1,103 @@
+"""What `run` and `train` take: a script with its own arguments, as torchrun does, or a command."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Typed
+
+from .options import Target
+
+# The first word that is no option ends the options.
+CONTEXT = {"allow_interspersed_args": False}
+USAGE = "[SCRIPT [ARG...]]"
+
+
+def launching(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options of a launch. It goes below `targeted`."""
+
+    @click.option("-m", "--module", is_flag=True, help="Run SCRIPT as a module, as python -m does.")
+    @click.option(
+        "--command", "shell", help="A shell command to run once on each trainer, in place of a script."
+    )
+    @click.option("--env", multiple=True, metavar="K=V", help="An environment variable. Repeatable.")
+    @click.option("--secret", multiple=True, metavar="K", help="A secret from your environment. Repeatable.")
+    @click.option("-d", "--detach", is_flag=True, help="Return once the job runs.")
+    @click.option("--rerun", is_flag=True, help="Repeat a job that succeeded or was stopped.")
+    @click.option("--replace", is_flag=True, help="Stop a different job that is running.")
+    @click.argument("words", nargs=-1, metavar=USAGE, shell_complete=lambda *_: [CompletionItem("", "file")])
+    @functools.wraps(command)
+    def wrapper(target: Target, **given: Any) -> None:
+        variables = _entry(given.pop("words"), is_module=given.pop("module"), shell=given.pop("shell"))
+        typed = Typed(
+            env=dict(map(_assignment, given.pop("env"))),
+            secrets=list(map(_secret, given.pop("secret"))),
+            folder=os.getcwd() if variables else None,
+        )
+        switches = {
+            "detach": {"job_wait": False},
+            "rerun": {"job_rerun": True},
+            "replace": {"job_replace": True},
+        }
+        for flag, setting in switches.items():
+            variables |= setting if given.pop(flag) else {}
+        command(target.setting(**variables, wiretrain_typed=typed), **given)
+
+    return wrapper
+
+
+def _entry(words: tuple[str, ...], *, is_module: bool, shell: str | None) -> dict[str, object]:
+    """What the command line names takes the place of whatever the files name."""
+    nothing: dict[str, object] = dict.fromkeys(("job_script", "job_module", "job_command"))
+    if shell is not None:
+        if words or is_module or not shell.strip():
+            raise click.UsageError("--command takes the whole command as one word, in quotes, and no script.")
+        return {**nothing, "job_command": shell, "job_args": []}
+    if not words:
+        if is_module:
+            raise click.UsageError("-m needs the name of a module.")
+        return {}
+    first, *arguments = words
+    if not is_module:
+        _check_script(first)
+    entry = {"job_module": first} if is_module else {"job_script": _within_folder(first)}
+    return {**nothing, **entry, **({"job_args": arguments} if arguments else {})}
+
+
+def _check_script(word: str) -> None:
+    is_launcher = word in ("python", "python3", "torchrun", "accelerate", "deepspeed", "bash", "sh", "uv")
+    if not word.strip() or word.endswith(".sh") or (is_launcher and not Path(word).exists()):
+        raise click.UsageError(
+            f"{word!r} is no Python script. Name the script alone, or use --command '...'."
+        )
+
+
+def _within_folder(script: str) -> str:
+    """Any other absolute path lies in the image."""
+    path, here = Path(script), Path.cwd()
+    if path.is_absolute() and path.parent.resolve().is_relative_to(here):
+        return str(path.parent.resolve().relative_to(here) / path.name)
+    return script
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise click.UsageError(f"--env {name} lacks a value. Write --env {name}=VALUE.")
+    return name, value
+
+
+def _secret(name: str) -> str:
+    if "=" in name:
+        name = name.partition("=")[0]
+        raise click.UsageError(f"--secret takes only a name. Export {name}, and write --secret {name}.")
+    if not os.environ.get(name):
+        raise click.UsageError("A --secret names a variable that is not set in your environment. Export it.")
+    return name

@@ -1,0 +1,43 @@
+"""The wiretrain.yml of the current folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import yaml
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import PROJECT_FILE
+
+
+class Project(NamedTuple):
+    arguments: list[str]  # For Ansible.
+    inventories: tuple[str, ...]
+
+
+def read() -> Project:
+    path = Path(PROJECT_FILE)
+    if path.with_suffix(".yaml").exists() and not path.exists():
+        raise click.ClickException(f"{path.with_suffix('.yaml')} is not read. Rename it to {path}.")
+    try:
+        # Ansible reads the values. This loader takes its tags, such as !vault, for text.
+        settings = yaml.load(path.read_bytes(), yaml.BaseLoader) if path.exists() else None
+    except (OSError, yaml.YAMLError) as error:
+        reason = str(error)
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:  # Its text quotes the line.
+            reason = f"line {error.problem_mark.line + 1}: {error.problem}"
+        raise click.ClickException(f"Cannot read {path}: {reason}") from error
+    if not settings:
+        return Project([], ())
+    if isinstance(settings, str) and settings.startswith("$ANSIBLE_VAULT"):
+        settings = {}
+    if not isinstance(settings, dict):
+        raise click.ClickException(f"{path} must have lines such as `job_name: pretrain`.")
+    named = settings.get("inventory") or []
+    names = named if isinstance(named, list) else [named]
+    if not all(isinstance(name, str) for name in names):
+        raise click.ClickException(
+            f"`inventory` in {path} must be the path of an inventory, or a list of those."
+        )
+    return Project([f"--extra-vars=@{path}"], tuple(names))

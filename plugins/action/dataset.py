@@ -1,0 +1,45 @@
+"""Uploads a dataset to one node, or follows a node's copy from another, and shows how far it has come."""
+
+from __future__ import annotations
+
+import time
+
+from ..module_utils.contract.datasets import Dataset, Room, Transfer
+from ..module_utils.contract.messages import Empty
+from ..module_utils.contract.schema import expect
+from ..plugin_utils.adapter import events
+from ..plugin_utils.adapter.action import Action, Arguments, Result
+from ..plugin_utils.transfer import upload
+
+QUIET_SECONDS = 30  # Between lines of progress, where they cannot be redrawn.
+
+
+class ActionModule(Action, options=("name", "dataset", "state", "source")):
+    def perform(self, args: Arguments) -> Result:
+        dataset, room = expect(Dataset, args["dataset"], "the dataset"), self.record.rooms[self.host]
+        common = {"name": args["name"], "dataset": dataset}
+        if args["state"] == "prepared":
+            room.write(self.call("dataset", Room, **args))
+            return {}
+        checksum = room.read()["held_bytes"] > 0 and not dataset["quick"]
+        self._shown_at = time.monotonic()
+        if args["state"] == "uploaded":
+            self.call("dataset", Empty, **common, state="unfinished")
+            ssh = self.ssh_command("-o", "ControlPath=none", "-o", "BatchMode=yes") if self.uses_ssh else None
+            transfer = upload.send(dataset, room.read()["door"], ssh, checksum=checksum, show=self._show)
+            self.call("dataset", Empty, **common, state="whole")
+        else:
+            transfer = self.call("dataset", Transfer, **args, checksum=checksum)
+            while transfer["sent_files"] is None:
+                self._show(transfer["progress"])
+                transfer = self.call("dataset", Transfer, **common, state="followed")
+        events.draw(self.host, {})
+        self.record.transfers[self.host].write(transfer)
+        return {**transfer, "changed": bool(transfer["sent_files"] or transfer["deleted_files"])}
+
+    def _show(self, progress: str) -> None:
+        if events.redraws():
+            events.draw(self.host, {"push": progress})
+        elif time.monotonic() - self._shown_at > QUIET_SECONDS:
+            self._shown_at = time.monotonic()
+            events.say(f"{self.host}: {progress}")

@@ -1,0 +1,154 @@
+"""A trainer's side of a push: rsync's daemon in the node, and its copy from another node."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+from ..commands import CommandError, run, succeeds
+from ..contract import datasets
+from ..contract.datasets import Dataset, Room, Transfer
+from ..contract.errors import WiretrainError
+from ..contract.files import write_atomically
+from ..contract.state import NODE_DATA, NODE_STATE, StateDir
+from . import container, doors, launches, proxies
+from .image import SLOW_SECONDS
+
+POLL_SECONDS = 3
+KEPT_BYTES = 4096
+# Into the running container, as a new layer would mean a new container.
+INSTALL = """
+if command -v apt-get; then
+    apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends rsync
+else
+    dnf install -y -q rsync
+fi
+"""
+CONFIG = """\
+uid = {uid}
+gid = {gid}
+path = {path}
+use chroot = yes
+munge symlinks = no
+reverse lookup = no
+log file = /dev/null
+[{readable}]
+[{writable}]
+read only = no
+hosts allow = 127.0.0.1
+"""
+# As root, the image's PATH is not to be trusted.
+ENVIRONMENT = "--env=PATH=/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def prepare(state: StateDir, name: str) -> Room:
+    node, data, user = state.root.name, launches.data_dir(state), state.node.require()["user"]
+    _install_rsync(node)
+    uid, gid = map(int, user.split(":"))
+    data.datasets.mkdir(exist_ok=True)
+    if data.datasets.stat().st_uid != uid:
+        run("chown", "--recursive", "--no-dereference", user, str(data.datasets), timeout=SLOW_SECONDS)
+    modules = {"readable": datasets.READABLE, "writable": datasets.WRITABLE}
+    config = CONFIG.format(uid=uid, gid=gid, path=NODE_DATA.datasets, **modules)
+    write_atomically(state.control / "rsyncd.conf", config.encode())
+    if not doors.is_answered(node, datasets.PORT):
+        run(
+            "docker",
+            "exec",
+            ENVIRONMENT,
+            node,
+            "rsync",
+            "--daemon",
+            f"--config={NODE_STATE.control}/rsyncd.conf",
+        )
+    held = sum(
+        os.lstat(os.path.join(folder, file)).st_size
+        for folder, _, files in os.walk(data.datasets / name)
+        for file in files
+    )
+    return Room(
+        held_bytes=held, free_bytes=shutil.disk_usage(data.root).free, door=doors.ensure(state, datasets.PORT)
+    )
+
+
+def mark(state: StateDir, dataset: Dataset, *, is_whole: bool) -> None:
+    """A job must not take part of a dataset for all of it."""
+    data, name = launches.data_dir(state), dataset["name"]
+    if is_whole:
+        # rsync keeps what it has of a file that the folder no longer has.
+        tidy = [
+            "find",
+            f"{NODE_DATA.datasets}/{name}",
+            "-depth",
+            "-path",
+            f"*/{datasets.PARTIAL}*",
+            "-delete",
+        ]
+        run("docker", "exec", state.root.name, *_worker(state), *tidy, timeout=SLOW_SECONDS)
+        run("sync", "--file-system", str(data.datasets), timeout=SLOW_SECONDS)
+    data.pushed.mkdir(exist_ok=True)
+    write_atomically(data.pushed / name, dataset["version"].encode() if is_whole else b"")
+
+
+def start_copy(state: StateDir, dataset: Dataset, *, source: str, checksum: bool) -> None:
+    """It goes on by itself. One from a run that was cut off is waited for."""
+    name = dataset["name"]
+    log, status = _files(state, name)
+    rsync = ["rsync", *datasets.options(dataset, checksum=checksum), "--contimeout=60"]
+    rsync += [f"rsync://{source}/{datasets.READABLE}/{name}/", f"{NODE_DATA.datasets}/{name}/"]
+    command = [
+        "flock",
+        str(log.with_suffix(".lock")),
+        "docker",
+        "exec",
+        state.root.name,
+        *_worker(state),
+        *rsync,
+    ]
+    for path in (log, status):  # An earlier copy keeps writing to its own.
+        path.unlink(missing_ok=True)
+    with log.open("wb") as output, status.open("wb") as ending:
+        noting = ["sh", "-c", '"$@" >&2; echo $?', "sh", *command]
+        subprocess.Popen(
+            noting, stdin=subprocess.DEVNULL, stdout=ending, stderr=output, start_new_session=True
+        )
+
+
+def follow_copy(state: StateDir, dataset: Dataset) -> Transfer:
+    log, status = _files(state, dataset["name"])
+    deadline = time.monotonic() + POLL_SECONDS
+    while not (has_ended := status.read_text()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    with log.open("rb") as stream:
+        stream.seek(max(0, log.stat().st_size - KEPT_BYTES))
+        output = stream.read().decode(errors="replace")
+    if not has_ended:
+        return {**datasets.transfer_in(output), "sent_files": None}
+    if int(status.read_text()):
+        raise WiretrainError(datasets.failure_in(output))
+    mark(state, dataset, is_whole=True)
+    return datasets.transfer_in(output)
+
+
+def _install_rsync(node: str) -> None:
+    if succeeds("docker", "exec", ENVIRONMENT, node, "rsync", "--version"):
+        return
+    proxy = proxies.for_downloads()
+    command = ["docker", "exec", ENVIRONMENT, *(f"--env={name}" for name in proxy), node, "sh", "-c", INSTALL]
+    try:
+        run(*command, timeout=900, env={**os.environ, **proxy})
+    except CommandError as error:
+        raise WiretrainError(
+            f"cannot install rsync in its node: {error}\nAdd rsync to node_packages."
+        ) from error
+
+
+def _worker(state: StateDir) -> list[str]:
+    return container.as_worker(state, state.node.require()["user"])
+
+
+def _files(state: StateDir, name: str) -> tuple[Path, Path]:
+    return state.control / f"push-{name}.log", state.control / f"push-{name}.status"

@@ -1,0 +1,134 @@
+"""What the wiretrain command makes of its words, and how it words remedies."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.collection import ROOT
+from wiretrain import main, remedies
+
+
+def plain(value):
+    return value["__ansible_unsafe"] if set(value) == {"__ansible_unsafe"} else value
+
+
+@pytest.fixture
+def typed(monkeypatch, tmp_path):
+    """Gives the variables that a command line sets, or else what it is told."""
+    monkeypatch.chdir(tmp_path)
+    targets = []
+    monkeypatch.setattr(main, "perform", lambda playbook, target, **_: targets.append(target))
+
+    def run(*words):
+        result = CliRunner().invoke(main.main, words, catch_exceptions=False)
+        if result.exit_code:
+            return result.output
+        found = {"project": targets[-1].project_arguments}
+        for word in targets[-1].arguments:
+            found |= json.loads(word, object_hook=plain) if word.startswith("{") else {}
+        return found
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "start", [["train.py"], ["-m", "pkg.train"], ["--name", "n", "-d", "--", "train.py"]]
+)
+def test_all_after_the_script_is_its_own(typed, start):
+    own = ["--name", "-m", "-i", "--help", "--", "{{ a }}", " $b ", "", "-e", "é"]
+
+    found = typed("run", *start, *own)
+
+    assert found["job_args"] == own
+    assert (found["job_script"] or found["job_module"]) == start[-1]
+    assert found["wiretrain_typed"]["folder"] == str(Path.cwd())
+
+
+def test_options_set_variables_and_a_secret_stays_in_the_environment(typed, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "sesame")
+
+    found = typed(
+        "train", "--name=s3", "--env", "A=b=c", "--secret", "HF_TOKEN", "--detach", "--command", "x $Y"
+    )
+
+    assert (found["job_name"], found["job_wait"], found["job_command"]) == ("s3", False, "x $Y")
+    assert (found["wiretrain_typed"]["env"], found["wiretrain_typed"]["secrets"]) == (
+        {"A": "b=c"},
+        ["HF_TOKEN"],
+    )
+    assert "sesame" not in str(found)
+
+
+def test_without_a_script_the_variables_decide_as_before(typed):
+    assert typed("run") == {"project": [], "wiretrain_typed": {"env": {}, "secrets": [], "folder": None}}
+
+
+def test_an_absolute_path_in_the_folder_is_sent_and_another_lies_in_the_image(typed):
+    assert typed("run", str(Path.cwd() / "a/b.py"))["job_script"] == "a/b.py"
+    assert typed("run", "/opt/b.py")["job_script"] == "/opt/b.py"
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["python", "train.py"], "Name the script alone"),
+        (["go.sh"], "--command"),
+        (["--command", "torchrun", "train.py"], "as one word, in quotes"),
+        (["-m"], "needs the name of a module"),
+        (["--env", "A", "t.py"], "--env A=VALUE"),
+        (["--secret", "A=sesame", "t.py"], "Export A"),
+        (["--secret", "sesame", "t.py"], "not set in your environment"),
+        (["t.py", "\udcff"], "not UTF-8"),
+    ],
+)
+def test_mistakes_are_named_and_show_no_secret(typed, words, said):
+    told = typed("run", *words)
+
+    assert said in told
+    assert "sesame" not in told
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_the_project_file_comes_first_and_names_the_inventory(typed, encoding):
+    Path("wiretrain.yml").write_text("inventory: fleet.ini\r\njob_secrets: {A: !vault x}\r\n", encoding)
+
+    assert typed("up")["project"] == ["-i", "fleet.ini", "--extra-vars=@wiretrain.yml"]
+    assert typed("up", "-i", "other")["project"][1] == "other"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("wiretrain.yml", "a: 1\n\tb: 2", "line 2"),
+        ("wiretrain.yml", "job_name=a", "must have lines such as"),
+        ("wiretrain.yaml", "a: 1", "Rename it"),
+    ],
+)
+def test_a_bad_project_file_is_named(typed, name, text, said):
+    Path(name).write_text(text)
+
+    assert said in typed("up")
+
+
+def test_no_message_sends_a_user_of_the_command_to_a_playbook():
+    texts = (path.read_text() for folder in ("plugins", "train") for path in (ROOT / folder).rglob("*.py"))
+    joined = (re.sub(r'"\s*\n\s*f?"', "", text) for text in texts)
+    lines = [line for text in joined for line in text.splitlines() if '"' in line and ".yml" in line]
+    lines = [remedies.translate(line.replace('.yml"', '.yml "')) for line in lines]
+
+    assert [line for line in lines if re.search(rf"\b({remedies.PLAYBOOKS})\.yml", line)] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "translated"),
+    [
+        ("Run provision.yml without --limit.", "Run `wiretrain up -i f` without --limit."),
+        ("Wait for it, or set job_replace=true.", "Wait for it, or pass --replace."),
+        ("No such file: 'site.yml' or configs/jobs.yml", "No such file: 'site.yml' or configs/jobs.yml"),
+    ],
+)
+def test_remedies_are_in_the_users_own_form(text, translated):
+    assert remedies.translate(text, "-i f") == translated
