@@ -141,6 +141,7 @@ def booted(lab, system, scratch):
     plug = scratch / "plug"  # The tap goes with QEMU.
     plug.write_text(f'#!/bin/sh\nexec ip link set "$1" master {bridge} mtu 9000 up\n')
     plug.chmod(0o755)
+    # One processor: with two, emulation now and then crashes a kernel that is patching its own code.
     qemu = [
         *(
             "qemu-system-x86_64",
@@ -148,8 +149,6 @@ def booted(lab, system, scratch):
             "tcg",
             "-m",
             "2048",
-            "-smp",
-            "2",
             "-nodefaults",
             "-display",
             "none",
