@@ -143,24 +143,11 @@ def booted(lab, system, scratch):
     plug.chmod(0o755)
     # One processor: with two, emulation now and then crashes a kernel that is patching its own code.
     qemu = [
-        *(
-            "qemu-system-x86_64",
-            "-accel",
-            "tcg",
-            "-m",
-            "2048",
-            "-nodefaults",
-            "-display",
-            "none",
-        ),
+        *("qemu-system-x86_64", "-accel", "tcg", "-m", "2048", "-nodefaults", "-display", "none"),
         *("-kernel", disk / "kernel", "-initrd", disk / "initrd", "-append", " ".join(words)),
         *("-drive", f"if=virtio,format=raw,snapshot=on,file={disk / 'root.img'}"),
-        *(
-            "-nic",
-            f"tap,model=virtio-net-pci,script={plug},downscript=no",
-            "-serial",
-            f"file:{scratch}/console",
-        ),
+        *("-nic", f"tap,model=virtio-net-pci,script={plug},downscript=no"),
+        *("-serial", f"file:{scratch}/console"),
     ]
     ssh = ["ssh", "-i", str(credentials.private_key), *credentials.ssh_arguments, "-oConnectTimeout=20"]
     guest = Guest(address, [*ssh, "-oServerAliveInterval=10", f"lab@{address}"])

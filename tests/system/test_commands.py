@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches
+from wiretrain_node.launch import remarks
 
 from ..waiting import wait_for
 from .pair import supervised
@@ -108,10 +109,10 @@ def test_hosts_may_work_alone_on_purpose(real):
     assert "rank1 rank 0 of 1 has 1" in real.b.log
 
 
-def test_a_script_that_joins_no_group_is_told_apart_from_one_that_does(real):
-    for script, count in (("pass", 1), (ADDS_UP, 0)):
-        real.launch(script)
-        assert len(real.outcome().get("notes", [])) == count
+def test_the_summary_says_when_a_script_joins_no_group_and_compresses_nothing(real):
+    for script, notes in (("pass", [remarks.ALONE, remarks.UNCOMPRESSED]), (ADDS_UP, [])):
+        real.launch(script, env={"WIRETRAIN_COMPRESSION": "fp16"})
+        assert real.outcome().get("notes", []) == notes
 
 
 ACCELERATE = (

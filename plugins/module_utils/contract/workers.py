@@ -36,6 +36,7 @@ class Event(TypedDict, total=False):
     warning: str
     launcher: int  # The process id of a torchrun that job_command has started.
     joined: bool  # A process of the job is in a group with other hosts.
+    compressed: bool  # job_compression has taken effect on a model.
     problem: str  # Why the program that tells this is about to fail.
     failed_on: str  # The host on which the restore has failed.
 

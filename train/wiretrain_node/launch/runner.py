@@ -37,7 +37,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers i
 from ..process import journal
 from ..process.sockets import has_socket
 from ..process.streams import Streams
-from . import commands, workspace
+from . import commands, remarks, workspace
 from .commands import CHANNELS, COMMAND, GPU_CHECK, MIRROR, TORCHRUN, Program
 from .follower import Halt
 from .postmortem import REACTION, STORE_GONE, Trail
@@ -48,7 +48,6 @@ TICK_SECONDS = 0.1
 REAP_SECONDS = 10
 STORE_LOOK_SECONDS = 2  # Each look has the kernel walk the whole machine's table of sockets.
 UNKILLABLE_SECONDS = 20
-ALONE = "The job joined no torch process group with other hosts, so each host may have worked alone."
 
 
 class Mesh(Protocol):
@@ -183,7 +182,7 @@ class Runner:
         self._failed_on: str | None = None
         self._problem: str | None = None
         self._launchers: set[int] = set()
-        self._has_joined = False
+        self._seen: set[str] = set()
         self._mirror_signal: int | None = None  # For when the other processes have gone.
         self._looked_at, self._at_store = time.monotonic(), False
         self._why = None
@@ -269,8 +268,8 @@ class Runner:
                     self._warn(event["warning"])
                 elif "launcher" in event:
                     self._launchers.add(event["launcher"])
-                elif "joined" in event:
-                    self._has_joined = True
+                elif "joined" in event or "compressed" in event:
+                    self._seen.update(kind for kind, is_so in event.items() if is_so)
                 elif "problem" in event:
                     (self._problem,) = self._journal.write("wiretrain", [event["problem"]])
                 elif "failed_on" in event:
@@ -294,9 +293,6 @@ class Runner:
             failure = blame(self._failed_on, "the checkpoint cannot be restored")
             failure["output"] = "\n".join(self._trails[name].lines)
             self._why = Suspect(failure=failure, doubt=REACTION, at=time.monotonic())
-        is_one_of_many = len(world.trainers(self._nodes)) > 1 and not world.is_separate(self._order["env"])
-        if name in (COMMAND, TORCHRUN) and is_one_of_many and not (status or self._has_joined):
-            self._notes["alone"] = ALONE
         if status:
             self._begin_stopping("unfit" if self.phase == "preparing" or name == GPU_CHECK else "ready")
             return
@@ -313,6 +309,7 @@ class Runner:
             NODE_DATA.seed(self._launch["name"]).unlink(missing_ok=True)
             self.phase = "ready"
         else:
+            self._notes.update(remarks.after_success(self._seen, self._nodes, self._order["env"]))
             self._begin_stopping("finished", copies=True)
 
     def _processes(self) -> list[int]:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from .events import tell
+
 METHOD = "WIRETRAIN_COMPRESSION"
 POWERSGD_RANK = "WIRETRAIN_POWERSGD_RANK"
 POWERSGD_START = "WIRETRAIN_POWERSGD_START"
@@ -30,6 +32,7 @@ class Slot:
     def run(self, bucket: Any) -> Any:
         if not self._announced:
             self._announced = True
+            tell(compressed=not self.taken)
             _say("leaves a model's own hook alone" if self.taken else f"sends gradients as {self._method}")
         if bucket.buffer().is_sparse and not self.taken:
             if self._method == "powersgd":  # It counts steps by their last bucket, which may be this one.

@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
-from contextlib import suppress
 from types import ModuleType
 from typing import Any
+
+from .events import tell
 
 EXIT_BARRIER_SECONDS = 20 * 86400  # As for wiretrain's own torchrun.
 ON_PURPOSE = "If each host is meant to work alone, set WIRETRAIN_SEPARATE_WORLDS=1 in job_env."
 LOOPBACK = ("localhost", "127.", "::1")
-
-
-def tell(**event: object) -> None:
-    """Never blocks or fails, as this process may outlive the launch."""
-    with suppress(OSError, KeyError):
-        flags = os.O_WRONLY | os.O_NONBLOCK | os.O_APPEND
-        with open(os.open(os.environ["WIRETRAIN_EVENTS_PIPE"], flags), "w") as pipe:
-            pipe.write(json.dumps(event) + "\n")
 
 
 def objection(nodes: int, endpoint: str) -> str | None:
