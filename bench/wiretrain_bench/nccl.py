@@ -22,7 +22,7 @@ SYMBOLS = ("ncclGetUniqueId", "ncclNetSocket", "cudaGetDevice")
 SCRIPT = JOBS / "nccl_ring.py"
 VOLUMES = ["/srv/nccl:/nccl:ro"]
 TCP = ("tcp2", "tcp8")
-SETTINGS = ("default", "1x1", "1x4", "2x2", "4x4")
+SETTINGS = ("default", "1x1", "1x4", "2x2", "4x4")  # By default, NCCL starts no helper thread on wg0.
 LINKS = {
     "a fast link": (Link(), 8),
     "100 Mbit/s": (Link(mbit=100), 2),

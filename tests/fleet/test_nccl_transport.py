@@ -39,4 +39,5 @@ def test_nccl_chooses_the_tunnel_and_moves_data_intact_over_direct_and_relayed_p
         *runs, unguided = map(json.loads, fleet.result(host, "output/metrics.jsonl").read_text().splitlines())
         seen = [(run["interfaces"], run["bootstrap"], run["listens_on"], run["intact"]) for run in runs]
         assert seen == [(["wg0"], addresses[host], addresses[host], True)] * 2
+        assert runs[0]["helper_cores"] < 0.01
         assert "eth0" in unguided["interfaces"]

@@ -20,12 +20,11 @@ SLOW = {"mesh_link_timeout": 120, "ansible_timeout": 120}
 
 @pytest.fixture
 def small_image(lab):
-    """In the controller's engine."""
-    lab.engine.docker(
-        "import", f"--change=ENV PATH={images.SYSTEM_PATH}", images.small_rootfs(lab), "small:1"
-    )
-    yield "small:1"
-    lab.engine.docker("rmi", "small:1")
+    """In the controller's engine, which other labs share."""
+    name, path = f"small:{lab.name}", f"--change=ENV PATH={images.SYSTEM_PATH}"
+    lab.engine.docker("import", path, images.small_rootfs(lab), name)
+    yield name
+    lab.engine.docker("rmi", name)
 
 
 @pytest.mark.parametrize("system", [machines.DEBIAN, machines.UBUNTU], ids=["debian", "ubuntu"])

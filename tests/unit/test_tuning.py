@@ -100,7 +100,8 @@ def test_users_override_sysctls_and_nccls_sockets():
         "net.ipv4.tcp_ecn": "1",
     }
     environment = ranks.environment(fleet(job_env={"NCCL_SOCKET_NTHREADS": 2}).leader)
-    assert (environment["NCCL_SOCKET_NTHREADS"], environment["NCCL_NSOCKS_PERTHREAD"]) == ("2", "4")
+    assert environment["NCCL_SOCKET_NTHREADS"] == "2"
+    assert "NCCL_SOCKET_NTHREADS" not in ranks.environment(fleet().leader)
 
 
 def test_a_near_peer_gets_cubic_even_under_load_and_any_other_bbr():

@@ -55,9 +55,6 @@ def environment(host: Host) -> dict[str, str]:
         "TP_SOCKET_IFNAME": INTERFACE,
         "NCCL_NET": "Socket",
         "NCCL_IB_DISABLE": "1",
-        # NCCL chooses these by the NIC's vendor, and so gives wg0 one socket. Its docs suggest 4 and 4.
-        "NCCL_SOCKET_NTHREADS": "4",
-        "NCCL_NSOCKS_PERTHREAD": "4",
         # These need NUMA calls and IMEX devices, which a container lacks. Some versions fail rather than do
         # without them, and others choose differently from rank to rank.
         "NCCL_CUMEM_HOST_ENABLE": "0",
