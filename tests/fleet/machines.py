@@ -143,7 +143,7 @@ def booted(lab, system, scratch):
     plug.chmod(0o755)
     # One processor: with two, emulation now and then crashes a kernel that is patching its own code.
     qemu = [
-        *("qemu-system-x86_64", "-accel", "kvm", "-accel", "tcg"),  # The first that works.
+        *("qemu-system-x86_64", "-accel", "tcg"),  # Nested KVM may open, and then never run the guest.
         *("-m", "2048", "-nodefaults", "-display", "none"),
         *("-kernel", disk / "kernel", "-initrd", disk / "initrd", "-append", " ".join(words)),
         *("-drive", f"if=virtio,format=raw,snapshot=on,file={disk / 'root.img'}"),
