@@ -61,7 +61,9 @@ def test_bare_debian_and_rocky_hosts_behind_firewalls_become_gpu_nodes(lab, flee
         else:
             hosts.enable_firewalld(lab, host)
             hosts.become_rocky(lab, host)
-            host.put("/etc/yum.repos.d/gone.repo", f"[gone]\nbaseurl=http://{lab.services.fqdn}/gone\n")
+            host.put(
+                "/etc/yum.repos.d/gone.repo", f"[gone]\ngpgcheck=0\nbaseurl=http://{lab.services.fqdn}/gone\n"
+            )
         assert host.run("command -v docker dockerd wg", check=False).stdout == ""
 
     in_parallel(partial(prepare, host) for host in (debian, rocky))
