@@ -18,7 +18,7 @@ from rich.table import Table
 
 from wiretrain_lab import Lab
 
-from . import nccl, overhead, picture, push, recovery, sizes, training, tunnel
+from . import nccl, overhead, picture, push, recovery, sizes, training, tunnel, unchanged
 from .results import Row
 
 # In the order in which they run. Those that enlarge the lab come last.
@@ -28,6 +28,7 @@ PARTS: dict[str, Callable[[Lab, int], Iterator[Row]]] = {
     "nccl": nccl.part,
     "compression": training.compression,
     "diloco": training.diloco,
+    "unchanged": unchanged.part,
     "plan": overhead.plan,
     "start": overhead.start,
     "push": push.part,

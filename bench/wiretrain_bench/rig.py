@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import LaunchDir
 from wiretrain_lab import Lab, Link
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -50,6 +52,19 @@ def timed(command: Sequence[str], folder: Path) -> float:
     return time.monotonic() - began
 
 
+class Results(NamedTuple):
+    """What was fetched from one host."""
+
+    folder: Path
+
+    def metrics(self) -> Metrics:
+        return parse_metrics((self.folder / "output" / "metrics.jsonl").read_text())
+
+    def record(self) -> JobRecord:
+        (launch,) = self.folder.glob("logs/*")
+        return LaunchDir(launch).result.require()
+
+
 class Rig:
     def __init__(self, lab: Lab, size: int) -> None:
         lab.up(hosts=size)
@@ -73,8 +88,7 @@ class Rig:
         """As Ansible comes, and with pipelining, which the playbooks turn on for themselves."""
         return {"ping": self.ping, "pipelined ping": partial(self.ping, "-e", "ansible_pipelining=true")}
 
-    def train(self, script: Path, *arguments: str, **variables: Any) -> Metrics:
-        """Return the metrics.jsonl of rank 0."""
+    def job(self, script: Path, *arguments: str, **variables: Any) -> Results:
         name = uuid.uuid4().hex[:8]  # So that nothing resumes.
         self.play(
             "train",
@@ -85,8 +99,10 @@ class Rig:
             job_fetch=["metrics.jsonl"],
             **variables,
         )
-        output = self.lab.folder / "results" / name / self.hosts[0].name / "output"
-        return parse_metrics((output / "metrics.jsonl").read_text())
+        return Results(self.lab.folder / "results" / name / self.hosts[0].name)
+
+    def train(self, script: Path, *arguments: str, **variables: Any) -> Metrics:
+        return self.job(script, *arguments, **variables).metrics()
 
     @contextmanager
     def cleared(self) -> Iterator[None]:

@@ -88,7 +88,7 @@ def diloco(lab: Lab, repeats: int) -> Iterator[Row]:
                 for _ in range(repeats):
                     ddp_seconds.append(DDP_STEPS * step_seconds(by_hand.train, after=1, steps=timed))
                     curves.append(train())
-            runs = {"baseline": ddp_seconds, "wiretrain": [_reached(curve, goal) for curve in curves]}
+            runs = {"baseline": ddp_seconds, "wiretrain": [reached(curve, goal) for curve in curves]}
             middle = sorted(curves, key=lambda curve: curve[-1]["seconds"])[len(curves) // 2]
             paced = [line | {"seconds": line["step"] / DDP_STEPS * median(ddp_seconds)} for line in ddp]
             shown = {"DDP": paced, "DiLoCo": middle, "No communication": control}
@@ -113,7 +113,7 @@ def _losses(curves: dict[str, Metrics], step: int) -> Row:
     return Row(f"Validation loss after {step} steps", losses)
 
 
-def _reached(curve: Metrics, loss: float) -> float:
+def reached(curve: Metrics, loss: float) -> float:
     return next((line["seconds"] for line in curve if line.get("val_loss", math.inf) <= loss), math.inf)
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from . import ipv6
+from . import ipv6, wheels
 from .errors import LabError
 from .images import SEED
 from .link import Link
@@ -96,3 +96,10 @@ class Host(SshMachine):
 
     def _is_ready(self) -> bool:
         return super()._is_ready() and self.run("docker version", check=False).returncode == 0
+
+    def add_packages(self, *requirements: str) -> str:
+        """Copy Python packages here, and return their folder, for node_volumes and a job's PYTHONPATH."""
+        source = wheels.packages(*requirements)
+        self.place.engine.docker("cp", source, f"{self.container}:/srv/")
+        self.run(f"chmod -R a+rX /srv/{source.name}")
+        return f"/srv/{source.name}"

@@ -2,6 +2,7 @@
 
 import platform
 import sys
+import tempfile
 from pathlib import Path
 
 from .cache import cached, digest
@@ -22,11 +23,29 @@ def node_wheels() -> Path:
     return cached(f"wheels-{digest(REQUIREMENTS, PYTHON_VERSION)}", _download)
 
 
+def packages(*requirements: str) -> Path:
+    """A cached folder for a node's PYTHONPATH, with what these need beyond the node image."""
+
+    def install(folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as downloads:
+            wanted = [f"--find-links={node_wheels()}", *REQUIREMENTS, *requirements]
+            run([*_pip("download"), f"--dest={downloads}", *wanted])
+            added = [path for path in Path(downloads).iterdir() if not (node_wheels() / path.name).exists()]
+            run([*_pip("install"), "--no-deps", f"--target={folder}", *added])
+
+    return cached(f"packages-{digest(REQUIREMENTS, requirements, PYTHON_VERSION)}", install)
+
+
 def _download(folder: Path) -> None:
-    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC_MINOR + 1))]
-    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--dest={folder}"]
-    pip += [f"--python-version={PYTHON_VERSION}", *(f"--platform={tag}_{platform.machine()}" for tag in tags)]
+    pip = [*_pip("download"), f"--dest={folder}"]
     if run([*pip, *REQUIREMENTS], check=False).returncode:
         # Few indexes but PyTorch's own have the CPU build. It is asked for nothing else.
         run([*pip, f"--index-url={TORCH_CPU_INDEX}", "--no-deps", TORCH])
         run([*pip, f"--find-links={folder}", *REQUIREMENTS])
+
+
+def _pip(verb: str) -> list[str]:
+    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC_MINOR + 1))]
+    pip = [sys.executable, "-m", "pip", verb, "--quiet", "--only-binary=:all:"]
+    pip += [f"--python-version={PYTHON_VERSION}", *(f"--platform={tag}_{platform.machine()}" for tag in tags)]
+    return pip

@@ -90,7 +90,7 @@ class Supervisor:
 
 class Pair:
     def __init__(self, plan, nodes, folder, *, real_torch):
-        self._plan, self.code, self._launches = plan, folder / "code", 0
+        self.plan, self.code, self._launches = plan, folder / "code", 0
         self.a, self.b = (
             Supervisor(name, node, StateDir(folder / name), plan, real_torch=real_torch)
             for name, node in zip("ab", nodes, strict=True)
@@ -109,12 +109,13 @@ class Pair:
         archive = self.code.with_suffix(".tgz")
         numbered = {"id": f"{self._launches:04d}-test", "number": self._launches}
         launch = (
-            self._plan.launch
+            self.plan.launch
             | numbered
             | {"code": code, "command": [] if "shell" in settings else ["train.py"]}
             | settings
         )
-        for each in self:
+        self._members = [each for each in self if each.name in launch["nodes"]]
+        for each in self._members:
             missing = launches.missing_blobs(each.data, list(blobs))
             source.write_archive(archive, {digest: blobs[digest] for digest in missing})
             launches.store_blobs(each.data, io.BytesIO(archive.read_bytes()))
@@ -123,14 +124,14 @@ class Pair:
                 "host": each.name,
                 "user": NOBODY,
                 "issued": launch["id"],
-                "env": self._plan.environment(each.name) | (env or {}),
+                "env": self.plan.environment(each.name) | (env or {}),
                 "gpus": list(gpus),
             }
             launches.start(each.state, order, secrets or {}, check_mode=False)
 
     def outcome(self):
         """The leader's record, once both have ended."""
-        return [each.await_job("succeeded", "failed", "stopped") for each in self][0]  # noqa: RUF015
+        return [each.await_job("succeeded", "failed", "stopped") for each in self._members][0]  # noqa: RUF015
 
 
 @contextmanager

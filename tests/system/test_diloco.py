@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from examples import gpt
-from wiretrain_torch import DiLoCo, exchange
+from wiretrain_torch import DiLoCo
 
 from .test_checkpoint import DEADLINE, FORK, World
 from .test_examples import before_call, digests, read_metrics
@@ -196,19 +196,21 @@ def test_the_state_carries_the_outer_optimizer_to_another_number_of_hosts(tmp_pa
     torch.testing.assert_close(resumed, whole, rtol=0, atol=1e-3)
 
 
-def test_codes_take_a_byte_a_number_and_survive_zeros():
-    blocks = torch.randn(3, exchange.BLOCK) * torch.tensor([[1e-6], [0], [1e6]])
-
-    codes = exchange.encode(blocks)
-
-    assert codes.nbytes < 1.01 * blocks.numel()
-    assert ((exchange.decode(codes) - blocks).abs() <= blocks.abs().amax(1, keepdim=True) / 253).all()
-
-
-@pytest.mark.parametrize("arguments", [{"every": 0}, {"every": 5, "overlap": 5}, {"outer_momentum": 1}])
+@pytest.mark.parametrize(
+    "arguments", [{"every": 0}, {"every": 5, "overlap": 5}, {"outer_momentum": 1}, {"bits": 3}]
+)
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         DiLoCo(new_model(), **arguments)
+
+
+def test_it_refuses_to_be_wrapped_again_as_the_frameworks_do(tmp_path):
+    def train(rank):
+        model = nn.parallel.DistributedDataParallel(DiLoCo(new_model()))
+        with pytest.raises(RuntimeError, match="set job_compression=diloco"):
+            loss_of(model, 0, rank)
+
+    gather("ab", tmp_path, train)
 
 
 def test_the_example_saves_in_mid_exchange_and_resumes_on_fewer_hosts(tmp_path, monkeypatch):

@@ -1,65 +1,131 @@
-"""A mean across hosts that sends one byte for each number, while the caller goes on computing."""
+"""A mean across hosts, on a thread of its own, while the caller goes on computing.
+
+It always uses Gloo and host memory. The links that need DiLoCo are far slower than that, and a second NCCL
+communicator at work beside the script's could deadlock with it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from datetime import timedelta
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional as F
 
-BLOCK = 1024  # Numbers that share a scale.
-LEVELS = 127
+from .codes import BLOCK, decode, encode
+from .outer import Terms, total
+from .weights import gather
+
+PARTING_SECONDS = 30
+T = TypeVar("T")
 
 
-def encode(blocks: Tensor) -> Tensor:
-    """Each row of BLOCK floats becomes as many bytes, and the four bytes of their scale."""
-    scales = blocks.abs().amax(dim=1, keepdim=True).div_(LEVELS).clamp_(min=torch.finfo(blocks.dtype).tiny)
-    return torch.cat([blocks.div(scales).round_().to(torch.int8), scales.view(torch.int8)], dim=1)
+class Hosts:
+    """The groups of each host's workers and of their speakers. Every rank must create this."""
+
+    def __init__(self, device: torch.device, timeout: timedelta | None) -> None:
+        """As torchrun has placed the ranks. Without a launcher, each rank is a host."""
+        own = os.environ.get("GROUP_RANK") or os.environ.get("NODE_RANK") or dist.get_rank()
+        found: dict[int, list[int]] = {}
+        for rank, (host,) in enumerate(gather([int(own)], device)):
+            found.setdefault(host, []).append(rank)
+        hosts = list(found.values())
+        self.shares = [len(ranks) / dist.get_world_size() for ranks in hosts]
+        self.own, _ = dist.new_subgroups_by_enumeration(hosts, timeout)  # type: ignore[no-untyped-call]
+        self.across = dist.new_group([ranks[0] for ranks in hosts], timeout, backend="gloo")
+        self.speaker = next(ranks[0] for ranks in hosts if dist.get_rank() in ranks)
 
 
-def decode(codes: Tensor) -> Tensor:
-    return codes[:, :BLOCK] * codes[:, BLOCK:].contiguous().view(torch.float32)
+class Errands(Generic[T]):
+    """Runs functions in turn on one thread. An executor's would keep a failed script alive."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[tuple[Callable[[], T], Future[T]]] = SimpleQueue()
+        self._last: list[Future[T]] = []
+        threading.Thread(target=_serve, args=(self._queue,), name="diloco", daemon=True).start()
+        atexit.register(_part, self._last, os.getpid())
+
+    def submit(self, errand: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._last[:] = [future]
+        self._queue.put((errand, future))
+        return future
+
+
+def _serve(queue: SimpleQueue[tuple[Callable[[], T], Future[T]]]) -> None:
+    while True:
+        errand, future = queue.get()
+        try:
+            future.set_result(errand())
+        except Exception as error:
+            future.set_exception(error)
+
+
+def _part(last: list[Future[T]], pid: int) -> None:
+    """A peer that is some steps behind still needs this host's sockets."""
+    if os.getpid() == pid and not hasattr(sys, "last_value"):
+        wait(last, PARTING_SECONDS)
+
+
+class Mean(NamedTuple):
+    chunks: list[Terms]
+    notes: list[list[float]]  # Each host's.
+    seconds: float  # That the exchange took here.
 
 
 class Exchange:
-    """Each host adds up one slice of the blocks and hands the result round.
+    """For a host's speaker. Hosts are weighed by their workers."""
 
-    So a host sends less than two bytes for each number, however many hosts there are. Its first worker
-    speaks for it. Every rank must create this, with the same list of each host's ranks.
-    """
+    def __init__(self, hosts: Hosts) -> None:
+        self._group, self._shares = hosts.across, hosts.shares
+        self._errands: Errands[Mean] = Errands()
+        self._left_out: dict[int, Tensor] = {}  # By the rounding of each chunk's last sum.
 
-    def __init__(self, hosts: Sequence[Sequence[int]], timeout: timedelta | None) -> None:
-        speakers = [ranks[0] for ranks in hosts]
-        self.own_host, _ = dist.new_subgroups_by_enumeration(hosts, timeout)  # type: ignore[no-untyped-call]
-        self._across = dist.new_group(speakers, timeout)
-        self._speaker = next(ranks[0] for ranks in hosts if dist.get_rank() in ranks)
-        self._shares = [len(ranks) / dist.get_world_size() for ranks in hosts]
-        self._left_out: Tensor | float = 0.0  # By the rounding of the last sum.
+    def begin(self, chunks: dict[int, Tensor], note: Sequence[float]) -> Future[Mean]:
+        """`chunks` holds codes by where they start."""
+        return self._errands.submit(partial(self._mean, chunks, torch.tensor(note, device="cpu")))
 
-    def padded(self, count: int) -> int:
-        """The next size that gives each host whole blocks."""
-        return count + -count % (BLOCK * len(self._shares))
-
-    def mean(self, codes: Tensor) -> Generator[None, None, Tensor]:
-        """Weigh each host by its workers. It pauses twice, each time with a transfer under way."""
-        result = torch.empty_like(codes)
-        if dist.get_rank() == self._speaker:
-            slices = result.chunk(len(self._shares))
-            transfer = dist.all_to_all_single(result, codes, group=self._across, async_op=True)
-            yield
-            transfer.wait()
-            total = decode(slices[0]).mul_(self._shares[0]).add_(self._left_out)
-            for part, share in zip(slices[1:], self._shares[1:]):
-                total.add_(decode(part), alpha=share)
-            summed = encode(total)
-            self._left_out = total.sub_(decode(summed))
-            transfer = dist.all_gather(list(slices), summed, group=self._across, async_op=True)
-            yield
-            transfer.wait()
+    def _mean(self, chunks: dict[int, Tensor], note: Tensor) -> Mean:
+        began = time.perf_counter()
+        if len(self._shares) <= 2:
+            means = [list(zip(codes, self._shares)) for codes in self._gather(list(chunks.values()))]
         else:
-            yield
-            yield
-        dist.broadcast(result, self._speaker, group=self.own_host)
-        return decode(result)
+            # Each host adds up one slice, and so sends less than twice its codes in a fleet of any size.
+            sums = self._gather(self._sum_slices(chunks))
+            means = [[(torch.cat(slices), 1.0)] for slices in sums]
+        # Last, so that no host is done before all have their codes. So the seconds are the slowest link's.
+        (notes,) = self._gather([note])
+        return Mean(list(means), [each.tolist() for each in notes], time.perf_counter() - began)
+
+    def _sum_slices(self, chunks: dict[int, Tensor]) -> list[Tensor]:
+        transfers: list[tuple[int, Tensor, Any]] = []
+        for start, codes in chunks.items():
+            padded = F.pad(codes, (0, 0, 0, -len(codes) % len(self._shares)))
+            slices = torch.empty_like(padded)
+            transfers.append((start, slices, self._group.alltoall_base(slices, padded, [], [])))
+        sums = []
+        for start, slices, transfer in transfers:
+            transfer.wait()
+            exact = total(list(zip(slices.chunk(len(self._shares)), self._shares)), slices.device)
+            exact += self._left_out.get(start, 0)
+            sums.append(encode(exact, bits=8 * (slices.size(1) - 4) // BLOCK))
+            self._left_out[start] = exact.sub_(decode(sums[-1]))
+        return sums
+
+    def _gather(self, tensors: list[Tensor]) -> list[list[Tensor]]:
+        """Through the group's own methods, which still work once the script has destroyed its groups."""
+        found = [[torch.empty_like(tensor) for _ in self._shares] for tensor in tensors]
+        for transfer in [self._group.allgather([each], [own]) for each, own in zip(found, tensors)]:
+            transfer.wait()
+        return found

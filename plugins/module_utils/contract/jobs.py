@@ -30,6 +30,7 @@ class _LaunchExtras(TypedDict, total=False):
     checkpoint_from: CheckpointSource
     shell: str  # job_command, which runs in place of torchrun. `command` then holds its arguments.
     notify: str
+    diloco: bool  # The workers get its settings in their environment.
 
 
 class Launch(_LaunchExtras):

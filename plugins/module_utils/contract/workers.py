@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 from typing import Optional, TypedDict
 
+from .activity import Vitals
 from .documents import Format
 
 # Where the supervisor's archive keeps the sitecustomize that applies patches to a script.
@@ -33,6 +34,10 @@ class Event(TypedDict, total=False):
     restored: bool  # Whether there was a checkpoint.
     newest: str  # Its newest file, and when that was written.
     note: str  # For the summary.
+    remark: str  # For the summary too, in place of the last one of its topic.
+    topic: str
+    vitals: Vitals
+    awaits: list[str]  # The hosts that have not answered the mirror for a while.
     warning: str
     launcher: int  # The process id of a torchrun that job_command has started.
     joined: bool  # A process of the job is in a group with other hosts.
@@ -49,6 +54,7 @@ class Channels:
         self.root = root
         self.brief = BRIEF.at(root / "brief.json")
         self.events = root / "events"
+        self.dumps = root / "dumps"  # Gets the stacks of a worker that is sent SIGURG.
 
     def output(self, source: str) -> Path:
         return self.root / source

@@ -225,6 +225,8 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         )
     if settings.job_notify:
         launch["notify"] = settings.job_notify
+    if settings.job_compression == "diloco":
+        launch["diloco"] = True
     return launch
 
 
@@ -234,6 +236,7 @@ def check_releases(launch: Launch, surveys: Mapping[str, Survey], version: str) 
         "checkpoint_from": "take in the checkpoint",
         "shell": "run job_command",
         "notify": "run job_notify",
+        "diloco": "apply job_compression=diloco",
     }
     statuses = {name: surveys[name]["supervisor"] for name in launch["nodes"]}
     others = [name for name, status in statuses.items() if status and status["version"] != version]

@@ -37,6 +37,9 @@ def compression(settings: Settings) -> dict[str, str]:
     if settings.job_compression == "powersgd":
         chosen["WIRETRAIN_POWERSGD_RANK"] = str(settings.job_powersgd_rank)
         chosen["WIRETRAIN_POWERSGD_START"] = str(settings.job_powersgd_start)
+    if settings.job_compression == "diloco":
+        chosen["WIRETRAIN_DILOCO_EVERY"] = str(settings.job_diloco_every or "auto")
+        chosen["WIRETRAIN_DILOCO_BITS"] = str(settings.job_diloco_bits)
     return chosen
 
 

@@ -55,6 +55,8 @@ def without_effect(settings: Settings, is_set: Callable[[str], bool]) -> Iterato
     needs = {
         "job_powersgd_rank": ("job_compression=powersgd", settings.job_compression == "powersgd"),
         "job_powersgd_start": ("job_compression=powersgd", settings.job_compression == "powersgd"),
+        "job_diloco_every": ("job_compression=diloco", settings.job_compression == "diloco"),
+        "job_diloco_bits": ("job_compression=diloco", settings.job_compression == "diloco"),
         "job_include": ("job_src", settings.job_src),
         "job_recovery_timeout": ("job_max_restarts or job_min_nodes", restarts or settings.job_min_nodes),
     }

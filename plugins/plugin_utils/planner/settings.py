@@ -79,6 +79,8 @@ class Settings:
     job_compression: str
     job_powersgd_rank: int
     job_powersgd_start: int
+    job_diloco_every: int | None  # None: auto.
+    job_diloco_bits: int
     job_gloo_pieces: int | None  # None: auto.
     job_notify: str | None
     job_wait: bool
@@ -149,7 +151,9 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "job_recovery_timeout": values.between(5),
     "job_checkpoint_dir": values.checkpoint_folder,
     "job_resume_args": values.arguments,
-    "job_compression": values.one_of("none", "fp16", "bf16", "powersgd"),
+    "job_compression": values.one_of("none", "fp16", "bf16", "powersgd", "diloco"),
+    "job_diloco_every": values.word_or("auto", values.between(1)),
+    "job_diloco_bits": lambda bits: int(values.one_of("8", "4", "2")(str(bits))),
     "job_powersgd_rank": values.between(1),
     "job_powersgd_start": values.between(2),
     "job_gloo_pieces": values.word_or("auto", values.between(1, 32)),

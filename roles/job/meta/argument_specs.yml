@@ -95,7 +95,16 @@ argument_specs:
         default: none
         description: >-
           V(fp16), V(bf16) or V(powersgd) makes the script's DDP models send fewer bytes, with PyTorch's own
-          hooks. A model that registers a hook keeps it.
+          hooks. A model that registers a hook keeps it. With V(diloco), hosts train apart and exchange their
+          weights now and then.
+      job_diloco_every:
+        type: str
+        default: auto
+        description: Steps between DiLoCo's outer steps. V(auto) follows the measured times of a step and an exchange.
+      job_diloco_bits:
+        type: int
+        default: 8
+        description: Bits for each number in DiLoCo's exchange. Also V(4) or V(2).
       job_powersgd_rank:
         type: int
         default: 4

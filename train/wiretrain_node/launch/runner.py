@@ -264,6 +264,8 @@ class Runner:
                     self._restored = event
                 elif "note" in event and self.phase == "preparing":
                     self._notes[event["note"]] = event["note"]
+                elif "remark" in event:
+                    self._notes[f"remark on {event['topic']}"[:100]] = self._journal.mask(event["remark"])
                 elif "warning" in event:
                     self._warn(event["warning"])
                 elif "launcher" in event:

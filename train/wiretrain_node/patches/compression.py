@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .events import tell
+from .events import say, tell
 
 METHOD = "WIRETRAIN_COMPRESSION"
 POWERSGD_RANK = "WIRETRAIN_POWERSGD_RANK"
@@ -90,8 +90,7 @@ def _torchs_hook(method: str, group: Any) -> tuple[Any, Hook]:
 
 
 def _say(what: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"wiretrain: job_compression {what}.", file=sys.stderr)
+    say(f"job_compression {what}.")
 
 
 def patch(ddp: Any) -> None:

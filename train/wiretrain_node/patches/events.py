@@ -1,8 +1,10 @@
-"""Tells the supervisor what happens inside the user's Python."""
+"""Tells the supervisor, and the job's log, what happens inside the user's Python."""
 
 import json
 import os
+import sys
 from contextlib import suppress
+from typing import NoReturn
 
 
 def tell(**event: object) -> None:
@@ -11,3 +13,14 @@ def tell(**event: object) -> None:
         flags = os.O_WRONLY | os.O_NONBLOCK | os.O_APPEND
         with open(os.open(os.environ["WIRETRAIN_EVENTS_PIPE"], flags), "w") as pipe:
             pipe.write(json.dumps(event) + "\n")
+
+
+def say(sentence: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        sys.stderr.write(f"wiretrain: {sentence}\n")
+
+
+def refuse(problem: str) -> NoReturn:
+    """End the attempt, also if the script catches the error."""
+    tell(problem=problem)
+    raise RuntimeError(problem)

@@ -7,6 +7,7 @@ import os
 from types import ModuleType
 from typing import Any
 
+from . import vitals
 from .events import tell
 
 EXIT_BARRIER_SECONDS = 20 * 86400  # As for wiretrain's own torchrun.
@@ -55,6 +56,7 @@ def watch_groups(c10d: ModuleType) -> None:
 
     @functools.wraps(init_process_group)
     def watched(*args: Any, **kwargs: Any) -> None:
+        vitals.start()  # For a worker that no launcher has given a rank.
         init_process_group(*args, **kwargs)
         share = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("NPROC_PER_NODE", "1"))
         method = str(kwargs.get("init_method") or "".join(map(str, args[1:2])))

@@ -20,7 +20,7 @@ from typing import Any
 DDP_MODULE = "torch.nn.parallel.distributed"
 LAUNCHER_MODULE = "torch.distributed.launcher.api"
 GROUPS_MODULE = "torch.distributed.distributed_c10d"
-PATCHES = {"WIRETRAIN_GLOO_PIECES": "pieces", "WIRETRAIN_COMPRESSION": "compression"}
+OPTIMIZER_MODULE = "torch.optim.optimizer"
 FOLDER = os.path.dirname(__file__)
 # Gloo's threads take the GIL to drop a finished callback, and abort the process if Python is ending by then.
 # torch has no way to wait for them.
@@ -36,10 +36,17 @@ def _patch(name: str) -> ModuleType:
 
 
 def _patch_ddp(module: ModuleType) -> None:
-    if sys.modules["torch.distributed"].is_available():
-        for name in (name for variable, name in PATCHES.items() if variable in os.environ):
-            _patch(name).patch(module.DistributedDataParallel)
+    if not sys.modules["torch.distributed"].is_available():
+        return
+    method = os.environ.get("WIRETRAIN_COMPRESSION")
+    names = ["pieces"] * ("WIRETRAIN_GLOO_PIECES" in os.environ)
+    names += ["diloco" if method == "diloco" else "compression"] * bool(method)
+    for name in names:
+        _patch(name).patch(module.DistributedDataParallel)
+    if names:
         atexit.register(time.sleep, PAUSE_AT_EXIT_SECONDS)
+    if "WIRETRAIN_EVENTS_PIPE" in os.environ:
+        _patch("timing").watch_models(module.DistributedDataParallel)
 
 
 class AfterImport:
@@ -62,10 +69,14 @@ class AfterImport:
 
 
 def _await_torch() -> None:
-    hooks = [AfterImport(DDP_MODULE, _patch_ddp)] if os.environ.keys() & PATCHES else []
+    hooks = [AfterImport(DDP_MODULE, _patch_ddp)]
     if "WIRETRAIN_EVENTS_PIPE" in os.environ:
         hooks.append(AfterImport(LAUNCHER_MODULE, lambda api: _patch("one_world").guard_launcher(api)))
         hooks.append(AfterImport(GROUPS_MODULE, lambda c10d: _patch("one_world").watch_groups(c10d)))
+        hooks.append(AfterImport(OPTIMIZER_MODULE, lambda module: _patch("timing").count_steps(module)))
+        own = str(os.getpid())
+        if "RANK" in os.environ and os.environ.get("WIRETRAIN_WATCHED", own) == own:
+            _patch("vitals").start()
     sys.meta_path[:0] = hooks
 
 

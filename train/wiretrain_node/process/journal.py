@@ -40,10 +40,12 @@ class Journal:
         self._published_at = -math.inf
         self._logged_at: dict[str, float] = {}
 
+    def mask(self, text: str) -> str:
+        return self._pattern.sub("********", text) if self._pattern else text
+
     def write(self, source: str, lines: list[str]) -> list[str]:
         """Return the lines as they were written, with secrets masked."""
-        if self._pattern:
-            lines = [self._pattern.sub("********", line) for line in lines]
+        lines = list(map(self.mask, lines)) if self._pattern else lines
         stamp = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%f")[:-3]
         records = [f"{stamp}Z {source} {line}\n".encode() for line in lines]
         with self._lock, suppress(OSError):  # A full disk costs the log, not the job.
@@ -60,7 +62,7 @@ class Journal:
         if not bar.strip() or is_risky:
             self._bars.pop(source, None)
             return
-        self._bars[source] = (self._pattern.sub("********", bar) if self._pattern else bar)[:LONGEST_BAR]
+        self._bars[source] = self.mask(bar)[:LONGEST_BAR]
         now = time.monotonic()
         if now - self._logged_at.setdefault(source, now) > BAR_LOG_SECONDS:
             self._logged_at[source] = now

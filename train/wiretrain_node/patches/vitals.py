@@ -1,0 +1,128 @@
+"""A thread in each worker that tells the supervisor once a second how far the worker is, and where.
+
+It only looks: at the counters that torch keeps anyway, and at the main thread's frames, never their values.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import faulthandler
+import json
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from .events import tell
+from .timing import CLOCK
+
+if TYPE_CHECKING:
+    from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.activity import Vitals, Where
+
+WATCHED = "WIRETRAIN_WATCHED"  # The process id of the worker. Its children inherit its rank, and are none.
+SAMPLE_SECONDS, TELL_SECONDS = 0.1, 1.0
+STACK_BYTES = 3500  # A write of up to 4096 bytes to a pipe is never mixed with another's.
+COLLECTIVE_FILES = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py", "/pieces.py")
+COLLECTIVE_FUNCTIONS = ("_distributed_broadcast_coalesced", "_verify_param_shape_across_processes")
+EXCHANGE_FILES = ("wiretrain_torch/rounds.py", "patches/islands/island.py")
+
+_watched: set[int] = set()
+
+
+def start() -> None:
+    """Call it on the thread that trains."""
+    if os.getpid() in _watched:
+        return
+    _watched.add(os.getpid())
+    os.environ[WATCHED] = str(os.getpid())
+    # For when C code holds the GIL and the thread cannot run. SIGURG does nothing without a handler.
+    with suppress(OSError):
+        dumps = os.path.join(os.path.dirname(os.environ["WIRETRAIN_EVENTS_PIPE"]), "dumps")
+        faulthandler.register(signal.SIGURG, os.open(dumps, os.O_WRONLY | os.O_NONBLOCK))
+    busy = _thread.allocate_lock()
+    # A thread that Python ends inside a call to torch aborts the process.
+    atexit.register(_stop, busy, os.getpid())
+    _thread.start_new_thread(_watch, (_thread.get_ident(), busy))
+
+
+def _stop(busy: _thread.LockType, pid: int) -> None:
+    if os.getpid() == pid and busy.acquire(timeout=1):
+        tell(vitals=_vitals(sys._getframe()))
+
+
+def _watch(thread: int, busy: _thread.LockType) -> None:
+    sampled_at, told_at = time.monotonic(), 0.0
+    while True:
+        time.sleep(SAMPLE_SECONDS)
+        now = time.monotonic()
+        with busy:
+            frame = sys._current_frames().get(thread)
+            if CLOCK.began and _where(frame) == "collective":
+                CLOCK.collectives += now - max(sampled_at, CLOCK.began)
+            if now - told_at >= TELL_SECONDS:
+                told_at = now
+                tell(vitals=_vitals(frame))
+            del frame  # It holds the script's tensors.
+        sampled_at = now
+
+
+def _where(frame: FrameType | None) -> Where:
+    if frame is None:
+        return "own"
+    code, outer = frame.f_code, frame
+    for _ in range(6):
+        if outer.f_code.co_filename.endswith(EXCHANGE_FILES):
+            return "exchange"
+        outer = outer.f_back or outer
+    if code.co_filename.endswith(COLLECTIVE_FILES) or code.co_name in COLLECTIVE_FUNCTIONS:
+        return "collective"
+    return "own"
+
+
+def _vitals(frame: FrameType | None) -> Vitals:
+    rank, collectives, everywhere = _from_torch()
+    return {
+        "pid": os.getpid(),
+        "rank": rank,
+        "steps": CLOCK.steps,
+        "collectives": collectives,
+        "all_collectives": everywhere,
+        "where": _where(frame),
+        "on_gpu": CLOCK.on_gpu,
+        "seconds": time.monotonic() - CLOCK.began if CLOCK.began else 0,
+        "waited": CLOCK.gradients + sum(waited() for waited in CLOCK.exchanges),
+        "in_collectives": CLOCK.collectives,
+        "stack": _stack(frame),
+    }
+
+
+def _from_torch() -> tuple[int, int, int]:
+    """The rank, and the collectives begun in the default group and in all. The counters are private."""
+    given = os.environ.get("RANK", "")
+    rank, counts = int(given) if given.isdecimal() else 0, {}
+    default = None
+    with suppress(AttributeError, KeyError, RuntimeError):
+        world = sys.modules["torch.distributed.distributed_c10d"]._world
+        default = world.default_pg
+        rank = default.rank()
+        counts = {group: group._get_sequence_number_for_group() for group in list(world.pg_map)}
+    return rank, counts.get(default, 0), sum(counts.values())
+
+
+def _stack(frame: FrameType | None) -> list[str]:
+    """The outermost call first, as in a traceback. Of a long one, the middle is left out."""
+    lines = []
+    while frame:
+        name = frame.f_code.co_filename.rpartition("-packages/")[2].removeprefix("/job/src/")
+        lines.append(f"{name[-200:]}:{frame.f_lineno} {frame.f_code.co_name[:80]}")
+        frame = frame.f_back
+    lines.reverse()
+    kept = len(lines)
+    while len(json.dumps(lines)) > STACK_BYTES:
+        kept = kept * 3 // 4
+        lines = [*lines[: kept // 2], "...", *lines[len(lines) - kept // 2 :]]
+    return lines

@@ -1,0 +1,63 @@
+"""When each part of the model is exchanged. Pure, so that all hosts come to the same decisions."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+MARGIN = 1.2  # An exchange may take so much longer than usual before training waits for it.
+WORK_SHARE = 0.03  # Of the time, for rounding and for the outer step.
+SLACK = 0.75  # The interval shrinks only to less than this share of itself, or it would never rest.
+
+
+class Note(NamedTuple):
+    """What a host adds to each exchange. A time is 0 until it has been measured."""
+
+    step: float  # Seconds that a step takes.
+    link: float  # Seconds that its last exchange of a part took.
+    work: float  # Seconds for which that part kept it from training, apart from waiting.
+    jumped: float  # 1 if its weights have moved much further than usual.
+
+
+class Schedule:
+    """Parts take turns, evenly spread, and each is exchanged once in `every` steps."""
+
+    def __init__(self, parts: int, every: int | None, overlap: int | None = None) -> None:
+        """Without `every`, the hosts' notes decide it."""
+        self.parts, self.every, self._overlap = parts, every or parts, overlap
+        self.is_automatic = every is None
+        self.measured: Note | None = None  # What `every` was chosen from.
+        self._notes: deque[Note] = deque(maxlen=parts + 1)
+        self._heard = self._credit = self._next = 0
+
+    @property
+    def overlap(self) -> int:
+        """The steps that the exchange of one part may take."""
+        return math.ceil(self.every / self.parts) if self._overlap is None else self._overlap
+
+    def resume(self, steps: int) -> None:
+        turns, self._credit = divmod(steps * self.parts, self.every)
+        self._next = turns % self.parts
+
+    def advance(self) -> list[int]:
+        """Count a step, and return the parts whose turn has come."""
+        turns, self._credit = divmod(self._credit + self.parts, self.every)
+        first, self._next = self._next, (self._next + turns) % self.parts
+        return [(first + turn) % self.parts for turn in range(turns)]
+
+    def hear(self, notes: Sequence[Note]) -> None:
+        steps, links, works, _ = zip(*notes)
+        if not (self.is_automatic and all(steps + links)):
+            return
+        # The slowest host sets the pace. The one that came last to an exchange has not waited for the others.
+        self._notes.append(Note(max(steps), min(links), max(works), 0))
+        self._heard += 1
+        if self._heard == 1 or self._heard % self.parts == 0:
+            usual = Note(*map(median, zip(*self._notes)))
+            needed = math.ceil(self.parts * max(MARGIN * usual.link, usual.work / WORK_SHARE) / usual.step)
+            if not SLACK * self.every <= needed <= self.every or self.measured is None:
+                self._credit = self._credit * needed // self.every
+                self.every, self.measured = needed, usual
