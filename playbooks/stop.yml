@@ -2,7 +2,8 @@
 - name: Survey the fleet
   ansible.builtin.import_playbook: steps/survey.yml
   vars:
-    wiretrain_goal: observe
+    wiretrain_goal: control
+    wiretrain_tolerant: "{{ wiretrain_name is defined or wiretrain_launch is defined }}"
 
 - name: Stop the job
   hosts: wiretrain_ready

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from click.shell_completion import CompletionItem
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Typed
 
 from .options import Target
+from .remedies import Line
 
 # The first word that is no option ends the options.
 CONTEXT = {"allow_interspersed_args": False}
@@ -30,6 +33,8 @@ def launching(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--env", multiple=True, metavar="K=V", help="An environment variable. Repeatable.")
     @click.option("--secret", multiple=True, metavar="K", help="A secret from your environment. Repeatable.")
     @click.option("-d", "--detach", is_flag=True, help="Return once the job runs.")
+    @click.option("--hosts", metavar="N|PATTERN", help="So many free trainers, or those that match.")
+    @click.option("--queue", is_flag=True, help="Wait for busy hosts, in order of arrival.")
     @click.option("--rerun", is_flag=True, help="Repeat a job that succeeded or was stopped.")
     @click.option("--replace", is_flag=True, help="Stop a different job that is running.")
     @click.argument("words", nargs=-1, metavar=USAGE, shell_complete=lambda *_: [CompletionItem("", "file")])
@@ -43,14 +48,26 @@ def launching(command: Callable[..., None]) -> Callable[..., None]:
         )
         switches = {
             "detach": {"job_wait": False},
+            "queue": {"job_queue": True},
             "rerun": {"job_rerun": True},
             "replace": {"job_replace": True},
         }
+        variables |= {} if (hosts := given.pop("hosts")) is None else {"job_hosts": hosts}
         for flag, setting in switches.items():
             variables |= setting if given.pop(flag) else {}
         command(target.setting(**variables, wiretrain_typed=typed), **given)
 
     return wrapper
+
+
+def typed() -> Line | None:
+    """The user's own command line, unless it may hold a secret."""
+    words, given = list(click.get_current_context().params["words"]), sys.argv[1:]
+    options = given[: len(given) - len(words)]
+    if any(re.search(r"secret|pass|token|key", word, re.I) and "=" in word for word in options):
+        return None
+    tail = options[-1:] if options[-1:] == ["--"] else []
+    return Line(["wiretrain", *options[: len(options) - len(tail)]], [*tail, *words])
 
 
 def _entry(words: tuple[str, ...], *, is_module: bool, shell: str | None) -> dict[str, object]:

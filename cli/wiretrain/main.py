@@ -12,7 +12,7 @@ import click
 from click.shell_completion import shell_complete
 from rich.console import Console
 
-from . import entry, report, visiting
+from . import entry, metrics, report, visiting
 from .logs import LiveLog, MergedLog
 from .options import Target, host_names, named, targeted
 from .playbook import run_playbook
@@ -49,7 +49,7 @@ def _console() -> Console:
 
 def perform(playbook: str, target: Target, *, check: bool = False, launches: bool = False) -> None:
     try:
-        with Progress(target.place, show_diffs=check) as progress:
+        with Progress(target.place, show_diffs=check, typed=entry.typed() if launches else None) as progress:
             run_playbook(playbook, target.plus("--check", "--diff") if check else target, progress)
     except KeyboardInterrupt:
         advice = "Run the same command to finish the work."
@@ -94,9 +94,33 @@ def train(target: Target, check: bool) -> None:
 @main.command()
 @targeted
 @named
-def stop(target: Target) -> None:
-    """Stop the job: SIGTERM, a grace period, then SIGKILL."""
-    perform("stop", target)
+@click.option("--launch", metavar="N", help="Only this launch, by the number or id that `jobs` shows.")
+def stop(target: Target, launch: str | None) -> None:
+    """Stop the job: SIGTERM, a grace period, then SIGKILL. Or take it out of the queue."""
+    perform("stop", target.setting(wiretrain_launch=launch) if launch else target)
+
+
+@main.command()
+@targeted
+@named
+@click.argument("hosts", nargs=-1, metavar="[HOST]...", shell_complete=host_names)
+def readmit(target: Target, hosts: tuple[str, ...]) -> None:
+    """Take back the hosts that an elastic job has left out after repeated failures."""
+    perform("readmit", target.setting(wiretrain_readmit=list(hosts)))
+
+
+@main.command()
+@targeted
+@named
+@as_json
+def stacks(target: Target, as_json: bool) -> None:
+    """Show what each worker is doing now, with equal stacks grouped."""
+    if as_json:
+        click.echo(
+            json.dumps(run_playbook("stacks", target, Quiet(target.place))["wiretrain_stacks"], indent=2)
+        )
+    else:
+        perform("stacks", target)
 
 
 @main.command()
@@ -159,13 +183,12 @@ def status(target: Target, as_json: bool, prometheus: bool, output: Path) -> Non
         raise click.UsageError("Choose either --json or --prometheus.")
     document = run_playbook("status", target, Quiet(target.place))["wiretrain_status"]
     if not (as_json or prometheus):
-        _console().print(report.status_table(document), report.job_line(document["job"]))
-        for line in report.problem_lines(document, target.place):
-            _console().print(line)
+        for part in report.status(document, target.place):
+            _console().print(part)
         return
     try:
         with click.open_file(output, "w", atomic=True) as stream:
-            stream.write(report.metrics(document) if prometheus else json.dumps(document, indent=2) + "\n")
+            stream.write(metrics.text(document) if prometheus else json.dumps(document, indent=2) + "\n")
     except OSError as error:
         raise click.FileError(str(output), error.strerror) from error
 
@@ -214,7 +237,7 @@ def logs(
 @targeted
 @as_json
 def jobs(target: Target, as_json: bool) -> None:
-    """List the running and past launches."""
+    """List the queued, running and past launches."""
     document = run_playbook("jobs", target, Quiet(target.place))["wiretrain_jobs"]
     if as_json:
         click.echo(json.dumps(document, indent=2))

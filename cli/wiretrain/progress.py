@@ -34,10 +34,10 @@ class Quiet:
 
     redraws = False
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, typed: remedies.Line | None = None) -> None:
         """`place` holds the options with which the user has named the inventory."""
         self.errors = Console(stderr=True, soft_wrap=True)
-        self._worded = partial(remedies.translate, place=place)
+        self._worded = partial(remedies.translate, place=place, typed=typed)
 
     def on_ansible(self, event: Event) -> None:
         kind, data = event["event"], event.get("event_data", {})
@@ -61,8 +61,8 @@ class Quiet:
 
 
 class Progress(Quiet):
-    def __init__(self, place: str, *, show_diffs: bool) -> None:
-        super().__init__(place)
+    def __init__(self, place: str, *, show_diffs: bool, typed: remedies.Line | None = None) -> None:
+        super().__init__(place, typed)
         self._console = Console(soft_wrap=True)
         self.redraws = self._console.is_terminal
         self._bars: dict[str, list[Line]] = {}

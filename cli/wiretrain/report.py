@@ -1,19 +1,21 @@
-"""The plan and the status as tables, and the status as Prometheus metrics."""
+"""The plan, the status and the launches as tables."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
-from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 from rich import box, filesize
 from rich.table import Column, Table
 from rich.text import Text
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import listed
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, describe_restart
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    JobRecord,
+    describe_left_out,
+    describe_restart,
+)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import (
     FleetPlan,
     FleetStatus,
@@ -23,7 +25,6 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published
 
 from .remedies import translate
 
-JOB_STATES = ("starting", "running", "restarting", "succeeded", "failed", "stopped", "unknown")
 STATE_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "unknown": "yellow"}
 # WireGuard drops a session that it has not renewed for this long.
 SESSION_SECONDS = 180
@@ -33,6 +34,46 @@ def plan_table(plan: FleetPlan) -> Table:
     table = _table("Host", "Rank", "Address", "Endpoint")
     for node in plan["nodes"]:
         table.add_row(*_cells(node["host"], node["node_rank"], node["address"], node["endpoint"]))
+    return table
+
+
+def status(document: FleetStatus, place: str) -> Iterator[Table | Text]:
+    yield status_table(document)
+    if any(node["gpu_health"] for node in document["nodes"]):
+        yield gpu_table(document)
+    if any(node["workers"] for node in document["nodes"]):
+        yield worker_table(document)
+    paces = {pace["name"]: pace["description"] for pace in document["paces"]}
+    jobs: Sequence[JobRecord | UnknownJob | None] = document["jobs"] or [document["job"]]
+    for job in jobs:
+        yield job_line(job, place)
+        if job and job["name"] in paces:
+            yield Text(paces[job["name"]])
+    for each in document["queue"]:
+        yield Text(
+            f"Job '{each['name']}': queued as {each['launch']} by {each['started_by']} ({each['detail']})"
+        )
+    yield from problem_lines(document, place)
+
+
+def gpu_table(status: FleetStatus) -> Table:
+    table = _table("Host", "GPU", "Use, %", "Memory", "°C", "Throttled", "Errors")
+    for node in status["nodes"]:
+        for gpu in node["gpu_health"]:
+            used, total = gpu["memory_used_bytes"], gpu["memory_bytes"]
+            memory = f"{used / 2**30:.1f} of {total / 2**30:.0f} GiB" if used is not None and total else None
+            sensors = gpu["use_percent"], memory, gpu["celsius"], ", ".join(gpu["throttled"]) or None
+            table.add_row(*_cells(node["host"], gpu["index"], *sensors, gpu["errors"]))
+    return table
+
+
+def worker_table(status: FleetStatus) -> Table:
+    table = _table("Host", "Job", "Rank", "Steps", "Steps/s", "Collectives", "Last moved")
+    for node in status["nodes"]:
+        for work in node["workers"]:
+            speed = None if work["steps_per_second"] is None else f"{work['steps_per_second']:.3g}"
+            counts = work["steps"], speed, work["collectives"], f"{work['still_seconds']:.0f} s ago"
+            table.add_row(*_cells(node["host"], node["job"], work["rank"], *counts))
     return table
 
 
@@ -76,7 +117,7 @@ def problem_lines(status: FleetStatus, place: str) -> list[Text]:
     ]
 
 
-def job_line(job: JobRecord | UnknownJob | None) -> Text:
+def job_line(job: JobRecord | UnknownJob | None, place: str = "") -> Text:
     if job is None:
         return Text("No job has run yet.")
     state = (job["state"], STATE_STYLES.get(job["state"], ""))
@@ -87,51 +128,10 @@ def job_line(job: JobRecord | UnknownJob | None) -> Text:
         f"Job '{job['name']}': ",
         state,
         f" ({job['detail']})\nLaunch {job['launch']} by {job['started_by']}{origin}",
-        *(f"\n{describe_restart(restart)}" for restart in job["restarts"]),
+        *(f"\n{translate(describe_restart(restart), place)}" for restart in job["restarts"]),
+        *((f"\n{line}", "yellow") for line in describe_left_out(job)),
+        (f"\n{job['stall']['output']}" if "stall" in job else "", "yellow"),
     )
-
-
-def metrics(status: FleetStatus) -> str:
-    registry = CollectorRegistry()
-    registry.register(_StatusCollector(status))
-    return generate_latest(registry).decode()
-
-
-class _StatusCollector(Collector):
-    def __init__(self, status: FleetStatus) -> None:
-        self._status = status
-
-    def collect(self) -> list[Metric]:
-        host, link = ["mesh", "host"], ["mesh", "host", "peer"]
-        reachable = GaugeMetricFamily(
-            "wiretrain_host_reachable", "Whether the host answers over SSH.", labels=host
-        )
-        up = GaugeMetricFamily("wiretrain_node_up", "Whether the node's supervisor answers.", labels=host)
-        gpus = GaugeMetricFamily("wiretrain_node_gpus", "The GPUs chosen for the node.", labels=host)
-        age = GaugeMetricFamily(
-            "wiretrain_handshake_age_seconds", "Time since the last handshake.", labels=link
-        )
-        received = CounterMetricFamily("wiretrain_received_bytes", "Bytes from the peer.", labels=link)
-        sent = CounterMetricFamily("wiretrain_sent_bytes", "Bytes to the peer.", labels=link)
-        state = GaugeMetricFamily(
-            "wiretrain_job_state", "1 for the latest job's state.", labels=["mesh", "name", "state"]
-        )
-
-        mesh, job = self._status["mesh"], self._status["job"]
-        for node in self._status["nodes"]:
-            labels = [mesh, node["host"]]
-            reachable.add_metric(labels, node["reachable"])
-            up.add_metric(labels, node["running"])
-            gpus.add_metric(labels, len(node["gpus"]))
-            for name, peer in node["peers"].items():
-                seconds = peer["handshake_age_s"]
-                age.add_metric([*labels, name], float("inf") if seconds is None else seconds)
-                received.add_metric([*labels, name], peer["received_bytes"])
-                sent.add_metric([*labels, name], peer["sent_bytes"])
-        if job:
-            for name in JOB_STATES:
-                state.add_metric([mesh, job["name"] or "", name], job["state"] == name)
-        return [reachable, up, gpus, age, received, sent, state]
 
 
 def _table(*headers: str) -> Table:

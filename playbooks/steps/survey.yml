@@ -19,7 +19,7 @@
         name: "{{ wiretrain_inventory.name }}"
         ask: "{{ wiretrain_inventory.asks[inventory_hostname] }}"
       when: inventory_hostname in wiretrain_inventory.asks
-      ignore_unreachable: "{{ wiretrain_tolerant | default(false) }}"
+      ignore_unreachable: "{{ wiretrain_tolerant | default(wiretrain_inventory.tolerant) }}"
       ignore_errors: "{{ wiretrain_reports_failures | default(false) }}"
       register: wiretrain_facts
 

@@ -6,23 +6,44 @@ import time
 
 from ..module_utils.contract.jobs import JobRecord, is_active
 from ..module_utils.contract.schema import expect
-from ..module_utils.contract.transfers import Tail, Watch
+from ..module_utils.contract.transfers import Tail, Turn, Watch
 from ..plugin_utils.adapter import events
 from ..plugin_utils.adapter.action import Action, Arguments, Result, Unreachable
 
 POLL_SECONDS = 15
 RECONNECT_SECONDS = 60
+REBOOT_SECONDS = 300
 
 
 class ActionModule(
     Action, options=("name", "job", "launch", "until", "output", "progress", "pause", "keep_up")
 ):
     def perform(self, args: Arguments) -> Result:
+        if args["until"] == "dequeued":
+            self._await_turn(args)
+            return {}
         followed = self.record.followed[self.host]
         followed.write(None)  # If the host is lost meanwhile, the summary must not take that for a success.
         job = self._follow(args)
         followed.write(job)
         return {"job": job}
+
+    def _await_turn(self, args: Arguments) -> None:
+        question = {"name": args["name"], **args["job"], "launch": args["launch"], "query": "queue"}
+        seen, answered_at = None, time.monotonic()
+        while True:
+            try:
+                detail = self.call("job_info", Turn, **question, seen=seen, wait=POLL_SECONDS)["detail"]
+            except Unreachable:
+                if time.monotonic() - answered_at > REBOOT_SECONDS:
+                    raise
+                time.sleep(2)
+                continue
+            if detail is None:
+                return
+            if detail and detail != seen:
+                events.say(f"Job '{args['job']['job_name']}' is queued: {detail}.")
+            seen, answered_at = detail, time.monotonic()
 
     def _follow(self, args: Arguments) -> JobRecord | None:
         watch = expect(Watch, args["job"], "the job")

@@ -20,7 +20,7 @@ class ActionModule(Action):
             return self._stage(self._contents(args), without(args, "source"))
         if args["state"] == "seeded":
             return self._seed(expect(Seed, args["seed"], "the seed"), args)
-        if args["state"] == "started":
+        if args["state"] in ("started", "queued"):
             order = expect(Order, {**args["order"], "launch": args["launch"]}, "the order")
             trains = order["launch"]["nodes"][self.host]["procs"]
             notifies = "notify" in order["launch"] and order["launch"]["leader"] == self.host

@@ -7,13 +7,15 @@ from typing import cast
 
 from ..module_utils.contract.published import Published
 from ..plugin_utils.adapter.action import Action, Arguments, Result, publishing
-from ..plugin_utils.run import doctor, job, mesh, push, summary, survey
+from ..plugin_utils.run import control, doctor, job, mesh, push, summary, survey
 from ..plugin_utils.run.context import Run
 
 
-class ActionModule(Action, options=("step", "goal", "launch", "job"), connects=False):
+class ActionModule(Action, options=("step", "goal", "launch", "job", "hosts", "alone"), connects=False):
     def perform(self, args: Arguments) -> Result:
         step, goal = args["step"], args.get("goal", "")
+        name, launch = (str(args[key]) if args.get(key) else None for key in ("job", "launch"))
+        hosts = given.split(",") if isinstance(given := args.get("hosts", []), str) else given
         steps: dict[str, Callable[[Run], Result]] = {
             "inventory": lambda run: survey.inventory(run, goal),
             "hosts": lambda run: survey.surveyed(run, goal),
@@ -23,14 +25,17 @@ class ActionModule(Action, options=("step", "goal", "launch", "job"), connects=F
             "probes": mesh.probes,
             "verify": mesh.verify,
             "launch": job.plan,
-            "locate": lambda run: job.locate(run, str(args.get("launch") or "")),
-            "stop": lambda run: job.check_stop(run, args["job"]),
+            "locate": lambda run: control.locate(run, launch, alone=bool(args.get("alone"))),
+            "dequeued": lambda run: control.dequeued(run, str(launch)),
+            "stop": lambda run: control.stop(run, name, launch),
+            "readmit": lambda run: control.readmit(run, name, hosts),
+            "stacks": lambda run: control.show_stacks(run, name),
             "jobs": summary.jobs,
             "dataset": push.dataset,
             "spread": push.spread,
             "pushed": push.pushed,
             "summary": summary.summarize,
-            "status": lambda run: summary.status(run, args.get("job") or None),
+            "status": lambda run: summary.status(run, name),
             "examination": doctor.examination,
             "load": doctor.load,
             "diagnosis": doctor.diagnosis,

@@ -29,6 +29,7 @@ options:
     elements: str
   check_node: {description: Also check the node against its last spec., type: bool, default: false}
   history: {description: Also list all launches., type: bool, default: false}
+  health: {description: Also read the GPUs' sensors., type: bool, default: false}
   probe_seconds: {description: How long a link may take to come up., type: int, default: 30}
 """
 
@@ -64,6 +65,7 @@ OPTIONS = {
     "inventory": {"type": "list", "elements": "str"},
     "check_node": {"type": "bool", "default": False},
     "history": {"type": "bool", "default": False},
+    "health": {"type": "bool", "default": False},
     "probe_seconds": {"type": "int", "default": 30},
 }
 

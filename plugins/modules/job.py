@@ -20,9 +20,11 @@ options:
     description:
       - V(staged) stores code without touching a running job.
       - V(seeded) stores C(job_resume_from) for the launch that follows.
+      - V(queued) leaves a launch with the node, to be started when its hosts are free.
       - V(stopped) returns when no process of the job is left on the node.
+      - V(readmitted) has the job's leader take back O(hosts), which it had left out.
     type: str
-    choices: [staged, seeded, started, stopped]
+    choices: [staged, seeded, started, queued, stopped, readmitted]
     required: true
   source: {description: "The planner's scan of job_src. With V(started), it is sent whole.", type: dict}
   blobs: {description: The digests of the files that the code consists of., type: list, elements: str}
@@ -32,6 +34,12 @@ options:
   content: {description: "For V(started), an archive of them all in base64.", type: str}
   launch: {description: "For V(started), the launch, from the planner.", type: dict}
   order: {description: "For V(started), this node's part in it.", type: dict}
+  wish: {description: "For V(queued), which hosts it may get.", type: dict}
+  launches:
+    description: For V(stopped), the only ones to stop or to take out of the queue.
+    type: list
+    elements: str
+  hosts: {description: "For V(readmitted), which hosts.", type: list, elements: str}
   secrets: {description: The job's secrets as JSON in base64., type: str}
   reason: {description: "For V(stopped), what the record will say.", type: str, default: on request}
 """
@@ -46,6 +54,7 @@ sent_files: {description: How many files the host lacked., returned: when staged
 """
 
 import base64
+import time
 from pathlib import Path
 
 from ansible.module_utils.basic import AnsibleModule
@@ -53,17 +62,25 @@ from ansible.module_utils.basic import AnsibleModule
 from ..module_utils.contract.jobs import Order
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import StateDir
+from ..module_utils.contract.tickets import Ticket
 from ..module_utils.host import launches
 from ..module_utils.host.module import Result, locked, run_module, unseal
 
 OPTIONS = {
-    "state": {"type": "str", "choices": ["staged", "seeded", "started", "stopped"], "required": True},
+    "state": {
+        "type": "str",
+        "choices": ["staged", "seeded", "started", "queued", "stopped", "readmitted"],
+        "required": True,
+    },
     "blobs": {"type": "list", "elements": "str"},
     "archive": {"type": "str"},
     "seed": {"type": "dict"},
     "offset": {"type": "int", "default": 0},
     "content": {"type": "str", "no_log": True},  # Or the code would be in the host's system log.
     "order": {"type": "dict"},
+    "wish": {"type": "dict"},
+    "launches": {"type": "list", "elements": "str"},
+    "hosts": {"type": "list", "elements": "str"},
     "secrets": {"type": "str", "no_log": True},
     "reason": {"type": "str", "default": "on request"},
 }
@@ -72,8 +89,20 @@ OPTIONS = {
 def converge(module: AnsibleModule, state: StateDir) -> Result:
     params, check_mode = module.params, module.check_mode
     if params["state"] == "stopped":  # Needs no lock, and must not wait for one.
-        return {"changed": launches.stop(state, params["reason"], check_mode=check_mode)}
+        withdrawn = launches.withdraw(state, params["launches"] or (), check_mode=check_mode)
+        stopped = launches.stop(state, params["reason"], check_mode=check_mode, only=params["launches"])
+        return {"changed": withdrawn or stopped}
+    if params["state"] == "readmitted":
+        if not check_mode:
+            launches.readmit(state, params["hosts"])
+        return {"changed": True}
     with locked(state, check_mode=check_mode):
+        if params["state"] == "queued":
+            given = {"order": params["order"], "wish": params["wish"], "secrets": unseal(params["secrets"])}
+            ticket = expect(
+                Ticket, {**given, "queued_at": time.time(), "round": 0, "chosen": None}, "the ticket"
+            )
+            return {"changed": launches.enqueue(state, ticket, check_mode=check_mode)}
         if params["state"] == "started":
             order = expect(Order, params["order"], "the order")
             if params["content"] and not check_mode:

@@ -17,9 +17,11 @@ options:
   data_dir: {description: The mesh's data folder on the host., type: str, required: true}
   job_name: {description: The job., type: str, required: true}
   query:
-    description: V(log) reads on from O(cursor), V(files) lists, and V(pack) copies O(pieces) to O(target).
+    description:
+      - V(log) reads on from O(cursor), V(files) lists, and V(pack) copies O(pieces) to O(target).
+      - V(queue) tells what O(launch) is waiting for, on the host that keeps it.
     type: str
-    choices: [log, files, pack]
+    choices: [log, files, pack, queue]
     required: true
   launch: {description: The launch whose log to read., type: str}
   cursor: {description: What the last call returned. Without it no lines are read., type: list, elements: int}
@@ -45,6 +47,7 @@ cursor: {description: Where to read on., returned: for a log, type: list, elemen
 skipped_bytes: {description: How many bytes were passed over., returned: for a log, type: int}
 bars: {description: The progress bar of each source., returned: for a log, type: dict}
 more: {description: Whether more lines are waiting., returned: for a log, type: bool}
+detail: {description: What it waits for. Null once it has left the queue., returned: for a queue, type: str}
 files: {description: The job's files., returned: for files, type: list, elements: dict}
 packed: {description: Whether each piece was copied., returned: for a pack, type: list, elements: bool}
 """
@@ -63,7 +66,7 @@ from ..module_utils.host.module import Result, run_module
 OPTIONS = {
     "data_dir": {"type": "str", "required": True},
     "job_name": {"type": "str", "required": True},
-    "query": {"type": "str", "choices": ["log", "files", "pack"], "required": True},
+    "query": {"type": "str", "choices": ["log", "files", "pack", "queue"], "required": True},
     "launch": {"type": "str"},
     "cursor": {"type": "list", "elements": "int"},
     "seen": {"type": "str"},
@@ -82,6 +85,8 @@ def read(module: AnsibleModule, state: StateDir) -> Result:
     if params["query"] == "log":
         waiting = {key: params[key] for key in ("cursor", "seen", "wait", "quiet_in", "keep_up", "bars")}
         return logtail.tail(state, data.launch(job, params["launch"]), **waiting)
+    if params["query"] == "queue":
+        return logtail.turn(state, params["launch"], seen=params["seen"], wait=params["wait"])
     if params["query"] == "files":
         return artifacts.listing(data, job)
     pieces, target = expect(list[Piece], params["pieces"], "pieces"), Path(params["target"])

@@ -18,13 +18,15 @@ options:
     type: str
     required: true
     choices: [inventory, hosts, teardown, table, keys, probes, verify, launch, locate, summary, status,
-              examination, load, diagnosis, stop, jobs, dataset, spread, pushed]
+              examination, load, diagnosis, stop, jobs, dataset, spread, pushed, stacks, readmit, dequeued]
   goal:
     description: What the run is for, which decides what the steps V(inventory) and V(hosts) check.
     type: str
-    choices: [plan, provision, train, site, rotate, observe, history]
-  launch: {description: "For V(locate), a launch's number or id.", type: str}
-  job: {description: "For V(status) and V(stop), the only job to look at.", type: str}
+    choices: [plan, provision, train, site, rotate, observe, control, status, history]
+  launch: {description: "For V(locate), V(stop) and V(dequeued), a launch's number or id.", type: str}
+  hosts: {description: "For V(readmit), which hosts. By default all.", type: list, elements: str}
+  alone: {description: "For V(locate), refuse to choose among several running jobs.", type: bool}
+  job: {description: "For V(status), V(stacks), V(readmit) and V(stop), the only job to look at.", type: str}
 """
 
 EXAMPLES = r"""
@@ -36,8 +38,8 @@ EXAMPLES = r"""
 RETURN = r"""
 ansible_stats:
   description: >-
-    C(wiretrain_plan), C(wiretrain_status), C(wiretrain_job), C(wiretrain_jobs) or C(wiretrain_doctor),
-    published as with C(set_stats).
+    C(wiretrain_plan), C(wiretrain_status), C(wiretrain_job), C(wiretrain_jobs), C(wiretrain_stacks) or
+    C(wiretrain_doctor), published as with C(set_stats).
   returned: at the end of a playbook
   type: dict
 failure:

@@ -72,6 +72,7 @@ class Plan:
                 "membership": self.table and {"host": name, "table": self.table},
                 "node": {"gpus": int(host.uses_gpus), "recipe": "stand-in"},
                 "job": None,
+                "queue": [],
                 "last_of_name": None,
                 "holding": {"launch": None, "checkpoint": None},
                 "elsewhere": None,

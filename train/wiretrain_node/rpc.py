@@ -11,7 +11,8 @@ import socket
 import socketserver
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ PORT = 599
 FIRST_UNPRIVILEGED_PORT = 1024
 MAX_MESSAGE_BYTES = 4 << 20
 SERVE_SECONDS = 30
+PARALLEL_CALLS = 64
 
 
 class Routes:
@@ -63,6 +65,19 @@ class Routes:
 def ask(address: str, call: Call[Q, A], request: Q, *, timeout: float = 3) -> A:
     with begin(address, call, request, timeout=timeout) as connection, connection.makefile("rb") as replies:
         return call.decode(replies.readline(MAX_MESSAGE_BYTES))
+
+
+def ask_all(addresses: Mapping[str, str], call: Call[Q, A], request: Q) -> dict[str, A]:
+    """The answers of those hosts that give one."""
+
+    def try_one(address: str) -> A | None:
+        with suppress(OSError, Refused):
+            return ask(address, call, request)
+        return None
+
+    with ThreadPoolExecutor(PARALLEL_CALLS) as pool:
+        answers = zip(addresses, pool.map(try_one, addresses.values()))
+        return {host: answer for host, answer in answers if answer is not None}
 
 
 @contextmanager

@@ -24,10 +24,14 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
     HOLDING,
     INQUIRE,
     PROBE,
+    READMIT,
     REPORT,
     SIGHTINGS,
     START_COLLECTIVE,
     STATUS,
+    TENANCY,
+    Empty,
+    Hosts,
     ProbeRequest,
     Refused,
     Status,
@@ -44,6 +48,7 @@ from .launch.standby import Standby
 from .mesh import probe
 from .mesh.tunnel import Tunnel
 from .process.account import adopt_orphans, allow_many_files
+from .queueing.service import Queue
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +62,7 @@ class Supervisor:
         self._driver: Driver | None = None
         self._standby = Standby()
         self._wake = threading.Event()
+        self._queue = Queue(self._tunnel, lambda: self._record, self._wake.set)
 
     def run(self) -> None:
         adopt_orphans()
@@ -64,7 +70,7 @@ class Supervisor:
         commands.unpack()
         self._tunnel.reconcile()
         self._take_order()
-        for loop in self._tunnel.loops:
+        for loop in (*self._tunnel.loops, self._queue.loop):
             _keep(loop)
         rpc.serve_mesh(self._routes_for_peers())
         rpc.serve_host(NODE_STATE.socket, self._routes_for_host())
@@ -86,6 +92,10 @@ class Supervisor:
             if not self._take_order():
                 self._wake.wait(IDLE_SECONDS)
 
+    @property
+    def _record(self) -> JobRecord | None:
+        return self._driver.job.record if self._driver else None
+
     def _routes_for_peers(self) -> rpc.Routes:
         routes = rpc.Routes()
         routes.add(ECHO, probe.echo)
@@ -93,15 +103,18 @@ class Supervisor:
         routes.add(SIGHTINGS, self._tunnel.sightings)
         routes.add(REPORT, self._report)
         routes.add(HOLDING, lambda request: handover.holding(request, self._tunnel.host))
+        routes.add(TENANCY, lambda request: handover.tenancy(request, self._record))
         routes.add_transfer(EXPORT, handover.export)
         routes.add_transfer(DRAIN, probe.drain)
         routes.add_transfer(FLOOD, probe.flood)
+        self._queue.add_routes(routes)
         return routes
 
     def _routes_for_host(self) -> rpc.Routes:
         routes, collective = rpc.Routes(), Collective()
         routes.add(STATUS, self._status)
         routes.add(INQUIRE, handover.inquire)
+        routes.add(READMIT, self._readmit)
         routes.add(PROBE, self._probe)
         routes.add(BANDWIDTH, probe.bandwidth)
         routes.add(START_COLLECTIVE, collective.start)
@@ -125,12 +138,22 @@ class Supervisor:
             raise Refused("it has no launch")
         return self._driver.job.answer(heartbeat)
 
+    def _readmit(self, request: Hosts) -> Empty:
+        if self._driver is None:
+            raise Refused("it has no launch")
+        self._driver.job.readmit(request["hosts"])
+        return {}
+
     def _status(self, request: StatusRequest) -> Status:
         self._wake.set()  # A module asks for the status after each write, so there may be a new order.
         if request.get("reconcile"):
             self._tunnel.reconcile()
-        job = self._driver.job.record if self._driver else None
-        return Status(version=self._version, tunnel=self._tunnel.status(), job=job)
+        status = Status(version=self._version, tunnel=self._tunnel.status(), job=self._record)
+        if activity := self._driver and self._driver.job.activity:
+            status["activity"] = activity
+        if standings := self._queue.keeper.standings:
+            status["queue"] = standings
+        return status
 
     def _probe(self, request: ProbeRequest) -> Status:
         self._tunnel.reconcile()

@@ -14,6 +14,7 @@ class Vitals(TypedDict):
     all_collectives: int
     where: Where
     on_gpu: bool
+    diloco: bool
     seconds: float  # Since its first step. The next two are parts of that.
     waited: float  # For gradients, or for DiLoCo's exchange.
     in_collectives: float  # The script's own.
@@ -21,23 +22,25 @@ class Vitals(TypedDict):
 
 
 class Pace(TypedDict):
-    """Over some span of a worker's training. The last two are shares of its time."""
+    """Over some span of a worker's training."""
 
     seconds: float
     steps_per_second: float
-    waited: float
+    waited: float  # This and the next are shares of that time.
     in_collectives: float
+    diloco: bool
 
 
 class Work(TypedDict):
-    rank: Optional[int]  # None for a job_command that runs no Python worker at the moment.
+    rank: int
     steps: int
     collectives: int
     where: Where
     on_gpu: bool
+    silent: bool  # It is stopped, or C code holds its interpreter. The other values may be out of date.
     still: float  # Seconds since its last step or collective.
     idle: float  # Seconds since it or its children last computed, read, wrote or printed.
-    recent: Optional[Pace]
+    pace: Optional[Pace]  # Of the last minute.
     stack: list[str]
 
 
@@ -45,6 +48,10 @@ class Activity(TypedDict):
     """Of one node."""
 
     workers: list[Work]
-    quiet: float  # Seconds since the job last moved data over the network here.
-    idle: float  # Seconds since the node's preparation or copy last made progress.
+    idle: float  # Seconds since the launch last moved data over the network, or its other processes worked.
     awaits: list[str]  # The hosts that the copy of the checkpoint is waiting for.
+    has_trained: bool  # The workers have succeeded, and only the copy of their last save is left.
+
+
+def waiting_share(pace: Pace) -> float:
+    return min(1, pace["waited"] + pace["in_collectives"])

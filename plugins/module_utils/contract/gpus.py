@@ -13,6 +13,19 @@ class Gpu(TypedDict):
     capability: Optional[str]  # Such as 8.6. None where the driver is too old to tell.
 
 
+class GpuHealth(TypedDict):
+    """A value is None where the driver does not give it."""
+
+    uuid: str
+    index: int
+    use_percent: Optional[float]
+    memory_used_bytes: Optional[int]
+    memory_bytes: Optional[int]
+    celsius: Optional[float]
+    throttled: list[str]  # Why its clocks are held down.
+    errors: Optional[int]  # Uncorrected ECC errors since the driver was loaded.
+
+
 def can_run(architectures: list[str], capability: Optional[str]) -> bool:
     """`architectures` are those that torch was built for, such as sm_86. What is unknown is not refused."""
     builds = re.findall(r"(sm|compute)_(\d+)(\d)([a-z]?)", " ".join(architectures))

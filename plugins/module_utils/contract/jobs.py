@@ -3,12 +3,15 @@
 import time
 from typing import Literal, Optional, TypedDict
 
+from .activity import Pace
 from .documents import Format
 from .errors import listed
 
 # A node never reports `unknown`. Its host does, when the node is not running.
 JobState = Literal["starting", "running", "restarting", "succeeded", "failed", "stopped", "unknown"]
 FINAL_STATES = ("succeeded", "failed", "stopped")
+REPLACED = "replaced by launch"  # How the detail of a launch begins that a newer one has stopped.
+LEADERLESS = "waiting for the leader,"  # And that of a follower whose lease has run out.
 
 
 class Participant(TypedDict):
@@ -31,6 +34,8 @@ class _LaunchExtras(TypedDict, total=False):
     shell: str  # job_command, which runs in place of torchrun. `command` then holds its arguments.
     notify: str
     diloco: bool  # The workers get its settings in their environment.
+    stall_timeout: int
+    apart: bool  # Other jobs may run on the mesh, so only this one's nodes may connect to its workers.
 
 
 class Launch(_LaunchExtras):
@@ -95,7 +100,13 @@ class Restart(TypedDict):
     members: list[str]  # That attempt's trainers in rank order, once it has begun.
 
 
-class _RecordExtras(TypedDict, total=False):
+class Sickness(TypedDict, total=False):
+    stall: Failure  # While the attempt makes no progress. Its output is the stack of the rank that it names.
+    left_out: dict[str, str]  # The hosts that have caused repeated failures, each with its last.
+
+
+class _RecordExtras(Sickness, total=False):
+    pace: Pace  # Of this node's slowest worker in its last attempt, once the launch has ended.
     notes: list[str]  # For the summary: what this node resumed from, and which sent files it found changed.
 
 
@@ -144,7 +155,16 @@ def is_active(job: Optional[JobRecord]) -> bool:
     return job is not None and job["state"] not in (*FINAL_STATES, "unknown")
 
 
+def describe_job(job: JobRecord) -> str:
+    return f"the job '{job['name']}' (launch {job['launch']}, by {job['started_by']})"
+
+
 def describe_restart(restart: Restart) -> str:
     at = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(restart["at"]))
     members = f" on {listed(restart['members'])}" if restart["members"] else ""
     return f"Restart at {at}, for attempt {restart['attempt']}{members}. Cause: {restart['cause']}"
+
+
+def describe_left_out(sickness: Sickness) -> list[str]:
+    left_out = sickness.get("left_out", {})
+    return [f"Left out after repeated failures: {host}. Its last: {why}" for host, why in left_out.items()]

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, Literal, Optional, TypedDict, TypeVar
 
+from .activity import Activity
 from .errors import WiretrainError
 from .holdings import Holding
 from .jobs import JobRecord
@@ -98,12 +99,26 @@ class JobName(TypedDict):
     job: str
 
 
+class Tenancy(TypedDict):
+    """What a node is taken up with."""
+
+    job: Optional[str]  # Names the job that holds it, for a message.
+    launch: Optional[str]  # That job's.
+    last: Optional[str]  # Its last launch of the name that was asked about.
+    last_number: int
+
+
+class Hosts(TypedDict):
+    hosts: list[str]
+
+
 # Between supervisors.
 ECHO = Call("echo", Echo, Echoed)
 ACCEPTS = Call("accepts", Key, Accepts)
 SIGHTINGS = Call("sightings", LostPeers, Sightings)
 REPORT = Call("report", Heartbeat, Lease)
 HOLDING = Call("holding", JobName, Holding)
+TENANCY = Call("tenancy", JobName, Tenancy)
 # These are followed by a stream of bytes in place of an answer.
 EXPORT = Call("export", JobName, Empty)
 DRAIN = Call("drain", Duration, Empty)
@@ -124,9 +139,18 @@ class LinkResult(_LinkFigures):
     failed: Optional[Literal["connect", "bulk"]]  # The step that did not work.
 
 
+class Standing(TypedDict):
+    """Of a queued launch, as its keeper sees it."""
+
+    detail: str
+    blocks: bool
+
+
 class _Probed(TypedDict, total=False):
     links: dict[str, LinkResult]
     shm_bytes: int
+    activity: Activity  # While a launch is active.
+    queue: dict[str, Standing]  # By launch.
     software: Software  # Added by the probe module.
 
 
@@ -181,6 +205,7 @@ class Holdings(TypedDict):
 
 # From the host's modules.
 INQUIRE = Call("inquire", Inquiry, Holdings)
+READMIT = Call("readmit", Hosts, Empty)
 STATUS = Call("status", StatusRequest, Status)
 PROBE = Call("probe", ProbeRequest, Status)
 BANDWIDTH = Call("bandwidth", BandwidthRequest, Rates)

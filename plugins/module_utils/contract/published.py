@@ -2,6 +2,8 @@
 
 from typing import Literal, Optional, TypedDict, Union
 
+from .activity import Where
+from .gpus import GpuHealth
 from .jobs import JobRecord
 from .mesh import PathKind, PeerStatus
 from .survey import System
@@ -10,6 +12,7 @@ from .survey import System
 LISTENER = "WIRETRAIN_EVENTS"
 REDRAWS = "WIRETRAIN_REDRAWS"  # Set if the listener has a terminal.
 PROJECT_FILE = "wiretrain.yml"
+SAME_COMMAND_WITH = "run the same command with"  # The wiretrain command spells out the line that this means.
 
 
 class _Origin(TypedDict, total=False):
@@ -42,6 +45,15 @@ class FleetPlan(TypedDict):
     nodes: list[PlannedNode]
 
 
+class WorkerStatus(TypedDict):
+    rank: int
+    steps: int
+    collectives: int
+    steps_per_second: Optional[float]
+    still_seconds: float  # Since its last step or collective.
+    where: Where
+
+
 class NodeStatus(TypedDict):
     host: str
     reachable: bool
@@ -53,6 +65,9 @@ class NodeStatus(TypedDict):
     gpus: list[str]
     peers: dict[str, PeerStatus]
     problems: list[str]
+    job: Optional[str]  # The name of the one that holds the host.
+    workers: list[WorkerStatus]
+    gpu_health: list[GpuHealth]
 
 
 class UnknownJob(TypedDict):
@@ -64,10 +79,50 @@ class UnknownJob(TypedDict):
     attempt: None
 
 
+class JobPace(TypedDict):
+    """Where a job's time goes. The three shares are the mean over its hosts."""
+
+    name: str
+    steps_per_second: float
+    computing: float
+    link: float
+    peer: float
+    straggler: Optional[str]
+    advice: Optional[str]
+    description: str
+
+
+class QueuedJob(TypedDict):
+    name: str
+    launch: str
+    hosts: list[str]  # That it may get.
+    count: Optional[int]  # How many of them it needs, if not all.
+    started_by: str
+    queued: float  # Unix time.
+    detail: str
+
+
 class FleetStatus(TypedDict):
     mesh: str
     job: Union[JobRecord, UnknownJob, None]
     nodes: list[NodeStatus]
+    jobs: list[JobRecord]  # All that are running.
+    queue: list[QueuedJob]
+    paces: list[JobPace]
+
+
+class WorkerName(TypedDict):
+    host: str
+    rank: int
+
+
+class StackGroup(TypedDict):
+    workers: list[WorkerName]
+    stack: list[str]  # `file:line function`, the outermost first.
+
+
+class Stacks(TypedDict):
+    groups: list[StackGroup]
 
 
 LinkReport = TypedDict(
@@ -157,7 +212,7 @@ class PastJob(TypedDict):
     launch: str
     state: str
     hosts: list[str]
-    started: float  # Unix time.
+    started: float  # Unix time. Of a queued job, when it was queued.
     ended: Optional[float]
 
 
@@ -194,6 +249,7 @@ class Published(TypedDict, total=False):
     wiretrain_status: FleetStatus
     wiretrain_job: Optional[JobRecord]
     wiretrain_jobs: History
+    wiretrain_stacks: Stacks
     wiretrain_doctor: Diagnosis
     wiretrain_access: Access
     wiretrain_teardown: Teardown

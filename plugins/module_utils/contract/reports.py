@@ -2,14 +2,19 @@
 
 from typing import Literal, Optional, TypedDict
 
-from .jobs import Failure, JobState, Participant, Restart
+from .activity import Activity
+from .jobs import Failure, JobState, Participant, Restart, Sickness
 
 # A node prepares once, and is then ready or unfit. In each attempt it restores the checkpoint, joins the
 # rendezvous, runs and stops, after which it is ready again or has finished.
 Phase = Literal["preparing", "ready", "unfit", "restoring", "joining", "running", "stopping", "finished"]
 
 
-class Suspect(TypedDict):
+class _SuspectExtras(TypedDict, total=False):
+    is_workers: bool  # A process of the job has failed, and not the node or its link.
+
+
+class Suspect(_SuspectExtras):
     """A failure that may have caused the others. The lowest `doubt` is blamed, and then the earliest."""
 
     failure: Failure
@@ -17,7 +22,11 @@ class Suspect(TypedDict):
     at: float
 
 
-class Report(TypedDict):
+class _ReportExtras(TypedDict, total=False):
+    activity: Activity
+
+
+class Report(_ReportExtras):
     host: str
     launch: str
     attempt: int  # The last one that this node has begun.
@@ -30,7 +39,7 @@ class Report(TypedDict):
     clock: float  # The node's own monotonic clock, which `suspect` also uses.
 
 
-class Verdict(TypedDict):
+class Verdict(Sickness):
     state: JobState
     attempt: int  # 0 until the nodes are ready.
     nodes: dict[str, Participant]  # The members of that attempt.

@@ -34,6 +34,8 @@ class StateDir:
         self.secrets = SECRETS.at(self.control / "secrets.json")
         self.stop = STOP_REQUEST.at(self.control / "stop.json")
         self.job = JOB_RECORD.at(self.control / "job.json")
+        self.queue = self.control / "queue"
+        self.order_lock = self.control / "order.lock"
         self.reserve = self.control / "reserve"  # Deleted to make room for the record on a full disk.
 
         self.runtime = root / "runtime"

@@ -2,12 +2,13 @@
 
 from typing import Literal, Optional, TypedDict
 
-from .gpus import Gpu
+from .gpus import Gpu, GpuHealth
 from .holdings import Holding
 from .jobs import JobRecord
 from .mesh import Keys, Membership
 from .messages import Status
 from .nodes import NodeRecord
+from .tickets import Waiting
 
 
 class Folder(TypedDict):
@@ -59,6 +60,7 @@ class Survey(Keys):
     port_is_bound: bool
     firewall: Optional[Firewall]
     gpus: list[Gpu]
+    gpu_health: list[GpuHealth]  # Only if it was asked for.
     no_gpu_reason: Optional[str]
     has_wg: bool
     has_gpu_hook: bool
@@ -81,6 +83,7 @@ class Survey(Keys):
     job: Optional[JobRecord]
     last_of_name: Optional[JobRecord]
     history: list[JobRecord]  # Only if it was asked for, and without their nodes and restarts.
+    queue: list[Waiting]
     holding: Holding
     # What the members that are not in the inventory hold. None if the host was not asked, or cannot tell.
     elsewhere: Optional[dict[str, Optional[Holding]]]

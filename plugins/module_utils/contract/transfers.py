@@ -121,3 +121,7 @@ def pack_json(value: object) -> str:
 
 def unpack_json(text: str) -> Mapping[str, object]:
     return parse(dict, zlib.decompress(base64.b64decode(text)))
+
+
+class Turn(TypedDict):
+    detail: Optional[str]  # What a queued launch waits for. None once it has left the queue.

@@ -10,6 +10,7 @@ from .documents import Format
 
 # Where the supervisor's archive keeps the sitecustomize that applies patches to a script.
 STARTUP_FILE = "startup/sitecustomize.py"
+MIRROR_PORT = 29401
 # What tells the mirror that the workers have ended by themselves, or have been stopped.
 MIRROR_FINISHES = signal.SIGUSR1
 MIRROR_IS_CUT_SHORT = signal.SIGUSR2

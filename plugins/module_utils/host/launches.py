@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import gzip
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import IO
 
-from ..contract import bundles
+from ..contract import bundles, tickets
 from ..contract.errors import WiretrainError
 from ..contract.files import file_digest
 from ..contract.jobs import JobRecord, Order, is_active
-from ..contract.messages import Status
+from ..contract.messages import READMIT, Hosts, Status
 from ..contract.state import DataDir, LaunchDir, StateDir
+from ..contract.tickets import Ticket
 from ..contract.transfers import Manifest
 from . import supervisor_client
 
@@ -72,10 +73,15 @@ def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode:
         raise WiretrainError(
             f"{job['started_by']} has meanwhile launched the job '{job['name']}'. Run again to attach to it."
         )
-    _keep_only(data_dir(state), launch["code"])
-    state.stop.delete()
-    state.secrets.write({"secrets": secrets})
-    state.order.write(order)
+    with tickets.locked(state):
+        if (latest := state.order.salvage()) and latest != previous:
+            raise WiretrainError(
+                f"the queued job '{latest['launch']['name']}' has meanwhile begun. Run again."
+            )
+        _keep_only(state, launch["code"])
+        state.stop.delete()
+        state.secrets.write({"secrets": secrets})
+        state.order.write(order)
     if not supervisor_client.wait_for(
         state,
         lambda status: status["job"] and status["job"]["issued"] == order["issued"],
@@ -89,9 +95,36 @@ def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode:
     return True
 
 
-def stop(state: StateDir, reason: str, *, check_mode: bool) -> bool:
+def enqueue(state: StateDir, ticket: Ticket, *, check_mode: bool) -> bool:
+    place = tickets.place(state, tickets.id_of(ticket))
+    if check_mode or place.path.exists():
+        return check_mode
+    with tickets.locked(state):
+        _needed_blobs(data_dir(state), ticket["order"]["launch"]["code"])
+        state.queue.mkdir(mode=0o700, exist_ok=True)
+        place.write(ticket)
+    return True
+
+
+def withdraw(state: StateDir, launches: Collection[str], *, check_mode: bool) -> bool:
+    places = [place for each in launches if (place := tickets.place(state, each)).path.exists()]
+    for place in () if check_mode else places:
+        with tickets.locked(state):
+            place.delete()
+    return bool(places)
+
+
+def readmit(state: StateDir, hosts: list[str]) -> None:
+    if supervisor_client.ask(state, READMIT, Hosts(hosts=hosts)) is None:
+        raise WiretrainError("its node is not running. Run provision.yml.")
+
+
+def stop(state: StateDir, reason: str, *, check_mode: bool, only: Collection[str] | None = None) -> bool:
+    """With `only`, a launch that is not among those is left alone."""
     order = state.order.salvage()
     status = supervisor_client.status(state)
+    if order and only is not None and order["launch"]["id"] not in only:
+        return False
     if order is None or (status is not None and _has_ended(status, order)):
         return False
     if not check_mode:
@@ -102,7 +135,11 @@ def stop(state: StateDir, reason: str, *, check_mode: bool) -> bool:
         return False
     if not check_mode:
         seconds = order["launch"]["stop_grace"] + STOP_MARGIN_SECONDS
-        if not supervisor_client.wait_for(state, lambda status: _has_ended(status, order), seconds=seconds):
+
+        def is_over(status: Status) -> bool:  # The queue may have begun the next launch already.
+            return _has_ended(status, order) or _id_of(state.order.salvage()) != order["launch"]["id"]
+
+        if not supervisor_client.wait_for(state, is_over, seconds=seconds):
             raise WiretrainError(
                 f"the job has not ended {seconds} s after SIGTERM. Look for a stuck GPU or disk."
             )
@@ -121,6 +158,10 @@ def data_dir(state: StateDir) -> DataDir:
     return DataDir(Path(node["data_dir"]))
 
 
+def _id_of(order: Order | None) -> str | None:
+    return order["launch"]["id"] if order else None
+
+
 def _has_taken(status: Status, order: Order | None) -> bool:
     job = status["job"]
     return order is None or (job is not None and job["launch"] == order["launch"]["id"])
@@ -135,10 +176,18 @@ def _blobs_of(data: DataDir, code: str) -> set[str]:
     return {code, *(entry["digest"] for entry in manifest["files"].values() if entry["digest"])}
 
 
-def _keep_only(data: DataDir, code: str) -> None:
+def _needed_blobs(data: DataDir, code: str) -> set[str]:
     needed = _blobs_of(data, code)
-    stored = {path.name for path in data.blobs.iterdir()}
-    if needed - stored:
+    if needed - {path.name for path in data.blobs.iterdir()}:
         raise WiretrainError("another launch has meanwhile replaced the code that was sent. Run again.")
-    for name in stored - needed:
-        (data.blobs / name).unlink()
+    return needed
+
+
+def _keep_only(state: StateDir, code: str) -> None:
+    """And the code of the queued launches."""
+    data = data_dir(state)
+    queued = (_blobs_of(data, ticket["order"]["launch"]["code"]) for ticket in tickets.held(state))
+    needed = _needed_blobs(data, code).union(*queued)
+    for path in list(data.blobs.iterdir()):
+        if path.name not in needed:
+            path.unlink()

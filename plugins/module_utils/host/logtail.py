@@ -6,10 +6,11 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from ..contract import tickets
 from ..contract.jobs import is_active
 from ..contract.schema import Invalid, parse
 from ..contract.state import LaunchDir, StateDir
-from ..contract.transfers import Tail
+from ..contract.transfers import Tail, Turn
 from . import supervisor_client
 
 BATCH_BYTES = 1 << 20
@@ -50,6 +51,19 @@ def tail(
                 more = bool(text and read(logs, after)[0])
                 return Tail(job=job, text=text, cursor=after, more=more, bars=drawn, skipped_bytes=skipped)
         time.sleep(0.1 if cursor and not skipped else 0.5)
+
+
+def turn(state: StateDir, launch: str, *, seen: str | None, wait: float) -> Turn:
+    """Wait for a queued launch to leave the queue, or to wait for something other than `seen`."""
+    deadline = time.monotonic() + wait
+    while tickets.place(state, launch).path.exists():
+        status = supervisor_client.status(state)
+        standing = status.get("queue", {}).get(launch) if status else None
+        detail = standing["detail"] if standing else seen or ""
+        if detail != (seen or "") or time.monotonic() > deadline:
+            return Turn(detail=detail)
+        time.sleep(0.5)
+    return Turn(detail=None)
 
 
 def read(logs: LaunchDir, cursor: list[int]) -> tuple[str, list[int]]:

@@ -7,11 +7,17 @@ import shutil
 from pathlib import Path
 
 from ..commands import CommandError, run, succeeds
-from ..contract.gpus import Gpu
+from ..contract.gpus import Gpu, GpuHealth
 
 FIELDS = "index,uuid,name,driver_version"
 ROW = re.compile(r"^(\d+), (\S+), (.+?), (\d[\d.]*)(?:, (?:(\d+\.\d)|\[.*\]|N/A))?$", re.M)
 LOST_GPU = re.compile(r"^Unable to determine the device handle.*", re.M)
+HEALTH_FIELDS = (
+    "index,uuid,utilization.gpu,memory.used,memory.total,temperature.gpu,clocks_throttle_reasons.active,"
+    "ecc.errors.uncorrected.volatile.total"
+)
+# NVML's bits. The others say only that the GPU is idle, or that someone has set its clocks.
+THROTTLES = {0x04: "power cap", 0x08: "hardware slowdown", 0x60: "heat", 0x80: "power brake"}
 CONTROL_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 
 
@@ -43,6 +49,30 @@ def gpus() -> tuple[list[Gpu], str | None]:
         for index, uuid, name, driver, capability in ROW.findall(text)
     ]
     return found, None if found else "nvidia-smi lists no GPU"
+
+
+def health() -> list[GpuHealth]:
+    """Where nvidia-smi fails, `gpus` says why."""
+    try:
+        rows = [line.split(", ") for line in _query(HEALTH_FIELDS).splitlines()]
+    except CommandError:
+        return []
+    return [_health(*row) for row in rows if len(row) == HEALTH_FIELDS.count(",") + 1 and row[0].isdecimal()]
+
+
+def _health(index: str, uuid: str, *cells: str) -> GpuHealth:
+    numbers = (re.match(r"0x[0-9A-Fa-f]+|\d+", cell) for cell in cells)
+    use, used, total, celsius, reasons, errors = (int(found[0], 0) if found else None for found in numbers)
+    return GpuHealth(
+        uuid=uuid,
+        index=int(index),
+        use_percent=use,
+        memory_used_bytes=used and used << 20,
+        memory_bytes=total and total << 20,
+        celsius=celsius,
+        throttled=[reason for bits, reason in THROTTLES.items() if (reasons or 0) & bits],
+        errors=errors,
+    )
 
 
 def toolkit_version() -> str | None:

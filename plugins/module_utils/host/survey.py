@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 from ..commands import succeeds
-from ..contract import holdings
+from ..contract import holdings, tickets
 from ..contract.holdings import Holding
 from ..contract.mesh import Membership, peers_of
 from ..contract.messages import (
@@ -41,6 +41,7 @@ def take(
     peers: list[str] | None = None,
     inventory: list[str] | None = None,
     history: bool = False,
+    health: bool = False,
     check_node: bool = False,
 ) -> Survey:
     name = state.root.name
@@ -81,6 +82,7 @@ def take(
         port_is_bound=machine.udp_port_is_bound(port),
         firewall=machine.firewall(port),
         gpus=gpus,
+        gpu_health=nvidia.health() if health and gpus else [],
         no_gpu_reason=no_gpu_reason,
         has_wg=shutil.which("wg") is not None,
         has_gpu_hook=shutil.which("nvidia-container-runtime-hook") is not None,
@@ -105,6 +107,7 @@ def take(
         job=supervisor_client.current_job(state, status),
         last_of_name=data.last(job_name).salvage(damage),
         history=launches.history(data) if history else [],
+        queue=[tickets.waiting(ticket) for ticket in tickets.held(state, damage)],
         holding=holdings.holding(data, job_name, membership["host"] if membership else ""),
         elsewhere=_elsewhere(state, membership, inventory, job_name) if membership and inventory else None,
         damage=damage,

@@ -24,7 +24,7 @@ from ..planner.settings import Settings
 from ..run.context import Run
 from ..run.record import Record
 from . import events
-from .internals import BareAction, Variables, files_given, scratch_folder
+from .internals import BareAction, Variables, files_given, hosts_matching, scratch_folder
 from .inventory import Inventory
 
 T = TypeVar("T", bound=Mapping[str, object])
@@ -94,6 +94,7 @@ class Action(BareAction):
             inventory_problems=inventory.problems,
             inventory_warnings=inventory.warnings,
             is_set=partial(inventory.is_set, fleet.trainers[0].name),
+            matching=partial(hosts_matching, variables),
         )
 
     def call(self, module: str, answer: type[T], /, **arguments: object) -> T:

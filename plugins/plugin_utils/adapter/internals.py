@@ -9,14 +9,18 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ansible import constants, context
-from ansible.inventory.manager import IGNORED
+from ansible.errors import AnsibleError
+from ansible.inventory.manager import IGNORED, split_host_pattern
 from ansible.parsing.splitter import parse_kv
 from ansible.plugins.action import ActionBase
 from ansible.template import Templar
+
+from ...module_utils.contract.errors import WiretrainError
 
 Variables = Mapping[str, Any]  # As Ansible holds them: of any type, and not yet templated.
 
@@ -137,6 +141,18 @@ def files_given() -> list[str]:
 def parsed_sources(variables: Variables) -> set[str]:
     """The inventory files that Ansible could parse. No variable tells a task that."""
     return set(variables["hostvars"]._inventory._inventory.processed_sources)
+
+
+def hosts_matching(variables: Variables, pattern: str) -> list[str]:
+    """Ansible only warns of a part that matches nothing, and a typo would then cost the job a host."""
+    find = partial(variables["hostvars"]._inventory.get_hosts, ignore_limits=True, ignore_restrictions=True)
+    try:
+        for part in split_host_pattern(pattern):
+            if not find(part.lstrip("!&")):
+                raise WiretrainError(f"job_hosts has {part!r}, which matches nothing in the inventory.")
+        return [str(host.name) for host in find(pattern)]
+    except (AnsibleError, IndexError) as error:
+        raise WiretrainError(f"job_hosts is no host pattern: {error}") from error
 
 
 def is_ignored_source(name: str) -> bool:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.jobs import FINAL_STATES, JobRecord
-from ...module_utils.contract.published import History
+from ...module_utils.contract.published import History, PastJob, QueuedJob
 from ...module_utils.contract.survey import Survey
-from .launch import best_record
+from .tenants import best_record
 
 
 def launches(surveys: Mapping[str, Survey]) -> list[JobRecord]:
@@ -26,25 +26,39 @@ def launches(surveys: Mapping[str, Survey]) -> list[JobRecord]:
     return sorted(best, key=lambda job: (job["number"], job["started_at"]))
 
 
-def document(jobs: list[JobRecord]) -> History:
-    return {
-        "jobs": [
-            {
-                "name": job["name"],
-                "launch": job["launch"],
-                "state": job["state"],
-                "hosts": job["hosts"],
-                "started": job["started_at"],
-                "ended": job["ended_at"],
-            }
-            for job in jobs
-        ]
-    }
+def document(jobs: list[JobRecord], queue: Sequence[QueuedJob] = ()) -> History:
+    begun = [
+        PastJob(
+            name=job["name"],
+            launch=job["launch"],
+            state=job["state"],
+            hosts=job["hosts"],
+            started=job["started_at"],
+            ended=job["ended_at"],
+        )
+        for job in jobs
+    ]
+    queued = [
+        PastJob(
+            name=job["name"],
+            launch=job["launch"],
+            state="queued",
+            hosts=job["hosts"],
+            started=job["queued"],
+            ended=None,
+        )
+        for job in queue
+    ]
+    return {"jobs": begun + queued}
+
+
+def is_called(launch_id: str, wanted: str) -> bool:
+    """By its id, or by the number with which that begins."""
+    return wanted == launch_id or wanted.lstrip("0") == launch_id.partition("-")[0].lstrip("0")
 
 
 def find(jobs: list[JobRecord], wanted: str) -> JobRecord:
-    """By its number or its id."""
-    found = [job for job in jobs if wanted == job["launch"] or wanted.lstrip("0") == str(job["number"])]
+    found = [job for job in jobs if is_called(job["launch"], wanted)]
     if not found:
         raise WiretrainError(f"There is no launch {wanted}. Run jobs.yml to list them.")
     if len(found) > 1:

@@ -1,50 +1,29 @@
-"""Whether to launch, and what."""
+"""Whether the hosts are fit for a launch, and what it consists of."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from posixpath import isabs, normpath
-from typing import Literal
 
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.files import digest_of
-from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, Launch, is_active
+from ...module_utils.contract.jobs import JobRecord, Launch
 from ...module_utils.contract.nodes import NodeRecord
 from ...module_utils.contract.survey import Survey
-from . import images, links, ranks, recovery, resuming
+from . import images, links, placement, ranks, recovery, resuming
 from .fleet import Fleet
 from .problems import Problems, grouped
 from .settings import Settings
+from .tenants import best_record
 
 DEFAULT_SCRIPT = "gpt.py"
 LEAST_FREE_BYTES = 256 << 20
 ELASTIC_RESTARTS = 3
-REPLACED = "replaced by launch"
 TERMS = (
     *("job_rendezvous", "job_rdzv_endpoint", "job_rdzv_conf", "job_min_nodes", "job_max_restarts"),
     *("job_peer_timeout", "job_checkpoint_dir", "job_resume_args"),
 )
-
-# What a running launch cannot take on: its fields, and the variables that set them.
-FIXED = {
-    "rendezvous": "job_rendezvous",
-    "rdzv_endpoint": "job_rdzv_endpoint",
-    "rdzv_conf": "job_rdzv_conf",
-    "min_nodes": "job_min_nodes",
-    "max_restarts": "job_max_restarts",
-    "recovery_timeout": "job_recovery_timeout",
-    "checkpoint_dir": "job_checkpoint_dir",
-    "resume_args": "job_resume_args",
-    "timeout": "job_timeout",
-    "join_timeout": "job_join_timeout",
-    "peer_timeout": "job_peer_timeout",
-    "stop_grace": "job_stop_grace",
-    "log_limit": "job_log_limit",
-    "notify": "job_notify",
-}
-
-Action = Literal["launch", "join", "attach", "nothing"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,26 +59,13 @@ def command(settings: Settings, files: Container[str]) -> list[str]:
     return [f"./{script}" if script.startswith("-") else script, *settings.job_args]
 
 
-def best_record(records: Mapping[str, JobRecord | None]) -> JobRecord | None:
-    """The launch that is running, or else the newest, as the host that knows best has recorded it."""
-
-    def trust(item: tuple[str, JobRecord]) -> tuple[bool, bool, bool]:
-        host, job = item
-        return job["state"] != "unknown", host == job["leader"], job["state"] in FINAL_STATES
-
-    known = [(host, job) for host, job in records.items() if job]
-    launches = {job["launch"]: job for _, job in sorted(known, key=trust)}
-    return max(launches.values(), key=lambda job: (is_active(job), job["number"]), default=None)
-
-
 def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int) -> None:
     problems = Problems()
     away = [name for name in fleet.hosts if name not in surveys]
     needed = fleet.settings.job_min_nodes or len(fleet.trainers)
     if sum(host.name in surveys for host in fleet.trainers) < needed or fleet.leader.name in away:
-        problems.add(
-            away, "the job needs it, and it is not available. Bring it back, or take it out of the inventory."
-        )
+        remedy = placement.going_on_without(fleet, fleet.hosts, away)
+        problems.add(away, f"the job needs it, and it is not available. Bring it back. {remedy}".strip())
     tables = {name: survey["membership"]["table"] for name, survey in surveys.items() if survey["membership"]}
     check_nodes(fleet, surveys, problems, code_bytes=code_bytes)
     problems.raise_any()
@@ -173,7 +139,7 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
     addresses = {
         name: membership["table"]["members"][name]["address"]
         for name, survey in surveys.items()
-        if (membership := survey["membership"])
+        if name in fleet.hosts and (membership := survey["membership"])
     }
     trainers = [host for host in fleet.trainers if host.name in surveys]
     procs = {host.name: host.settings.job_procs or nodes[host.name]["gpus"] or 1 for host in trainers}
@@ -194,7 +160,7 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         name=settings.job_name,
         identity=digest_of(identity),
         terms=digest_of([getattr(settings, name) for name in TERMS]),
-        follows_success=bool((last := _last_of_name(surveys)) and last["state"] == "succeeded"),
+        follows_success=bool((last := last_of_name(surveys)) and last["state"] == "succeeded"),
         code=origin.code,
         command=argv,
         setup=settings.job_setup,
@@ -227,6 +193,10 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         launch["notify"] = settings.job_notify
     if settings.job_compression == "diloco":
         launch["diloco"] = True
+    if settings.job_stall_timeout:
+        launch["stall_timeout"] = settings.job_stall_timeout
+    if settings.job_hosts or settings.job_queue:
+        launch["apart"] = True
     return launch
 
 
@@ -237,6 +207,8 @@ def check_releases(launch: Launch, surveys: Mapping[str, Survey], version: str) 
         "shell": "run job_command",
         "notify": "run job_notify",
         "diloco": "apply job_compression=diloco",
+        "stall_timeout": "apply job_stall_timeout",
+        "apart": "apply job_hosts or job_queue",
     }
     statuses = {name: surveys[name]["supervisor"] for name in launch["nodes"]}
     others = [name for name, status in statuses.items() if status and status["version"] != version]
@@ -247,89 +219,7 @@ def check_releases(launch: Launch, surveys: Mapping[str, Survey], version: str) 
         )
 
 
-def decide(
-    launch: Launch, settings: Settings, surveys: Mapping[str, Survey]
-) -> tuple[Action, JobRecord | None]:
-    """Return what to do, and the earlier launch that this rests on."""
-    jobs = {name: survey["job"] for name, survey in surveys.items()}
-    current = best_record(jobs)
-    if current and is_active(current):
-        if current["identity"] == launch["identity"]:
-            changed = unapplied(launch, current, surveys)
-            if changed and settings.job_replace:
-                return "launch", current
-            action = _rejoin(launch, current, jobs)
-            if action == "join" and "job_procs" in changed:
-                raise WiretrainError(
-                    f"hosts can join the running job '{current['name']}' only if the others keep their "
-                    "job_procs. Restore those, or set job_replace=true."
-                )
-            return action, current
-        if not settings.job_replace:
-            raise WiretrainError(
-                f"the job '{current['name']}' (launch {current['launch']}, by {current['started_by']}) is "
-                "running, "
-                "and this one differs from it. Wait for it, stop it, or set job_replace=true."
-            )
-        return "launch", current
-    last = _last_of_name(surveys)
-    done = last and last["identity"] == launch["identity"] and last["state"] in ("succeeded", "stopped")
-    # A controller may have died between stopping a job and starting its successor.
-    done = done and last and not last["detail"].startswith(REPLACED)
-    return "nothing" if done and not settings.job_rerun else "launch", last
-
-
-def unapplied(launch: Launch, current: JobRecord, surveys: Mapping[str, Survey]) -> list[str]:
-    """The variables in which this launch differs from the running one, though it is the same job."""
-    changed: dict[str, None] = {}
-    for name, survey in surveys.items():
-        if (running := survey["holding"]["launch"]) and running["id"] == current["launch"]:
-            changed |= {
-                variable: None for key, variable in FIXED.items() if running.get(key) != launch.get(key)
-            }
-            before, after = running["nodes"].get(name), launch["nodes"].get(name)
-            if before and after and before["procs"] != after["procs"]:
-                changed["job_procs"] = None
-    return list(changed)
-
-
-def continued(launch: Launch, current: JobRecord) -> Launch:
-    """The running launch, with the nodes that the inventory now has."""
-    nodes = {
-        name: node
-        for name, node in launch["nodes"].items()
-        if launch["min_nodes"] or name in current["hosts"]
-    }
-    return launch | {
-        "id": current["launch"],
-        "number": current["number"],
-        "leader": current["leader"],
-        "nodes": nodes,
-        "started_by": current["started_by"],
-        "commit": current["commit"],
-    }
-
-
-def _rejoin(launch: Launch, current: JobRecord, jobs: Mapping[str, JobRecord | None]) -> Action:
-    """Hosts lack a running launch if they are new or reinstalled, or if a controller died handing it out."""
-    holders = {
-        name for name, job in jobs.items() if job and job["launch"] == current["launch"] and is_active(job)
-    }
-    wanted = set(jobs) if launch["min_nodes"] else jobs.keys() & current["hosts"]
-    if current["leader"] not in jobs or wanted <= holders.intersection(current["hosts"]):
-        return "attach"
-    can_take_in = launch["min_nodes"] or launch["max_restarts"] or not current["attempt"]
-    if not can_take_in or current["leader"] not in holders:
-        return "launch"
-    if launch["terms"] != current["terms"]:
-        raise WiretrainError(
-            f"hosts can join the running job '{current['name']}' only with the {', '.join(TERMS)} "
-            "that it was launched with. Use those, or stop it and set job_rerun=true."
-        )
-    return "join"
-
-
-def _last_of_name(surveys: Mapping[str, Survey]) -> JobRecord | None:
+def last_of_name(surveys: Mapping[str, Survey]) -> JobRecord | None:
     return best_record({name: survey["last_of_name"] for name, survey in surveys.items()})
 
 

@@ -35,6 +35,15 @@ def mistakes(settings: Settings, *, trainers: int) -> Iterator[str]:
         yield "job_rdzv_conf's TLS settings are for your own etcd. Set job_rdzv_endpoint."
     if settings.job_min_nodes and settings.job_min_nodes > trainers:
         yield f"job_min_nodes is {settings.job_min_nodes}, and there are {trainers} trainer(s). Lower it."
+    if isinstance(count := settings.job_hosts, int):
+        if count > trainers:
+            yield f"job_hosts is {count}, and there are {trainers} trainer(s). Lower it."
+        if (settings.job_min_nodes or 0) > count:
+            yield f"job_min_nodes is {settings.job_min_nodes}, and job_hosts is {count}. Lower it."
+        if settings.job_queue and settings.job_resume_from:
+            yield "job_resume_from must know its host. With job_queue, name the hosts in job_hosts."
+    if settings.job_queue and settings.job_replace:
+        yield "job_queue waits for a running job, and job_replace stops it. Keep one."
     if settings.job_resume_args and not settings.job_checkpoint_dir:
         yield "job_resume_args needs job_checkpoint_dir, which tells whether there is a checkpoint."
     if settings.job_resume_from and not settings.job_checkpoint_dir:

@@ -35,6 +35,7 @@ def last_number(surveys: Mapping[str, Survey]) -> int:
     return max(
         [
             *(job["number"] for job in records),
+            *(each["number"] for survey in surveys.values() for each in survey["queue"]),
             *(each["launch"]["number"] for each in held if each["launch"]),
             *(each["checkpoint"]["id"][0] for each in held if each["checkpoint"]),
         ],
@@ -53,7 +54,7 @@ def plan(launch: Launch, settings: Settings, surveys: Mapping[str, Survey]) -> S
         for name, each in held.items()
         if (checkpoint := each["checkpoint"]) and checkpoint["folder"] == launch["checkpoint_dir"]
     }
-    warnings = _unasked(launch, leader)
+    warnings = _unasked(leader, held)
     if not found:
         return _afresh(settings, trainers[0], warnings)
     trains = set(trainers)
@@ -82,10 +83,9 @@ def _afresh(settings: Settings, first: str, warnings: list[str]) -> Start:
     )
 
 
-def _unasked(launch: Launch, leader: Survey) -> list[str]:
-    answers = leader["elsewhere"] or {}
+def _unasked(leader: Survey, held: Mapping[str, Holding]) -> list[str]:
     peers = peers_of(leader["membership"]) if leader["membership"] else {}
-    silent = [name for name in peers if name not in launch["nodes"] and not answers.get(name)]
+    silent = [name for name in peers if name not in held]
     advice = "If it holds a newer one, stop the job, bring it up with provision.yml and run again."
     return [f"{listed(silent)}: in the mesh, but could not be asked for a checkpoint. {advice}"] * bool(
         silent

@@ -83,6 +83,9 @@ class Settings:
     job_diloco_bits: int
     job_gloo_pieces: int | None  # None: auto.
     job_notify: str | None
+    job_stall_timeout: int | None
+    job_hosts: int | str | None
+    job_queue: bool
     job_wait: bool
     job_timeout: int | None
     job_stop_grace: int
@@ -158,6 +161,8 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "job_powersgd_start": values.between(2),
     "job_gloo_pieces": values.word_or("auto", values.between(1, 32)),
     "job_timeout": values.between(1),
+    "job_stall_timeout": values.between(5),
+    "job_hosts": values.hosts,
     "job_stop_grace": values.between(0),
     "job_join_timeout": values.between(5),
     "job_peer_timeout": values.between(5),

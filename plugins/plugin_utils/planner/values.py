@@ -255,3 +255,11 @@ def _text(value: object, what: str) -> str:
     if "\0" in text or len(text.encode(errors="replace")) + len(what) >= LONGEST_ARGUMENT:
         raise ValueError(f"has {what} with a NUL byte or more than 128 KiB, which no program can be given")
     return text
+
+
+def hosts(value: object) -> int | str:
+    """A number, a host pattern, or a list of patterns."""
+    if isinstance(value, (bool, float, dict)) or not value:
+        raise ValueError("must be a number of trainers from 1, or a host pattern")
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value).strip()
+    return between(1)(int(text)) if re.fullmatch(r"-?\d+", text) and not isinstance(value, list) else text

@@ -46,6 +46,7 @@ class Run:
     is_set: Callable[
         [str], bool
     ]  # Whether the user has given a variable, which is then not just its default.
+    matching: Callable[[str], list[str]]  # The hosts of a pattern.
 
     @cached_property
     def surveys(self) -> dict[str, Survey]:

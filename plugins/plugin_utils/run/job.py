@@ -1,4 +1,4 @@
-"""Launching a job, and finding one."""
+"""Launching a job."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from pathlib import Path
 from textwrap import shorten
 
 from ...module_utils.contract import world
-from ...module_utils.contract.errors import WiretrainError, listed
-from ...module_utils.contract.jobs import JobRecord, Launch, OrderExtras, is_active
+from ...module_utils.contract.allocation import Wish
+from ...module_utils.contract.errors import listed
+from ...module_utils.contract.jobs import REPLACED, JobRecord, Launch, OrderExtras
 from ...module_utils.contract.state import DataDir
 from ...module_utils.contract.transfers import Seed, Watch
-from ..planner import history, launch, nodes, ranks, resuming
+from ..planner import launch, nodes, placement, ranks, resuming, succession, tenants
+from ..planner.fleet import Fleet
 from ..transfer import checkpoint, ignoring, source
 from ..transfer.collection import supervisor_version
 from ..transfer.download import is_named
@@ -35,9 +37,9 @@ class NodeOrder(OrderExtras):
 
 
 class JobOrders(Outcome, total=False):
-    action: launch.Action
+    action: succession.Action
     wait: bool
-    active: list[str]  # The hosts on which an earlier job must be stopped.
+    active: dict[str, str]  # The hosts on which an earlier launch must be stopped, and its id.
     stop_reason: str
 
     launch: Launch
@@ -45,6 +47,8 @@ class JobOrders(Outcome, total=False):
     code_ahead: list[str]  # The hosts that are sent the code before the launch.
     code_enclosed: list[str]  # Those that get it with the launch.
     seeds: dict[str, Seed]
+    wish: Wish
+    keeper: str  # Of a queued launch.
 
     launch_id: str
     watch: dict[str, Watch]
@@ -55,53 +59,39 @@ class JobOrders(Outcome, total=False):
 
 
 def plan(run: Run) -> JobOrders:
-    fleet, settings, surveys, code = run.fleet, run.fleet.settings, run.available, run.source
-    if run.check_mode and any(node["changed"] for node in run.record.nodes.read(fleet.hosts).values()):
+    settings, surveys = run.fleet.settings, run.available
+    if run.check_mode and any(node["changed"] for node in run.record.nodes.read(run.fleet.hosts).values()):
         run.console.say(f"The job '{settings.job_name}' would be launched on the new nodes.")
-        return {"changed": True, "action": "nothing", "watch": {}, "active": []}
-    launch.check_ready(fleet, surveys, code_bytes=code["size"])
-    run.console.warn(launch.warnings(fleet, surveys))
-    origin = launch.Origin(
-        code=code["code"],
-        started_by=source.operator(),
-        commit=code["commit"],
-        token=secrets.token_hex(3),
-        last_fetched=_last_fetched(run),
-    )
-    new = launch.plan_launch(fleet, surveys, code["command"], origin)
-    action, earlier = launch.decide(new, settings, surveys)
-    result: JobOrders = {
-        "action": action,
-        "wait": settings.job_wait,
-        "active": [name for name, survey in surveys.items() if is_active(survey["job"])],
-    }
+        return {"changed": True, "action": "nothing", "watch": {}, "active": {}}
+    part, token = _part(run), secrets.token_hex(3)
+    new = _launch(run, part, token)
+    action, earlier = succession.decide(new, settings, surveys)
+    result: JobOrders = {"action": action, "wait": settings.job_wait, "active": {}}
+    if action == "queue":
+        return result | _queueing(run, part, new, token)
     if action == "launch":
-        words = " ".join(filter(None, [settings.job_command, shlex.join(new["command"])]))
+        where = f" ({listed(new['nodes'])})" if settings.job_hosts else ""
         run.console.say(
             f"{'Would launch' if run.check_mode else 'Launching'} '{new['name']}' as {new['id']}: "
-            f"{world.size(new['nodes'])} worker(s) on {len(world.trainers(new['nodes']))} node(s) run "
-            f"{shorten(words, SHOWN_COMMAND, placeholder=' ...')}\n"
+            f"{world.size(new['nodes'])} worker(s) on {len(world.trainers(new['nodes']))} node(s){where} run "
+            f"{_words(run, new)}\n"
             "Ctrl-C leaves it running; run the same command to attach, or stop.yml to stop it."
         )
-        new = _with_start(run, new)
-        return result | _handing_out(run, new, origin.token)
+        return result | _handing_out(run, _with_start(run, new), token)
     assert earlier is not None
-    if action != "nothing" and (changed := launch.unapplied(new, earlier, surveys)):
+    if action != "nothing" and (changed := succession.unapplied(new, earlier, surveys, settings)):
         remedy = "job_replace=true applies that, in a new launch."
         run.console.warn([f"Not applied to the running job: the change of {', '.join(changed)}. {remedy}"])
     if action == "join":
-        new = launch.continued(new, earlier)
+        new = succession.continued(succession.joinable(new, earlier, surveys, settings), earlier)
         if "shell" in new:
             launch.check_releases(new, surveys, supervisor_version())
-        running = [
-            name for name in result["active"] if (surveys[name]["job"] or earlier)["launch"] == new["id"]
-        ]
+        running = [name for name, job in tenants.holders(surveys).items() if job["launch"] == new["id"]]
         joining = [name for name in new["nodes"] if name not in running or name not in earlier["hosts"]]
         run.console.say(
             f"The job '{new['name']}' is running as launch {new['id']}; {listed(joining)} will join it."
         )
-        result["active"] = [name for name in result["active"] if name not in running]
-        return result | _handing_out(run, new, origin.token)
+        return result | _handing_out(run, new, token)
     if action == "attach":
         run.console.say(
             f"The job '{earlier['name']}' is already running as launch {earlier['launch']}; attaching."
@@ -111,31 +101,49 @@ def plan(run: Run) -> JobOrders:
             f"The job '{earlier['name']}' has already {_past(earlier)}, so there is nothing to do. "
             "job_rerun=true repeats it."
         )
-    return result | _watching(run, earlier["name"], earlier["launch"], earlier["hosts"])
+    return result | watching(run, earlier["name"], earlier["launch"], earlier["hosts"])
 
 
-def locate(run: Run, wanted: str | None = None) -> JobOrders:
-    """Find the launch that fetch and logs are about: by default the latest, of job_name if that is set."""
-    if wanted:
-        found = history.find(history.launches(run.available), wanted)
-        return _watching(run, found["name"], found["launch"], list(run.available))
-    by_name = run.is_set("job_name")
-    # After a teardown, only the records in the data folder are left.
-    records = {
-        name: (None if by_name else s["job"]) or s["last_of_name"] for name, s in run.available.items()
-    }
-    job = launch.best_record(records)
-    if job is None:
-        named = f" named '{run.fleet.settings.job_name}'" if by_name else ""
-        raise WiretrainError(f"No job{named} has run on {listed(run.available)}.")
-    return _watching(run, job["name"], job["launch"], list(run.available))
+def _part(run: Run) -> Fleet:
+    wanted = run.fleet.settings.job_hosts
+    if isinstance(wanted, int):
+        return placement.by_number(run.fleet, run.available, wanted)
+    return placement.matching(run.fleet, run.matching(wanted)) if wanted else run.fleet
 
 
-def check_stop(run: Run, name: str) -> Outcome:
-    job = launch.best_record({host: survey["job"] for host, survey in run.available.items()})
-    if job and is_active(job) and job["name"] != name:
-        raise WiretrainError(f"No job named '{name}' is running, and '{job['name']}' was left alone.")
-    return {}
+def _launch(run: Run, part: Fleet, token: str) -> Launch:
+    code, surveys = run.source, {name: each for name, each in run.available.items() if name in part.hosts}
+    launch.check_ready(part, surveys, code_bytes=code["size"])
+    run.console.warn(launch.warnings(part, surveys) + placement.warnings(part, surveys))
+    origin = launch.Origin(
+        code=code["code"],
+        started_by=source.operator(),
+        commit=code["commit"],
+        token=token,
+        last_fetched=_last_fetched(run),
+    )
+    return launch.plan_launch(part, run.available, code["command"], origin)
+
+
+def _words(run: Run, new: Launch) -> str:
+    words = " ".join(filter(None, [run.fleet.settings.job_command, shlex.join(new["command"])]))
+    return shorten(words, SHOWN_COMMAND, placeholder=" ...")
+
+
+def _queueing(run: Run, part: Fleet, new: Launch, token: str) -> JobOrders:
+    queue = tenants.waiting(run.available)
+    same = next((each for each in queue if each["identity"] == new["identity"]), None)
+    if same and not run.fleet.settings.job_rerun:
+        run.console.say(f"The job '{new['name']}' is already queued as launch {same['launch']}.")
+        return {"keeper": same["keeper"], **watching(run, new["name"], same["launch"], same["hosts"])}
+    run.console.say(
+        f"{'Would queue' if run.check_mode else 'Queueing'} '{new['name']}' as {new['id']}, behind "
+        f"{len(queue)} other(s): {_words(run, new)}\n"
+        "The hosts start it by themselves. To take it out of the queue, run stop.yml with its name."
+    )
+    orders = _handing_out(run, _with_start(run, new), token)
+    orders["code_ahead"], orders["code_enclosed"] = orders["code_ahead"] + orders["code_enclosed"], []
+    return orders | {"active": {}, "wish": placement.wish(part, run.available), "keeper": new["leader"]}
 
 
 def _with_start(run: Run, new: Launch) -> Launch:
@@ -177,20 +185,21 @@ def _handing_out(run: Run, new: Launch, token: str) -> JobOrders:
     }
     lacking = [name for name in orders if not run.surveys[name]["holds_code"]]
     # A job that runs is not stopped before all hosts hold its successor's code.
-    is_idle = not any(is_active(survey["job"]) for survey in run.available.values())
-    encloses = is_idle and run.source["size"] <= ENCLOSED_BYTES
+    active = succession.displaced(new, run.available)
+    encloses = not active and run.source["size"] <= ENCLOSED_BYTES
     return {
         "launch": new,
+        "active": active,
         "orders": orders,
         "code_ahead": [] if encloses else lacking,
         "code_enclosed": lacking if encloses else [],
         "seeds": _seeds(run, new),
-        "stop_reason": f"{launch.REPLACED} {new['id']}",
-        **_watching(run, new["name"], new["id"], list(new["nodes"])),
+        "stop_reason": f"{REPLACED} {new['id']}",
+        **watching(run, new["name"], new["id"], list(new["nodes"])),
     }
 
 
-def _watching(run: Run, job_name: str, launch_id: str, hosts: list[str]) -> JobOrders:
+def watching(run: Run, job_name: str, launch_id: str, hosts: list[str]) -> JobOrders:
     """The arguments of the follow and fetch actions for each host."""
     settings, watch = run.fleet.settings, {}
     for name in (name for name in run.available if name in hosts):

@@ -9,10 +9,12 @@ from datetime import timedelta
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.jobs import (
     JobRecord,
+    describe_left_out,
     describe_restart,
     is_active,
 )
-from ..planner import history, launch
+from ...module_utils.contract.published import QueuedJob
+from ..planner import history, pace, placement, tenants
 from ..planner.problems import Problems
 from ..planner.status import fleet_status
 from .context import Outcome, Run
@@ -20,13 +22,16 @@ from .context import Outcome, Run
 
 def summarize(run: Run) -> Outcome:
     followed, fetched = run.record.followed.read(run.fleet.hosts), run.record.fetched.read(run.fleet.hosts)
-    job = launch.best_record(followed)
+    job = tenants.best_record(followed)
     warnings = Problems()
     for name, record in followed.items():
         if record and record["warning"]:
             warnings.add(name, record["warning"])
     run.console.warn(warnings.lines())
     lines = [_headline(job), *_notes(followed)] if job else []
+    paces = {name: record["pace"] for name, record in followed.items() if record and "pace" in record}
+    if job and (found := pace.explain(job["name"], {n: paces[n] for n in job["nodes"] if n in paces})):
+        lines.append(found["description"])
     if job and is_active(job):
         lines.append("It needs no controller. Run the same command to attach, or stop.yml to stop it.")
     if fetched:
@@ -53,6 +58,8 @@ def summarize(run: Run) -> Outcome:
         hint = hint_at_left_out(job["failure"]["output"], code["left_out"] if code else [])
         if "ModuleNotFoundError" in message and not hint:
             hint = "\nIf the image lacks that package, name a requirements file in node_requirements."
+        if job["failure"]["host"] == job["leader"] and not _is_known(followed.get(job["leader"])):
+            hint += "\n" + placement.going_on_without(run.fleet, job["hosts"], [job["leader"]])
         return outcome | {"failure": message.rstrip() + hint}
     return outcome
 
@@ -60,9 +67,11 @@ def summarize(run: Run) -> Outcome:
 def jobs(run: Run) -> Outcome:
     if not run.surveys:
         raise WiretrainError("No host answers, and only the hosts know which jobs have run.")
-    found = history.launches(run.surveys)
-    run.console.say("\n".join(map(_headline, found)) or "No job has run yet.")
-    return {"publish": {"wiretrain_jobs": history.document(found)}}
+    found, queue = history.launches(run.surveys), tenants.queue(run.surveys)
+    run.console.say(
+        "\n".join([*map(_headline, found), *map(_describe_queued, queue)]) or "No job has run yet."
+    )
+    return {"publish": {"wiretrain_jobs": history.document(found, queue)}}
 
 
 def status(run: Run, name: str | None = None) -> Outcome:
@@ -84,13 +93,23 @@ def status(run: Run, name: str | None = None) -> Outcome:
             f"{node['host']} {node['address'] or '-'}: {state}; {len(node['gpus'])} GPU(s); {shaken} peer(s) "
             "with a handshake"
         )
-    lines += [f"{host}: {message}" for host, message in failures.items()]
+    lines += [f"{node['host']}: {problem}" for node in document["nodes"] for problem in node["problems"]]
     if (job := document["job"]) is None:
         lines.append("No job has run yet.")
     elif job["name"] is not None:
-        lines.append(_headline(job))
+        lines += map(_headline, document["jobs"] or [job])
+    lines += [f"'{each['name']}': {each['description']}" for each in document["paces"]]
+    lines += map(_describe_queued, document["queue"])
     run.console.say("\n".join(lines))
     return {"publish": {"wiretrain_status": document}}
+
+
+def _is_known(job: JobRecord | None) -> bool:
+    return job is not None and job["state"] != "unknown"
+
+
+def _describe_queued(job: QueuedJob) -> str:
+    return f"Job '{job['name']}', launch {job['launch']}: queued ({job['detail']})."
 
 
 def _notes(followed: dict[str, JobRecord | None]) -> list[str]:
@@ -119,4 +138,5 @@ def _headline(job: JobRecord) -> str:
         f" after {timedelta(seconds=round(job['ended_at'] - job['started_at']))}" if job["ended_at"] else ""
     )
     headline = f"Job '{job['name']}', launch {job['launch']}: {job['state']}{took} ({job['detail']})."
-    return "\n".join([headline, *map(describe_restart, job["restarts"])])
+    stall = [job["stall"]["output"]] if "stall" in job else []
+    return "\n".join([headline, *map(describe_restart, job["restarts"]), *describe_left_out(job), *stall])

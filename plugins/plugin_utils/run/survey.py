@@ -13,7 +13,7 @@ from ...module_utils.contract.mesh import Table
 from ...module_utils.contract.nodes import NodeSpec
 from ...module_utils.contract.published import PROJECT_FILE
 from ...module_utils.contract.transfers import Code
-from ..planner import fleet, hosts, images, launch, links, members, nodes, recovery, status
+from ..planner import fleet, hosts, images, launch, links, members, nodes, placement, recovery, status
 from ..planner.problems import Problems
 from ..transfer import requirements, seed, source
 from ..transfer.collection import supervisor_version
@@ -40,11 +40,13 @@ class Ask(TypedDict):
     peers: NotRequired[list[str]]
     inventory: NotRequired[list[str]]
     history: bool
+    health: bool
     check_node: bool
 
 
 class SurveyOrders(Outcome, total=False):
     name: str
+    tolerant: bool  # The job may not need the hosts that do not answer.
     asks: dict[str, Ask]
     source: Code
     outside: list[str]
@@ -84,6 +86,8 @@ def inventory(run: Run, goal: str) -> SurveyOrders:
             result["source"] = _source(run)
             run.console.warn(list(recovery.without_effect(run.fleet.settings, run.is_set)))
             _check_seed(run)
+            if isinstance(pattern := run.fleet.settings.job_hosts, str):
+                placement.matching(run.fleet, run.matching(pattern))
     except (WiretrainError, OSError) as error:
         problems.add((), str(error))
     problems.raise_any()
@@ -102,6 +106,7 @@ def inventory(run: Run, goal: str) -> SurveyOrders:
             "code": code["code"] if code else None,
             "probe_seconds": host.settings.mesh_link_timeout,
             "history": goal == "history",
+            "health": goal == "status",
             "check_node": goal == "site" and not run.check_mode,
         }
         for host in run.fleet.hosts.values()
@@ -112,6 +117,7 @@ def inventory(run: Run, goal: str) -> SurveyOrders:
         for host, peers in links.first_probes(run.fleet).items():
             asks[host]["peers"] = peers
     reads_outside = run.outside_play if goal in PROVISIONING_GOALS else []
+    result["tolerant"] = goal in TRAINING_GOALS and run.fleet.settings.job_hosts is not None
     return {**result, "name": name, "asks": asks, "outside": run.outside_play, "read_outside": reads_outside}
 
 
@@ -126,9 +132,13 @@ def surveyed(run: Run, goal: str) -> HostOrders:
             warnings.add(name, problem)
     hosts.warn_of_lost_rules(run.surveys, warnings)
     run.console.warn(warnings.lines())
+    if not ready and goal in (*TRAINING_GOALS, "control"):
+        problems.add((), "No host answers.")
     if goal == "rotate":
         _check_rotation(run, problems)
-    if goal == "train":
+    if goal == "train" and run.fleet.settings.job_hosts:  # The launch checks those that it needs.
+        ready = [name for name in ready if run.surveys[name]["supervisor"]] or ready
+    elif goal == "train":
         launch.check_ready(run.fleet, run.available, code_bytes=run.source["size"])
     if goal not in PROVISIONING_GOALS:
         problems.raise_any()
@@ -169,6 +179,9 @@ def teardown(run: Run) -> TeardownOrders:
     for name, survey in run.available.items():
         if (job := survey["job"]) and is_active(job) and not run.fleet.hosts[name].settings.node_recreate:
             problems.add(name, f"runs the job '{job['name']}'. Stop it first, or set node_recreate=true.")
+        elif survey["queue"] and not run.fleet.hosts[name].settings.node_recreate:
+            queued = survey["queue"][0]["name"]
+            problems.add(name, f"holds the queued job '{queued}'. Stop it first, or set node_recreate=true.")
     problems.raise_any()
     output = "DELETE their job output and logs" if settings.mesh_purge else "keep their job output"
     question = f"Remove the containers and keys of {listed(run.available)}, and {output}?"

@@ -40,7 +40,7 @@ argument_specs:
         description: The script's arguments, as a list or a shell-style string. Nothing in them is expanded.
       job_setup:
         type: str
-        description: A shell command that runs on each trainer before each launch trains, for as long as it needs.
+        description: A shell command that runs on each trainer before each launch trains, for as long as it works.
       job_env:
         type: dict
         default: {}
@@ -122,8 +122,22 @@ argument_specs:
       job_notify:
         type: str
         description: >-
-          A shell command that runs on the leader's node, for up to a minute, when a launch restarts or ends. It gets
-          C(WIRETRAIN_JOB), C(WIRETRAIN_STATE), C(WIRETRAIN_REASON) and the secrets.
+          A shell command that runs on the leader's node, for up to a minute, when a launch restarts, stalls or ends.
+          It gets C(WIRETRAIN_JOB), C(WIRETRAIN_STATE), C(WIRETRAIN_REASON) and the secrets.
+      job_stall_timeout:
+        type: int
+        description: >-
+          Seconds without progress after which an attempt counts as failed. By default a stall is only reported,
+          after two minutes.
+      job_hosts:
+        type: raw
+        description: >-
+          A host pattern, or a number of free trainers, which are chosen for equal GPUs and good links. By default
+          the job gets all hosts.
+      job_queue:
+        type: bool
+        default: false
+        description: Wait for busy hosts, in order of arrival. The fleet holds the queue, so it needs no controller.
       job_wait:
         type: bool
         default: true

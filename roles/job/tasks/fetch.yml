@@ -2,6 +2,7 @@
 - name: Find the job
   wiretrain.fleet.plan:
     step: locate
+    alone: true
   run_once: true
   register: job_plan
 

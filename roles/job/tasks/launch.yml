@@ -21,13 +21,16 @@
         name: "{{ wiretrain_inventory.name }}"
         state: stopped
         reason: "{{ job_plan.stop_reason }}"
+        launches: ["{{ job_plan.active[inventory_hostname] }}"]
       when: inventory_hostname in job_plan.active
 
     # The leader takes only one launch, so of two controllers that race, the loser stops here.
+    # Of a queued launch, the leader is its keeper, which must have it before the others do.
     - name: Start the job on the leader
       wiretrain.fleet.job:
         name: "{{ wiretrain_inventory.name }}"
-        state: started
+        state: "{{ (job_plan.action == 'queue') | ternary('queued', 'started') }}"
+        wish: "{{ job_plan.wish | default(omit) }}"
         launch: "{{ job_plan.launch }}"
         order: "{{ job_plan.orders[inventory_hostname] }}"
         source: "{{ wiretrain_inventory.source if inventory_hostname in job_plan.code_enclosed else omit }}"
@@ -36,8 +39,9 @@
     - name: Start the job on the other nodes
       wiretrain.fleet.job:
         name: "{{ wiretrain_inventory.name }}"
-        state: started
+        state: "{{ (job_plan.action == 'queue') | ternary('queued', 'started') }}"
+        wish: "{{ job_plan.wish | default(omit) }}"
         launch: "{{ job_plan.launch }}"
         order: "{{ job_plan.orders[inventory_hostname] }}"
         source: "{{ wiretrain_inventory.source if inventory_hostname in job_plan.code_enclosed else omit }}"
-      when: inventory_hostname != job_plan.launch.leader
+      when: inventory_hostname != job_plan.launch.leader and inventory_hostname in job_plan.orders

@@ -7,7 +7,11 @@
 
 - name: Launch
   ansible.builtin.import_tasks: launch.yml
-  when: inventory_hostname in job_plan.orders | default({})
+  when: inventory_hostname in job_plan.orders | default({}) or inventory_hostname in job_plan.active
+
+- name: Wait in the queue
+  ansible.builtin.include_tasks: queue.yml
+  when: job_plan.action == 'queue' and job_plan.wait and not ansible_check_mode
 
 - name: Follow the job
   wiretrain.fleet.follow:
@@ -20,10 +24,10 @@
     pause: 1
     keep_up: true
   when:
-    - job_plan.action != 'nothing'
+    - job_plan.action not in ('nothing', 'queue')
     - inventory_hostname in job_plan.watch
     - not ansible_check_mode
 
 - name: Collect the results
   ansible.builtin.import_tasks: collect.yml
-  when: not ansible_check_mode
+  when: not ansible_check_mode and job_plan.action != 'queue'

@@ -14,7 +14,12 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     JobRecord,
     Order,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import REPORT, Refused
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
+    REPORT,
+    TENANCY,
+    JobName,
+    Refused,
+)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
 from .. import rpc
@@ -22,7 +27,7 @@ from .job import Job
 from .runner import TICK_SECONDS, Mesh, Runner
 from .session import Session
 from .standby import Standby
-from .verdicts import IDLE_PHASES
+from .verdicts import IDLE_PHASES, describe
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +43,7 @@ class Driver:
         self._runner = Runner(order, self._folder, mesh, self._session)
         self.job = Job(order, stored, self, self._runner)
         self._news, self._order_stamp = threading.Event(), 0
+        self._has_let_go = False
 
     def run(self) -> None:
         """Return when the launch has ended and none of its processes is left here."""
@@ -46,18 +52,22 @@ class Driver:
         notifier = self._session.notifier(self.job.record)
         with suppress(OSError):  # If the disk is full already, saving the record will name it.
             write_atomically(NODE_STATE.reserve, os.urandom(RESERVE_BYTES))  # Zeros might be compressed.
-        if not self.job.leads:
-            threading.Thread(target=self._keep_reporting, daemon=True).start()
+        threading.Thread(
+            target=self._keep_asking if self.job.leads else self._keep_reporting, daemon=True
+        ).start()
         while not self.job.ended:
-            phase = self._runner.phase
+            phase, stall = self._runner.phase, self.job.record.get("stall")
             self._read_orders()
             self.job.step()
+            if self.job.leads and self.job.record.get("stall") != stall:
+                self._log_stall()
             if notifier:
                 notifier.notice(self.job.record)
             if self._runner.phase != phase:
                 self._news.set()
             if not self.job.is_working:  # Otherwise the step has waited for the workers' output.
                 time.sleep(TICK_SECONDS)
+        self._mesh.admit(None)
         self._session.end(stands_by=self.job.record["state"] != "stopped")
 
     def now(self) -> float:
@@ -71,7 +81,8 @@ class Driver:
 
     def save(self, record: JobRecord) -> None:
         log.info("job: %s %s: %s", record["launch"], record["state"], record["detail"])
-        if record["state"] in FINAL_STATES:
+        if record["state"] in FINAL_STATES and not self._has_let_go:
+            self._has_let_go = True  # By a later try, the secrets may be the next launch's.
             NODE_STATE.secrets.delete()
             NODE_STATE.reserve.unlink(missing_ok=True)
         for document in (NODE_STATE.job, NODE_DATA.last(record["name"]), self._folder.result):
@@ -85,6 +96,21 @@ class Driver:
             self._order_stamp = stamp
             if order := NODE_STATE.order.salvage():
                 self.job.amend(order)
+
+    def _log_stall(self) -> None:
+        if stall := self.job.record.get("stall"):
+            lines = [f"Warning: the job has stalled. {describe(stall)}.", *stall["output"].splitlines()]
+            if "stall_timeout" not in self._launch:
+                lines.append("Nothing is killed for that, as job_stall_timeout is not set.")
+            self._session.journal.write("wiretrain", lines)
+
+    def _keep_asking(self) -> None:
+        """A node that does not report may have been given to another launch."""
+        while not self.job.ended:
+            answers = rpc.ask_all(self.job.unheard(), TENANCY, JobName(job=self._launch["name"]))
+            for host, tenancy in answers.items():
+                self.job.hear_of(host, tenancy)
+            time.sleep(HEARTBEAT_SECONDS)
 
     def _keep_reporting(self) -> None:
         address = self._launch["nodes"][self._launch["leader"]]["address"]

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.activity import Activity
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     FINAL_STATES,
+    LEADERLESS,
     JobRecord,
     JobState,
     Launch,
@@ -21,6 +23,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
     Verdict,
 )
 
+from .stalls import chore_seconds
 from .verdicts import ADVICE, IDLE_PHASES, LOST_LEADER, SHORT_GRACE_SECONDS, blame, describe, verdict_of
 
 STOP_PATIENCE_SECONDS = 5  # After a stop, a node waits so long for a silent leader to confirm it.
@@ -46,6 +49,7 @@ class Follower:
         self._attempt = record["attempt"]
         self._phase: Phase = "preparing"
         self._at_store = False
+        self.activity: Activity | None = None  # The job keeps it up to date.
         self._stop: str | None = None
         self._suspect = (
             self._blame("the node was restarted while the job ran", now) if self._attempt else None
@@ -82,7 +86,7 @@ class Follower:
         self._stop = self._stop or reason
 
     def report(self, now: float, *, unreached: list[str], cut: list[str]) -> Report:
-        return Report(
+        report = Report(
             host=self._host,
             launch=self._launch["id"],
             attempt=self._attempt,
@@ -94,6 +98,11 @@ class Follower:
             cut=cut,
             clock=now,
         )
+        if activity := self.activity:
+            # Only a stall needs the stacks, and they are most of a report.
+            workers = [w if w["still"] > 1 else w | {"stack": []} for w in activity["workers"]]
+            report["activity"] = {**activity, "workers": workers}
+        return report
 
     def verdict(self, now: float) -> Verdict:
         """The leader's last verdict, or this node's own while the leader is silent."""
@@ -109,7 +118,7 @@ class Follower:
         limit, what = self._patience()
         if min(silence, now - self._deaf_until) <= limit:
             state: JobState = "restarting" if heard["attempt"] else "starting"
-            return {**heard, "state": state, "detail": f"waiting for the leader, {leader}"}
+            return {**heard, "state": state, "detail": f"{LEADERLESS} {leader}"}
         refusal = self._refusal and f"has refused the reports of {self._host} for {limit} s: {self._refusal}"
         failure = blame(leader, refusal or f"{what} {limit} s. {ADVICE}")
         self._heard = {
@@ -127,6 +136,10 @@ class Follower:
     def halt(self, verdict: Verdict, now: float) -> Halt | None:
         """Whether the workers must stop, and how soon."""
         ending, lease = self.is_ending(verdict), self._launch["peer_timeout"]
+        limit = chore_seconds(self._launch)
+        if self._phase == "preparing" and self.activity and self.activity["idle"] > limit:
+            message = f"its preparation has made no progress for {limit} s. See its log."
+            return Halt(SHORT_GRACE_SECONDS, self._blame(message, now), for_good=True)
         # Even if this node has given up, an elastic job may go on without it.
         may_go_on = self._launch["min_nodes"] is not None and not self._leader_ends
         if not self._has_lease(now) and (may_go_on or verdict["state"] not in FINAL_STATES):

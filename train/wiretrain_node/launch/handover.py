@@ -3,36 +3,40 @@
 from __future__ import annotations
 
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import holdings
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.holdings import Holding
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    JobRecord,
+    describe_job,
+    is_active,
+)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
     HOLDING,
     Holdings,
     Inquiry,
     JobName,
     Refused,
+    Tenancy,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA
 
 from .. import rpc
 
-PARALLEL_MEMBERS = 64
-
 
 def inquire(request: Inquiry) -> Holdings:
-    def ask(address: str) -> Holding | None:
-        try:
-            return rpc.ask(address, HOLDING, JobName(job=request["job"]))
-        except (OSError, WiretrainError):
-            return None
+    answers = rpc.ask_all(request["addresses"], HOLDING, JobName(job=request["job"]))
+    return Holdings(holdings={host: answers.get(host) for host in request["addresses"]})
 
-    with ThreadPoolExecutor(PARALLEL_MEMBERS) as pool:
-        return Holdings(
-            holdings=dict(zip(request["addresses"], pool.map(ask, request["addresses"].values())))
-        )
+
+def tenancy(request: JobName, current: JobRecord | None) -> Tenancy:
+    last, active = NODE_DATA.last(_name(request)).salvage(), current if is_active(current) else None
+    return Tenancy(
+        job=describe_job(active) if active else None,
+        launch=active["launch"] if active else None,
+        last=last["launch"] if last else None,
+        last_number=last["number"] if last else 0,
+    )
 
 
 def holding(request: JobName, host: str) -> Holding:

@@ -9,14 +9,16 @@ import threading
 from typing import Literal, Protocol
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.activity import Activity, Pace
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import digest_of
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     FINAL_STATES,
+    REPLACED,
     JobRecord,
     Order,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused, Tenancy
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import (
     Heartbeat,
     Lease,
@@ -54,6 +56,10 @@ class Workers(Protocol):
     def suspect(self) -> Suspect | None: ...
 
     def at_store(self) -> bool: ...
+
+    def activity(self) -> Activity: ...
+
+    def pace(self) -> Pace | None: ...
 
     def close(self) -> None:
         """Leave no process behind."""
@@ -105,6 +111,10 @@ class Job:
     def is_working(self) -> bool:
         return self._stage == "working"
 
+    @property
+    def activity(self) -> Activity | None:
+        return self._follower.activity if self.is_working else None
+
     def amend(self, order: Order) -> None:
         """Take in the hosts that a later run has added."""
         with self._lock:
@@ -113,6 +123,26 @@ class Job:
     def stop(self, reason: str) -> None:
         with self._lock:
             self._follower.ask_to_stop(reason)
+
+    def readmit(self, hosts: list[str]) -> None:
+        if self._leader is None or self.ended:
+            raise Refused("it leads no running job. Run the same command again.")
+        with self._lock:
+            self._leader.readmit(hosts)
+
+    def unheard(self) -> dict[str, str]:
+        """The addresses of the nodes that should report to this one, and do not."""
+        with self._lock:
+            hosts = self._leader.unheard(self._node.now()) if self._leader else []
+            return {h: self.launch["nodes"][h]["address"] for h in hosts if h != self.launch["leader"]}
+
+    def hear_of(self, host: str, tenancy: Tenancy) -> None:
+        """What such a node is doing instead."""
+        if tenancy["last_number"] > self.launch["number"] and self.record["attempt"]:
+            self.stop(f"{REPLACED} {tenancy['last']}")
+        elif self._leader and tenancy["job"] and tenancy["launch"] != self.launch["id"]:
+            with self._lock:
+                self._leader.note_taken(host, tenancy["job"])
 
     def heartbeat(self) -> Heartbeat:
         unreached, cut = (self._node.out_of_reach(seconds) for seconds in (0, self.launch["peer_timeout"]))
@@ -153,7 +183,7 @@ class Job:
     def save_again(self) -> None:
         """Write the record if a full disk has kept that from working, also after the launch has ended."""
         if self.record != self._stored and self._node.now() - self._tried_at > SAVE_AGAIN_SECONDS:
-            self._save()
+            self._save(self.record)
 
     def _consult(self) -> Verdict:
         self._notice_pause()
@@ -192,6 +222,7 @@ class Job:
         at_store = workers.phase == "joining" and workers.at_store()
         with self._lock:
             follower.observe(workers.phase, at_store=at_store, suspect=workers.suspect())
+            follower.activity = workers.activity()
         # Not sooner: a leader that restarts forgets an ending that is not yet final, and goes on.
         if follower.is_idle and verdict["state"] in FINAL_STATES:
             self._finish()
@@ -215,27 +246,28 @@ class Job:
         record["hosts"] = list(world.seat(self.launch["nodes"], self.launch["nodes"]))
         if record["state"] in FINAL_STATES:
             record["ended_at"] = self._node.time_of_day()
+            if pace := self._workers.pace():
+                record["pace"] = pace
         if record == self.record and (self._stored or self._disk_trouble):
             self.save_again()
         else:
-            self.record = record
-            self._save()
+            self._save(record)
         # After a crash, the leader would give the number of an unsaved attempt to another.
         if verdict != self._announced["verdict"] and (
             self._has_saved(verdict) or verdict["grace"] is not None
         ):
             self._announced = Lease(verdict=verdict, digest=digest_of(verdict))
 
-    def _save(self) -> None:
-        """A record that cannot be written is still served from memory, and says why."""
+    def _save(self, record: JobRecord) -> None:
+        """Others see it only afterwards. One that cannot be written is served from memory, and says why."""
         self._tried_at = self._node.now()
         try:
-            self._node.save(self.record)
+            self._node.save(record)
         except OSError as error:
             self._disk_trouble = f"cannot write the job's record: {error}. Make room on its disk."
-            self.record = {**self.record, "warning": self._disk_trouble}
+            self.record = {**record, "warning": self._disk_trouble}
         else:
-            self._stored = self.record
+            self.record = self._stored = record
 
     def _has_saved(self, verdict: Verdict) -> bool:
         return verdict["attempt"] <= (self._stored["attempt"] if self._stored else 0)

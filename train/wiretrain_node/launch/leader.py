@@ -7,10 +7,7 @@ silent for so long that its lease has run out. So two attempts never train at on
 
 from __future__ import annotations
 
-import math
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
-from itertools import accumulate
 from typing import Literal
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
@@ -24,14 +21,25 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Report, Suspect, Verdict
 
+from . import stalls
+from .hearing import FRESH_SECONDS, Hearing
 from .postmortem import REACTION
-from .verdicts import ADVICE, IDLE_PHASES, LOST_LEADER, SHORT_GRACE_SECONDS, blame, describe, verdict_of
+from .strikes import Strikes
+from .verdicts import (
+    ADVICE,
+    IDLE_PHASES,
+    LOST_LEADER,
+    SHORT_GRACE_SECONDS,
+    blame,
+    bounded,
+    describe,
+    set_sickness,
+    verdict_of,
+)
 
-FRESH_SECONDS = 5  # A node that has been silent for longer is not counted on.
 FENCE_MARGIN_SECONDS = 1
 SETTLE_SECONDS = 3  # Nodes that return together should cause one restart.
 KEPT_RESTARTS = 100
-KEPT_MEMBERS = 5000  # In all restarts together, so that a verdict fits in one message.
 
 
 class Leader:
@@ -39,21 +47,20 @@ class Leader:
         """`clock` is the time of day at `now`. A record with an attempt is an earlier supervisor's."""
         self.launch = launch  # Its nodes may change.
         self.verdict = verdict_of(record)
-        self._reports: dict[str, Report] = {}
-        self._heard: dict[str, float] = {}
-        self._back_at: dict[str, float] = {}  # When a node last reported after a silence.
+        self._hearing = Hearing(launch["leader"], now)
+        self._reports, self._silence = self._hearing.reports, self._hearing.silence
+        self._strikes = Strikes(record.get("left_out", {}))
+        self._stall: Failure | None = None
         self._suspects: dict[str, Suspect] = {}
-        self._born, self._epoch, self._started_at = now, clock - now, record["started_at"]
+        self._epoch, self._started_at = clock - now, record["started_at"]
         self._progressed = now  # Deadlines count from the last progress, as a large fleet is slow.
         self._whole_at = now  # The last time at which no node was waiting to join.
         self._stage: Callable[[float], None] = self._gather
         self._outcome: Literal["failed", "growing", "stopped", "succeeded"] = "failed"
         self._cause: Failure | None = None
+        self._is_hosts_own = False  # The cause is that one host's processes have failed or hung.
         self._halted: set[str] = set()  # The nodes that are known to have heard of this attempt's halt.
         self._halted_at = now
-        self._absence = ""
-        self._stranded: set[str] = set()  # The nodes whose trouble that absence explains.
-        self._returned_at, self._returned_in = now, 0
         gathering = record["restarts"] and record["restarts"][-1]["attempt"] > record["attempt"]
         if record["attempt"] and not gathering:
             self._fail([launch["leader"]], "the node was restarted while the job ran")
@@ -63,26 +70,39 @@ class Leader:
         host = report["host"]
         if host not in self._reports and self._stage == self._gather:
             self._progressed = now
-        if self._silence(host, now) >= FRESH_SECONDS:
-            self._back_at[host] = now
-        self._reports[host], self._heard[host] = report, now
+        self._hearing.hear(report, now)
         if holding and holding["grace"] is not None and holding["attempt"] == self.verdict["attempt"]:
             self._halted.add(host)
-        trains_on = report["phase"] == "running" and now - self._returned_at > self.launch["peer_timeout"]
-        if trains_on or report["attempt"] > self._returned_in:
-            self._stranded.discard(host)
+        is_past = now - self._hearing.returned_at > self.launch["peer_timeout"]
+        if (report["phase"] == "running" and is_past) or report["attempt"] > self._hearing.returned_in:
+            self._hearing.stranded.discard(host)
+
+    def unheard(self, now: float) -> list[str]:
+        return [
+            h for h in self.launch["nodes"] if h not in self._reports or self._silence(h, now) > FRESH_SECONDS
+        ]
+
+    def note_taken(self, host: str, job: str) -> None:
+        """Another job holds this host. A launch that has not begun gives its other hosts back."""
+        if not (self.verdict["attempt"] or self.verdict["ending"]):
+            self._cause = blame(host, f"{job} has taken it first. Run again.")
+            self._end("failed", describe(self._cause))
+
+    def readmit(self, hosts: Collection[str]) -> None:
+        self._strikes.readmit(hosts)
 
     def note_restart(self, now: float) -> None:
         """An earlier supervisor has led this launch, and nothing tells for how long there was none."""
-        self._strand(self.launch["nodes"], "the node was restarted", now)
+        self._hearing.strand(self.launch["nodes"], "the node was restarted", now, self.verdict["attempt"])
 
     def note_pause(self, seconds: float, now: float) -> None:
         """This node has not run for so long, so it could neither hear the others nor renew their leases."""
         self._progressed += seconds
         if seconds > self.launch["peer_timeout"] - FRESH_SECONDS:
-            in_touch = [host for host in self._heard if self._silence(host, now) < seconds + FRESH_SECONDS]
-            unheard = self.launch["nodes"].keys() - self._heard.keys()
-            self._strand([*in_touch, *unheard], f"the node stood still for {seconds:.0f} s", now)
+            heard, absence = self._hearing.heard, f"the node stood still for {seconds:.0f} s"
+            in_touch = [host for host in heard if self._silence(host, now) < seconds + FRESH_SECONDS]
+            unheard = self.launch["nodes"].keys() - heard.keys()
+            self._hearing.strand([*in_touch, *unheard], absence, now, self.verdict["attempt"])
 
     def decide(self, now: float) -> Verdict:
         if self.verdict["state"] in FINAL_STATES:
@@ -99,18 +119,25 @@ class Leader:
         while stage != self._stage and self.verdict["state"] not in FINAL_STATES:
             stage = self._stage
             stage(now)
+        stall = self._stall if self._stage == self._watch else None
+        set_sickness(self.verdict, stall, self._strikes.left_out)
         return self.verdict
 
     def _gather(self, now: float) -> None:
         launch, first = self.launch, self.verdict["attempt"] == 0
         everyone = len(world.trainers(launch["nodes"]))
         needed = launch["min_nodes"] or everyone
-        chosen = self._connected(self._fresh(now, "ready", "finished"))
-        missing = [host for host in launch["nodes"] if host not in chosen]
         if preparing := self._fresh(now, "preparing"):
             self._progressed = now
         limit = launch["join_timeout" if first else "recovery_timeout"]
         late = now - self._progressed > limit
+        chosen = self._welcome(self._fresh(now, "ready", "finished"))
+        if late and self._count(chosen) < needed:  # A bad host is better than none.
+            self.readmit(launch["nodes"])
+            chosen = self._welcome(self._fresh(now, "ready", "finished"))
+        missing = [h for h in launch["nodes"] if h not in chosen and h not in self._strikes.left_out]
+        # While the leader was away, a newer launch may have taken the others. Its driver is finding out.
+        is_unsure = now - self._hearing.returned_at < FRESH_SECONDS and self._hearing.stranded & {*missing}
         # A node with no failure to show has only had its preparation halted, and prepares again.
         unfit = {h: suspect for h in self._fresh(now, "unfit") if (suspect := self._reports[h]["suspect"])}
         if unfit and (first or everyone - len(unfit) < needed or launch["leader"] in unfit):
@@ -121,15 +148,17 @@ class Leader:
         elif (
             self._count(chosen) >= needed
             and launch["leader"] in chosen
-            and (not first or not missing or late)
+            and (not (first or is_unsure) or not missing or late)
         ):
             self._begin(chosen, now)
         elif late:
-            self._give_up_on(missing, limit, now)
+            hosts, message = self._hearing.explain_missing(missing, limit, now, lost=not first)
+            self._cause = blame(hosts[0], message)
+            self._end("failed", f"{listed(hosts)}: {message}")
         elif first and preparing:
             self.verdict["detail"] = f"preparing on {listed(preparing)}"
         else:
-            self.verdict["detail"] = f"waiting for {listed(missing)}"
+            self.verdict["detail"] = f"waiting for {listed(missing or self._strikes.left_out)}"
 
     def _watch(self, now: float) -> None:
         launch, members, limit = self.launch, self.verdict["nodes"], self.launch["peer_timeout"]
@@ -138,12 +167,16 @@ class Leader:
         if self._note_suspects():
             self._halt("failed", "a node failed; stopping the others")
         elif lost := [host for host in working if self._silence(host, now) > limit]:
-            self._fail(*self._account_for(lost, f"silent for {limit} s. {ADVICE}"))
-        elif cut := self._cut_link(working, now):
+            self._fail(*self._hearing.account_for(lost, f"silent for {limit} s. {ADVICE}"))
+        elif cut := self._hearing.cut_link(working, now):
             worst, other = cut
-            self._fail(*self._account_for([worst], f"no path to {other} for {limit} s. Run doctor.yml."))
-        elif "restoring" in phases.values():
+            self._fail(
+                *self._hearing.account_for([worst], f"no path to {other} for {limit} s. Run doctor.yml.")
+            )
+        elif restoring := [host for host in members if phases[host] == "restoring"]:
             self._progressed, self.verdict["detail"] = now, "copying the checkpoint"
+            if stuck := self._stuck_copy(restoring, now):
+                self._fail(*stuck)
         elif joining := [host for host in members if phases[host] in ("ready", "joining")]:
             self.verdict["detail"] = "forming the world"
             if now - self._progressed > launch["join_timeout"]:
@@ -155,13 +188,37 @@ class Leader:
                     f"never joined: no worker started in {launch['join_timeout']} s. "
                     "See its torchrun lines in the logs.",
                 )
-        elif self._count(working):
-            detail = f"{world.size(members)} worker(s) on {self._count(members)} node(s)"
+        elif trainers := [host for host in working if members[host]["procs"]]:
+            detail = f"{world.size(members)} worker(s) on {len(world.trainers(members))} node(s)"
             self.verdict.update({"state": "running", "detail": detail})
-            if len(working) == len(members):
+            self._watch_progress(trainers, now)
+            if len(working) == len(members) and self._stage == self._watch:
                 self._grow(now)
         else:
             self._end("succeeded", "all workers finished")
+
+    def _watch_progress(self, trainers: list[str], now: float) -> None:
+        warning, timeout = stalls.warning_seconds(self.launch), self.launch.get("stall_timeout")
+        nodes = self._hearing.activities(trainers, now, steady_for=timeout or warning)
+        if all(node["has_trained"] for node in nodes.values()):
+            self._stall = None
+            if nodes and (stuck := self._stuck_copy(trainers, now)):
+                self._end("succeeded", f"all workers finished, but on {listed(stuck[0])} {stuck[1]}")
+        elif timeout and (stall := stalls.in_training(nodes, timeout)):
+            self._cause, self._is_hosts_own = stall
+            self._halt("failed", describe(stall.failure))
+        elif stall := stalls.in_training(nodes, warning):
+            self._stall = self._stall or stall.failure
+            self.verdict["detail"] = f"stalled. {describe(self._stall)}"
+        else:
+            self._stall = None
+
+    def _stuck_copy(self, copying: list[str], now: float) -> tuple[list[str], str] | None:
+        limit, trainers = stalls.chore_seconds(self.launch), world.trainers(self.verdict["nodes"])
+        nodes = self._hearing.activities(trainers, now, steady_for=limit)
+        hosts = stalls.in_copy(nodes, copying, limit) if nodes else []
+        message = f"the copy of the checkpoint has made no progress for {limit} s. Check its disk."
+        return (hosts, message) if hosts else None
 
     def _wind_down(self, now: float) -> None:
         """Go on once the nodes have stopped, when all their failures are known."""
@@ -180,6 +237,8 @@ class Leader:
                 {"state": self._outcome, "failure": self._cause if self._outcome == "failed" else None}
             )
             return
+        if self._outcome == "failed":
+            self._count_strike(now)
         restart = Restart(
             attempt=self.verdict["attempt"] + 1,
             at=self._epoch + now,
@@ -191,25 +250,47 @@ class Leader:
         self.verdict["restarts_left"] -= self._outcome == "failed"
         self._stage, self._cause, self._progressed, self._halted_at = self._gather, None, now, now
 
+    def _count_strike(self, now: float) -> None:
+        cause, left_out = self._cause if self._is_hosts_own else None, self._strikes.left_out
+        others = [
+            suspect["failure"]
+            for host, suspect in self._suspects.items()
+            if suspect["doubt"] < REACTION and cause and host != cause["host"]
+        ]
+        spare = self._count(self.launch["nodes"]) - (self.launch["min_nodes"] or len(self.launch["nodes"]))
+        before = set(left_out)
+        self._strikes.note(cause, others, now, may_spare=spare > 0)
+        if cause and cause["host"] in self._strikes.left_out.keys() - before:
+            self.verdict["detail"] += f". Going on without {cause['host']}; to take it back, run readmit.yml."
+
     def _begin(self, chosen: Collection[str], now: float) -> None:
-        nodes = world.seat(self.launch["nodes"], chosen)
+        nodes, leader = dict(self.launch["nodes"]), self.launch["leader"]
+        if leader in self._strikes.left_out:  # It goes on as a coordinator.
+            nodes[leader] = {**nodes[leader], "procs": 0, "node_rank": None}
+        nodes = world.seat(nodes, chosen)
         if restarts := self.verdict["restarts"]:
-            self.verdict["restarts"] = _bounded(
+            self.verdict["restarts"] = bounded(
                 [*restarts[:-1], {**restarts[-1], "members": world.trainers(nodes)}]
             )
         self.verdict.update({"attempt": self.verdict["attempt"] + 1, "nodes": nodes, "grace": None})
         self._stage, self._progressed, self._whole_at = self._watch, now, now
+        self._stall, self._is_hosts_own = None, False
         self._suspects.clear()
         self._halted.clear()
 
     def _grow(self, now: float) -> None:
         members = self.verdict["nodes"]
         waiting = [host for host in self._fresh(now, "ready", "finished") if host not in members]
-        chosen = self._connected([*members, *waiting]) if waiting else members
-        if len(chosen) <= len(members):
+        chosen = self._welcome([*members, *waiting]) if waiting else members
+        if self._count(chosen) <= len(trainers := world.trainers(members)):
             self._whole_at = now
         elif now - self._whole_at > SETTLE_SECONDS:
-            self._halt("growing", f"taking in {listed(host for host in chosen if host not in members)}")
+            comers = (host for host in chosen if self._count([host]) and host not in trainers)
+            self._halt("growing", f"taking in {listed(comers)}")
+
+    def _welcome(self, hosts: list[str]) -> Collection[str]:
+        wanted = [h for h in hosts if h not in self._strikes.left_out or h == self.launch["leader"]]
+        return self._hearing.connected(wanted, members=self.verdict["nodes"])
 
     def _halt(self, outcome: Literal["failed", "growing"], detail: str) -> None:
         if outcome == "failed" and not self.verdict["restarts_left"]:
@@ -227,42 +308,11 @@ class Leader:
         self._cause = blame(hosts[0], message)
         self._halt("failed", f"{listed(hosts)}: {message}")
 
-    def _give_up_on(self, missing: list[str], limit: int, now: float) -> None:
-        silent = [
-            host for host in missing if host not in self._reports or self._silence(host, now) > FRESH_SECONDS
-        ]
-        # Or the blame would fall on a node whose path to a latecomer is not up yet.
-        silent = silent or [host for host, at in self._back_at.items() if now - at < FRESH_SECONDS]
-        if not silent:
-            unreached = listed(self._reports[missing[0]]["unreached"]) or "a peer"
-            hosts, message = missing[:1], f"no path to {unreached} in {limit} s. Run doctor.yml."
-        elif self.verdict["attempt"]:
-            hosts, message = silent, f"lost, and not back in {limit} s. {ADVICE}"
-        else:
-            hosts, message = (
-                silent,
-                f"never joined: not heard from in {limit} s. Check its node and its link.",
-            )
-        hosts, message = self._account_for(hosts, message)
-        self._cause = blame(hosts[0], message)
-        self._end("failed", f"{listed(hosts)}: {message}")
-
-    def _strand(self, hosts: Collection[str], absence: str, now: float) -> None:
-        self._stranded.update(hosts)
-        self._stranded.discard(self.launch["leader"])
-        self._absence, self._returned_at, self._returned_in = absence, now, self.verdict["attempt"]
-
-    def _account_for(self, hosts: list[str], message: str) -> tuple[list[str], str]:
-        """Whom to blame for lost contact with these hosts. It is the leader, if it was away itself."""
-        if others := [host for host in hosts if host not in self._stranded]:
-            return others, message
-        return [self.launch["leader"]], f"{self._absence}, and lost touch with {listed(hosts)}. {ADVICE}"
-
     def _note_suspects(self) -> bool:
         """Keep this attempt's failures, as a node that starts afresh forgets its own."""
         for report in self._in_attempt():
             if suspect := report["suspect"]:
-                at = suspect["at"] - report["clock"] + self._heard[report["host"]]
+                at = suspect["at"] - report["clock"] + self._hearing.heard[report["host"]]
                 self._suspects[report["host"]] = {**suspect, "at": at}
         return bool(self._suspects)
 
@@ -270,47 +320,21 @@ class Leader:
         first = min(self._suspects.values(), key=lambda suspect: (suspect["doubt"], suspect["at"]))
         silent = [host for host in self.verdict["nodes"] if self._silence(host, now) >= FRESH_SECONDS]
         if silent and first["doubt"] >= REACTION:
-            hosts, message = self._account_for(silent, f"went silent. {ADVICE}")
+            hosts, message = self._hearing.account_for(silent, f"went silent. {ADVICE}")
         elif first["failure"]["message"].startswith(LOST_LEADER):
-            hosts, message = self._account_for([first["failure"]["host"]], first["failure"]["message"])
+            hosts, message = self._hearing.account_for(
+                [first["failure"]["host"]], first["failure"]["message"]
+            )
         else:
+            self._is_hosts_own = first["doubt"] < REACTION and first.get("is_workers", False)
             return first["failure"]
         return blame(hosts[0], message)
-
-    def _cut_link(self, hosts: list[str], now: float) -> tuple[str, str] | None:
-        """The node that lacks the most paths, and a peer of it. One that is just back gets time."""
-        steady = dict.fromkeys(
-            host
-            for host in hosts
-            if self._silence(host, now) < FRESH_SECONDS < now - self._back_at.get(host, -math.inf)
-        )
-        cut = [(a, b) for a in steady for b in self._reports[a]["cut"] if b in steady]
-        ends = Counter(host for pair in cut for host in pair if host != self.launch["leader"])
-        for worst, _ in ends.most_common(1):
-            return worst, next(a if b == worst else b for a, b in cut if worst in (a, b))
-        return None
-
-    def _connected(self, hosts: list[str]) -> Collection[str]:
-        """Leave out nodes, never the leader, until a path joins each pair."""
-        kept = dict.fromkeys(hosts)
-        lacks: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        broken = ((a, b) for a in kept for b in self._reports[a]["unreached"] if b in kept)
-        for a, b in broken:
-            lacks[a][b] += 1
-            lacks[b][a] += 1
-        ends = {host: sum(peers.values()) for host, peers in lacks.items() if host != self.launch["leader"]}
-        while ends := {host: count for host, count in ends.items() if count and host in kept}:
-            worst = max(ends, key=lambda host: (ends[host], host not in self.verdict["nodes"], host))
-            del kept[worst]
-            for peer in lacks[worst].keys() & ends.keys():
-                ends[peer] -= lacks[worst][peer]
-        return kept
 
     def _may_train(self, host: str, now: float) -> bool:
         report = self._reports.get(host)
         if report and report["phase"] in (*IDLE_PHASES, "preparing"):
             # A node that has not begun the attempt might still do so, on a lease from before the halt.
-            lapsed = self._heard[host] - self._halted_at > self.launch["peer_timeout"]
+            lapsed = self._hearing.heard[host] - self._halted_at > self.launch["peer_timeout"]
             if report["attempt"] >= self.verdict["attempt"] or host in self._halted or lapsed:
                 return False
         return (
@@ -319,13 +343,7 @@ class Leader:
         )
 
     def _fresh(self, now: float, *phases: str) -> list[str]:
-        return [
-            host
-            for host in self.launch["nodes"]
-            if host in self._reports
-            and self._reports[host]["phase"] in phases
-            and self._silence(host, now) < FRESH_SECONDS
-        ]
+        return self._hearing.fresh(self.launch["nodes"], now, *phases)
 
     def _in_attempt(self) -> list[Report]:
         """The reports of the members that have begun this attempt, or never can."""
@@ -337,16 +355,7 @@ class Leader:
         report = self._reports[host]
         return report["phase"] if report["attempt"] == self.verdict["attempt"] else "ready"
 
-    def _silence(self, host: str, now: float) -> float:
-        return now - self._heard.get(host, self._born)
-
     def _count(self, hosts: Collection[str]) -> int:
-        return sum(1 for host in hosts if self.launch["nodes"][host]["procs"])
-
-
-def _bounded(restarts: list[Restart]) -> list[Restart]:
-    """The older restarts of a large fleet give up their lists of members."""
-    totals = list(accumulate(len(restart["members"]) for restart in reversed(restarts)))[::-1]
-    return [
-        each if total <= KEPT_MEMBERS else {**each, "members": []} for each, total in zip(restarts, totals)
-    ]
+        """Those of them that may train."""
+        nodes, left_out = self.launch["nodes"], self._strikes.left_out
+        return sum(1 for host in hosts if nodes[host]["procs"] and host not in left_out)

@@ -15,6 +15,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA
 
 from ..process.account import OUTSIDERS, SPAWNING, Account
+from .verdicts import describe
 
 SECONDS = 60
 KEPT_BYTES = 4096
@@ -33,14 +34,20 @@ class Notifier:
     ) -> None:
         """`record` is what has been told already."""
         self._command, self._account, self._env, self._log = command, account, env, log
-        self._told = _news(record)
+        self._told, self._is_stalled = _news(record), False
 
     def notice(self, record: JobRecord) -> None:
         if (news := _news(record)) != self._told and news:
             self._told = news
-            told = {"WIRETRAIN_JOB": record["name"], "WIRETRAIN_STATE": news[0], "WIRETRAIN_REASON": news[1]}
-            env = {**self._env, **told, "WIRETRAIN_ATTEMPT": str(record["attempt"])}
-            _PENDING.append(_THREADS.submit(self._run, env))
+            self._send(record, *news[:2])
+        if "stall" in record and not self._is_stalled:
+            self._send(record, "stalled", describe(record["stall"]))
+        self._is_stalled = "stall" in record
+
+    def _send(self, record: JobRecord, state: str, reason: str) -> None:
+        told = {"WIRETRAIN_JOB": record["name"], "WIRETRAIN_STATE": state, "WIRETRAIN_REASON": reason}
+        env = {**self._env, **told, "WIRETRAIN_ATTEMPT": str(record["attempt"])}
+        _PENDING.append(_THREADS.submit(self._run, env))
 
     def _run(self, env: dict[str, str]) -> None:
         try:

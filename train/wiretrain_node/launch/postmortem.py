@@ -20,6 +20,20 @@ PEER_LOSS = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|remote process exited"
     r"|Failed to recv, got 0 bytes"
 )
+GPU_TROUBLES = {
+    r"CUDA out of memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure 2 ": (
+        "ran out of GPU memory. Lower the batch size, or see what else uses the GPU"
+    ),
+    r"fallen off the bus|GPU is lost|No CUDA GPUs are available|no CUDA-capable device is detected": (
+        "has lost its GPU. See status.yml; the host may need a reboot"
+    ),
+    r"CUDA error: (unspecified launch failure|unknown error|uncorrectable ECC error)": (
+        "met a GPU that has failed or vanished. See status.yml; the host may need a reboot"
+    ),
+}
+KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
+CHILD_KILLED = re.compile("by signal: Killed|SIGKILL")  # As a DataLoader and torchrun say it.
+OOM_KILLED = "was ended by the host's OOM killer. Use less memory, as with fewer DataLoader workers"
 # After a success, the leader's torchrun takes the store with it while the others still want to close it.
 STORE_GONE = re.compile(
     r"TCPStore\.cpp:\d+\] \[c10d\] \w+ failed|^Exception raised from |^frame #\d+: |^<omitting python|^$"
@@ -36,6 +50,7 @@ class Trail:
     status: int | None = None
     ended_at: float = 0
     signalled: bool = False  # It was told to stop.
+    out_of_memory: bool = False  # The kernel has killed one of the node's processes for memory.
 
     def extend(self, lines: list[str], now: float) -> None:
         self.lines.extend(lines)
@@ -52,9 +67,13 @@ class Trail:
         if not self.status or (self.signalled and start is None):
             return None
         output = "\n".join(lines[-SHOWN_WITHOUT_TRACEBACK if start is None else start :])
+        was_killed = self.status in KILLED or bool(CHILD_KILLED.search(output))
+        troubles = [words for pattern, words in GPU_TROUBLES.items() if re.search(pattern, output)]
+        ending = OOM_KILLED if self.out_of_memory and was_killed else [*troubles, _ending(self.status)][0]
         return Suspect(
-            failure=Failure(host=host, rank=rank, message=f"{name} {_ending(self.status)}", output=output),
-            doubt=REACTION * bool(PEER_LOSS.search(output)) + self.signalled,
+            failure=Failure(host=host, rank=rank, message=f"{name} {ending}", output=output),
+            doubt=REACTION * bool(PEER_LOSS.search(output) and not troubles) + self.signalled,
+            is_workers=True,
             at=self.ended_at if start is None or self.traceback_at is None else self.traceback_at,
         )
 

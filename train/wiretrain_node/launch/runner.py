@@ -8,13 +8,13 @@ import shutil
 import signal
 import subprocess
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.activity import Activity, Pace
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     Launch,
@@ -22,7 +22,6 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     describe_restart,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Phase, Suspect, Verdict
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import Invalid, parse
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import (
     NODE_DATA,
     LaunchDir,
@@ -30,22 +29,27 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state imp
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
     MIRROR_FINISHES,
     MIRROR_IS_CUT_SHORT,
+    MIRROR_PORT,
     Brief,
     Event,
 )
 
-from ..process import journal
+from .. import rpc
+from ..process import journal, usage
 from ..process.sockets import has_socket
 from ..process.streams import Streams
-from . import commands, remarks, workspace
+from . import commands, remarks, stalls, workspace
 from .commands import CHANNELS, COMMAND, GPU_CHECK, MIRROR, TORCHRUN, Program
 from .follower import Halt
-from .postmortem import REACTION, STORE_GONE, Trail
+from .job import PAUSE_SECONDS
+from .postmortem import REACTION
 from .session import Session
+from .transcript import Transcript
 from .verdicts import IDLE_PHASES, blame
 
 TICK_SECONDS = 0.1
 REAP_SECONDS = 10
+LONGEST_MEASURE_SECONDS = 5
 STORE_LOOK_SECONDS = 2  # Each look has the kernel walk the whole machine's table of sockets.
 UNKILLABLE_SECONDS = 20
 
@@ -55,27 +59,32 @@ class Mesh(Protocol):
 
     def out_of_reach(self, seconds: float) -> list[str]: ...
 
+    def admit(self, addresses: list[str] | None) -> None: ...
+
     def publish_names(self, nodes: world.Nodes) -> None: ...
 
 
 class Runner:
     def __init__(self, order: Order, folder: LaunchDir, mesh: Mesh, session: Session) -> None:
         self.phase: Phase = "ready"
-        self.warning: str | None = None
-        self._notes: dict[str, str] = {}  # By topic, so that each attempt's start replaces the last one's.
         self._order, self._folder, self._mesh = order, folder, mesh
         self._host, self._launch = order["host"], order["launch"]
-        self._procs = self._launch["nodes"][self._host]["procs"]
+        self._seat = self._launch["nodes"][self._host]
         self._session, self._account, self._journal = session, session.account, session.journal
+        self._notes = remarks.Notes(partial(self._journal.write, "wiretrain"))
         self._attempt: int | None = None
         self._nodes: world.Nodes = {}
         self._streams = Streams()
-        self._kill_at = self._reaped_at = self._looked_at = time.monotonic()
+        self._kill_at = self._reaped_at = self._looked_at = self._measured_at = time.monotonic()
         self._reset()
 
     @property
     def notes(self) -> list[str]:
-        return list(self._notes.values())
+        return list(self._notes.topics.values())
+
+    @property
+    def warning(self) -> str | None:
+        return self._notes.warning
 
     def prepare(self) -> None:
         launch = self._launch
@@ -97,12 +106,15 @@ class Runner:
 
     def begin(self, verdict: Verdict) -> None:
         self._attempt, self._nodes = attempt, nodes = verdict["attempt"], verdict["nodes"]
+        self._seat = nodes[self._host]
         self._journal.write("wiretrain", list(map(describe_restart, verdict["restarts"][-1:])))
         self._mesh.publish_names(nodes)
+        if self._launch.get("apart"):
+            self._mesh.admit([node["address"] for node in nodes.values()])
         workspace.activate(NODE_DATA, self._launch["name"], self._account)
         services = commands.services(self._launch, nodes, self._host, attempt=attempt)
         steps = commands.training(self._order, nodes, attempt=attempt)
-        if not self._procs:
+        if not self._seat["procs"]:
             self._start("running", services=services)
         elif self._launch["checkpoint_dir"]:
             self._start("restoring", steps=steps, services=services)
@@ -127,44 +139,41 @@ class Runner:
         }
         self._streams.pump(0 if ended and self.phase != "stopping" else TICK_SECONDS)
         self._journal.publish_bars()
+        self._measure()
         if self.phase == "stopping":
             self._finish_stopping()
         elif self.phase in IDLE_PHASES:
             return
-        elif self._problem:  # Without waiting for a status, which the user's script may ignore.
-            self._why = Suspect(failure=blame(self._host, self._problem), doubt=0, at=time.monotonic())
+        elif self._told.problem:  # Without waiting for a status, which the user's script may ignore.
+            self._why = Suspect(failure=blame(self._host, self._told.problem), doubt=0, at=time.monotonic())
             self._begin_stopping("unfit" if GPU_CHECK in self._children else "ready")
-        elif any(trail.status for trail in self._trails.values()):
+        elif any(trail.status for trail in self._told.trails.values()):
             if self.suspect() is None:
                 failure = blame(self._host, "a worker was ended by a SIGTERM that wiretrain did not send")
                 self._why = Suspect(failure=failure, doubt=0, at=time.monotonic())
             self._begin_stopping("ready")
         elif ended:
             self._ended(*ended.popitem())
-        elif self.phase == "restoring" and self._restored is not None:
+        elif self.phase == "restoring" and self._told.restored is not None:
             self.phase = "joining"
             self._next_step()
-        elif self.phase == "joining" and (len(self._ranks) == self._procs or COMMAND in self._children):
+        elif self.phase == "joining" and (
+            len(self._told.ranks) == self._seat["procs"] or COMMAND in self._children
+        ):
             self.phase = "running"
         elif time.monotonic() - self._reaped_at > REAP_SECONDS:
             self._reaped_at = time.monotonic()
             self._processes()
 
     def suspect(self) -> Suspect | None:
-        """torchrun's own failure counts only if no worker's explains it."""
-        workers = (
-            self._trails.get(source, Trail()).suspect(host=self._host, name=f"rank {rank}", rank=rank)
-            for source, rank in self._ranks.items()
-        )
-        others = (
-            trail.suspect(
-                host=self._host, name=f"job_{name}" if name in ("setup", COMMAND) else name, rank=None
-            )
-            for name, trail in self._trails.items()
-            if name not in self._ranks
-        )
-        first = min(filter(None, workers), key=lambda s: (s["doubt"], s["at"]), default=None)
-        return self._why or first or next(filter(None, others), None)
+        return self._why or self._told.suspect(self._host)
+
+    def activity(self) -> Activity:
+        has_trained = self.phase in ("stopping", "finished") and self._after_stop == "finished"
+        return self._told.monitor.activity(time.monotonic(), has_trained=has_trained)
+
+    def pace(self) -> Pace | None:
+        return self._told.monitor.pace()
 
     def at_store(self) -> bool:
         """Whether this node holds the rendezvous store or a connection to it, or did so a moment ago."""
@@ -176,13 +185,7 @@ class Runner:
         self._steps: list[Program] = []
         self._services: list[str] = []
         self._children: dict[str, subprocess.Popen[bytes]] = {}
-        self._trails: defaultdict[str, Trail] = defaultdict(Trail)
-        self._ranks: dict[str, int] = {}
-        self._restored: Event | None = None
-        self._failed_on: str | None = None
-        self._problem: str | None = None
-        self._launchers: set[int] = set()
-        self._seen: set[str] = set()
+        self._told = Transcript(self._seat, self._journal, self._notes, takes_notes=self.phase == "preparing")
         self._mirror_signal: int | None = None  # For when the other processes have gone.
         self._looked_at, self._at_store = time.monotonic(), False
         self._why = None
@@ -192,16 +195,18 @@ class Runner:
         self, phase: Phase, *, steps: Sequence[Program] = (), services: Sequence[Program] = ()
     ) -> None:
         """Steps run one after the other, and services all along."""
+        self.phase = phase
         self._reset()
-        self.phase, self._steps, self._services = phase, list(steps), [service.name for service in services]
+        self._steps, self._services = list(steps), [service.name for service in services]
         shutil.rmtree(CHANNELS.root, ignore_errors=True)
         CHANNELS.root.mkdir()
         self._streams.close()
         self._streams, owner = Streams(self._journal.secrets), (self._account.uid, self._account.gid)
-        self._streams.open(CHANNELS.events, self._note, owner=owner)  # First: it tells the workers' ranks.
-        workers = [CHANNELS.worker(local_rank) for local_rank in range(self._procs)]
+        self._streams.open(CHANNELS.events, self._told.hear, owner=owner)  # First: it tells the ranks.
+        self._streams.open(CHANNELS.dumps, self._told.monitor.hear_dump, owner=owner)
+        workers = [CHANNELS.worker(local_rank) for local_rank in range(self._seat["procs"])]
         for source in [*workers, *(program.name for program in (*steps, *services))]:
-            sink, bars = partial(self._record, source), partial(self._redraw, source)
+            sink, bars = partial(self._told.record, source), partial(self._told.redraw, source)
             self._streams.open(CHANNELS.output(source), sink, owner=owner, bars=bars)
         for service in services:
             self._spawn(service)
@@ -214,12 +219,12 @@ class Runner:
         self._spawn(self._steps.pop(0))
 
     def _brief_workers(self) -> None:
-        launch, resumes = self._launch, bool(self._restored and self._restored["restored"])
-        if self._restored:
-            self._notes["start"] = _describe_start(self._restored, launch)
-            self._journal.write("wiretrain", [self._notes["start"]])
+        launch, resumes = self._launch, bool(self._told.restored and self._told.restored["restored"])
+        if self._told.restored:
+            self._notes.topics["start"] = _describe_start(self._told.restored, launch)
+            self._journal.write("wiretrain", [self._notes.topics["start"]])
         if resumes and not launch["resume_args"] and self._attempt == 1:
-            self._warn(
+            self._notes.warn(
                 f"{launch['checkpoint_dir']} holds a checkpoint, and job_resume_args is not set. "
                 "A script that does not resume by itself will overwrite it."
             )
@@ -233,56 +238,22 @@ class Runner:
             brief["command"] = ["/bin/sh", "-c", launch["shell"], "job_command", *brief["command"]]
         CHANNELS.brief.write(brief)
 
-    def _warn(self, warning: str) -> None:
-        """The summary shows the latest, and the log has them all."""
-        (line,) = self._journal.write("wiretrain", [f"Warning: {warning}"])
-        self.warning = line.removeprefix("Warning: ")
-
-    def _record(self, source: str, lines: list[str]) -> None:
-        if source == TORCHRUN and self._workers_succeeded():
-            lines = [line for line in lines if not STORE_GONE.search(line)]
-        self._trails[source].extend(self._journal.write(self._shown(source), lines), time.monotonic())
-
-    def _redraw(self, source: str, bar: str) -> None:
-        self._journal.redraw(self._shown(source), bar)
-
-    def _shown(self, source: str) -> str:
-        """job_command has one output for all of the node's ranks."""
-        if source == COMMAND:
-            first = self._nodes[self._host]["first_rank"]
-            return f"rank{first}" + f"-{first + self._procs - 1}" * (self._procs > 1)
-        return f"rank{self._ranks[source]}" if source in self._ranks else source
-
-    def _workers_succeeded(self) -> bool:
-        return sum(self._trails[source].status == 0 for source in self._ranks) == self._procs
-
-    def _note(self, lines: list[str]) -> None:
-        for line in lines:
-            with suppress(Invalid, KeyError):  # The job can write to this pipe as well.
-                event = parse(Event, line)
-                if "restored" in event:
-                    self._restored = event
-                elif "note" in event and self.phase == "preparing":
-                    self._notes[event["note"]] = event["note"]
-                elif "remark" in event:
-                    self._notes[f"remark on {event['topic']}"[:100]] = self._journal.mask(event["remark"])
-                elif "warning" in event:
-                    self._warn(event["warning"])
-                elif "launcher" in event:
-                    self._launchers.add(event["launcher"])
-                elif "joined" in event or "compressed" in event:
-                    self._seen.update(kind for kind, is_so in event.items() if is_so)
-                elif "problem" in event:
-                    (self._problem,) = self._journal.write("wiretrain", [event["problem"]])
-                elif "failed_on" in event:
-                    self._failed_on = event["failed_on"]
-                elif event["local_rank"] in range(self._procs):
-                    source = CHANNELS.worker(event["local_rank"])
-                    self._ranks[source] = event["rank"]
-                    if "status" in event:
-                        self._trails[source].end(
-                            event["status"], time.monotonic(), signalled=event["signalled"]
-                        )
+    def _measure(self) -> None:
+        now, monitor = time.monotonic(), self._told.monitor
+        period = max(1, min(LONGEST_MEASURE_SECONDS, stalls.warning_seconds(self._launch) / 10))
+        if self.phase in IDLE_PHASES or now - self._measured_at < period:
+            return
+        if now - self._measured_at > period + PAUSE_SECONDS:
+            monitor.note_pause(now)
+        self._measured_at = now
+        if monitor.is_moving(period + 1, now):
+            return
+        # Beside the training, the mirror's work is no sign that the workers are getting on.
+        mirror = self._children.get(MIRROR) if self.phase == "running" else None
+        pids = [pid for pid in self._processes() if not mirror or pid != mirror.pid]
+        sockets = usage.of_sockets(but=(rpc.PORT, MIRROR_PORT))
+        monitor.measure(usage.of_processes(pids, self._account), sockets, now)
+        _signal(filter(None, [monitor.next_dump(now)]), signal.SIGURG)
 
     def _spawn(self, program: Program) -> None:
         self._children[program.name] = self._session.spawn(program, self._attempt)
@@ -290,10 +261,10 @@ class Runner:
     def _ended(self, name: str, status: int) -> None:
         del self._children[name]
         status = status or int(name in self._services)
-        self._trails[name].end(status, time.monotonic())
-        if name == MIRROR and self._failed_on and self._failed_on in self._nodes:
-            failure = blame(self._failed_on, "the checkpoint cannot be restored")
-            failure["output"] = "\n".join(self._trails[name].lines)
+        self._told.end(name, status)
+        if name == MIRROR and self._told.failed_on and self._told.failed_on in self._nodes:
+            failure = blame(self._told.failed_on, "the checkpoint cannot be restored")
+            failure["output"] = "\n".join(self._told.trails[name].lines)
             self._why = Suspect(failure=failure, doubt=REACTION, at=time.monotonic())
         if status:
             self._begin_stopping("unfit" if self.phase == "preparing" or name == GPU_CHECK else "ready")
@@ -301,7 +272,7 @@ class Runner:
         if name == "sync":
             workspace.end_sync(NODE_DATA, self._launch["name"], self._launch["code"])
         if name == "setup" and (version := workspace.own_torch(NODE_DATA, self._launch["name"])):
-            self._notes["torch"] = (
+            self._notes.topics["torch"] = (
                 f"job_setup has installed torch {version}, which takes the place of the image's."
             )
         if self._steps:
@@ -311,7 +282,7 @@ class Runner:
             NODE_DATA.seed(self._launch["name"]).unlink(missing_ok=True)
             self.phase = "ready"
         else:
-            self._notes.update(remarks.after_success(self._seen, self._nodes, self._order["env"]))
+            self._notes.topics.update(remarks.after_success(self._told.seen, self._nodes, self._order["env"]))
             self._begin_stopping("finished", copies=True)
 
     def _processes(self) -> list[int]:
@@ -324,13 +295,13 @@ class Runner:
         """With `copies`, the mirror stays until it has copied the last save."""
         self.phase, self._after_stop = "stopping", then
         self._kill_at = time.monotonic() + self._launch["stop_grace"]
-        if copies and self._restored and MIRROR in self._children:
+        if copies and self._told.restored and MIRROR in self._children:
             self._mirror_signal = MIRROR_FINISHES if then == "finished" else MIRROR_IS_CUT_SHORT
         own = {name: self._children[name] for name in self._children.keys() & {TORCHRUN, *self._services}}
         others = set(self._processes()) - {child.pid for child in own.values()}
-        _signal(others - self._launchers, signal.SIGTERM)
+        _signal(others - self._told.launchers, signal.SIGTERM)
         # torchrun would signal the workers again, then kill them after a grace period of its own.
-        _signal(others & self._launchers, signal.SIGKILL)
+        _signal(others & self._told.launchers, signal.SIGKILL)
         for name, child in own.items():
             if name != MIRROR or self._mirror_signal is None:
                 child.kill()

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     FINAL_STATES,
     Failure,
     JobRecord,
     Order,
+    Restart,
+    Sickness,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Verdict
 
@@ -15,6 +19,7 @@ SHORT_GRACE_SECONDS = 5
 IDLE_PHASES = ("ready", "finished", "unfit")
 ADVICE = "Check the host and its network."
 LOST_LEADER = "lost the leader"  # How a follower's message begins when its lease has run out.
+KEPT_MEMBERS = 5000  # In all restarts together, so that a verdict fits in one message.
 
 
 def blame(host: str, message: str) -> Failure:
@@ -27,7 +32,7 @@ def describe(failure: Failure) -> str:
 
 def verdict_of(record: JobRecord) -> Verdict:
     """What a supervisor starts from. If the record names an attempt, that attempt's workers here are gone."""
-    return Verdict(
+    verdict = Verdict(
         state=record["state"],
         attempt=record["attempt"],
         nodes=record["nodes"],
@@ -38,10 +43,22 @@ def verdict_of(record: JobRecord) -> Verdict:
         restarts=record["restarts"],
         restarts_left=record["restarts_left"],
     )
+    set_sickness(verdict, None, record.get("left_out", {}))
+    return verdict
+
+
+def set_sickness(target: Sickness, stall: Failure | None, left_out: dict[str, str]) -> None:
+    """A healthy job has neither key."""
+    target.pop("stall", None)
+    target.pop("left_out", None)
+    if stall:
+        target["stall"] = stall
+    if left_out:
+        target["left_out"] = dict(left_out)
 
 
 def updated(record: JobRecord, verdict: Verdict) -> JobRecord:
-    return {
+    record = {
         **record,
         "state": verdict["state"],
         "attempt": verdict["attempt"],
@@ -51,6 +68,9 @@ def updated(record: JobRecord, verdict: Verdict) -> JobRecord:
         "restarts": verdict["restarts"],
         "restarts_left": verdict["restarts_left"],
     }
+    stall = verdict.get("stall") if verdict["state"] == "running" else None
+    set_sickness(record, stall, verdict.get("left_out", {}))
+    return record
 
 
 def first_record(order: Order, *, time_of_day: float) -> JobRecord:
@@ -77,3 +97,11 @@ def first_record(order: Order, *, time_of_day: float) -> JobRecord:
         started_at=time_of_day,
         ended_at=None,
     )
+
+
+def bounded(restarts: list[Restart]) -> list[Restart]:
+    """The older restarts of a large fleet give up their lists of members."""
+    totals = list(accumulate(len(restart["members"]) for restart in reversed(restarts)))[::-1]
+    return [
+        each if total <= KEPT_MEMBERS else {**each, "members": []} for each, total in zip(restarts, totals)
+    ]

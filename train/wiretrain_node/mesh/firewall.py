@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import datasets
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import (
     INTERFACE,
@@ -17,12 +19,20 @@ from . import system
 from .endpoints import PULSE_SUBNET
 
 
-def rules(membership: Membership, *, version: int) -> str:
+def rules(membership: Membership, *, version: int, admitted: Collection[str] | None = None) -> str:
+    """With `admitted`, other members can connect only to the supervisor and to a push."""
     own = own_member(membership)
     relays = own["relay"] is not False
     subnets = f"{own_interface(membership).network},{PULSE_SUBNET}"
+    connects = f"-A INPUT -i {INTERFACE} -p tcp --syn"
+    apart = [
+        *(f"{connects} -s {address} -j ACCEPT" for address in admitted or ()),
+        *(f"{connects} --dport {port} -j ACCEPT" for port in (rpc.PORT, datasets.PORT)),
+        f"{connects} -j DROP",
+    ]
     mesh = [
         f"-A INPUT -p tcp --dport {rpc.PORT} --sport {rpc.FIRST_UNPRIVILEGED_PORT}:65535 -j DROP",
+        *(apart if admitted is not None else []),
         f"-A INPUT -i {INTERFACE} -j ACCEPT",
         "-A INPUT -i lo -j ACCEPT",
         f"-A INPUT -s {subnets} -j DROP",
@@ -48,8 +58,8 @@ def rules(membership: Membership, *, version: int) -> str:
     )
 
 
-def apply(membership: Membership) -> None:
-    _restore("iptables", rules(membership, version=4))
+def apply(membership: Membership, admitted: Collection[str] | None = None) -> None:
+    _restore("iptables", rules(membership, version=4, admitted=admitted))
     addresses = Path("/proc/net/if_inet6")
     if addresses.exists() and any(line.split()[-1] != "lo" for line in addresses.read_text().splitlines()):
         _restore("ip6tables", rules(membership, version=6))

@@ -56,6 +56,7 @@ class Tunnel:
         self._live: dict[str, peering.LivePeer] = {}
         self._logged: dict[str, str] = {}
         self._detours: set[str] | None = None
+        self._admitted: list[str] | None = None
 
     @property
     def loops(self) -> list[Callable[[], None]]:
@@ -91,6 +92,15 @@ class Tunnel:
     def out_of_reach(self, seconds: float) -> list[str]:
         return self._paths.call(partial(Paths.out_of_reach, seconds=seconds)) if self._membership else []
 
+    def admit(self, addresses: list[str] | None) -> None:
+        """Let only these members connect to the job's processes. None admits all."""
+        with self._lock:
+            if addresses != self._admitted:
+                self._admitted, self._loaded_stamp = addresses, 0
+                if addresses is not None:
+                    self._load()
+        self._news.set()
+
     def publish_names(self, nodes: world.Nodes) -> None:
         if self._membership:
             names.publish(self._membership["table"], nodes)
@@ -117,7 +127,7 @@ class Tunnel:
         stamp = self._state.members.path.stat().st_mtime_ns
         if stamp != self._loaded_stamp or self._membership is None:
             membership = self._state.members.require()
-            firewall.apply(membership)  # First, so that there never is a tunnel without it.
+            firewall.apply(membership, self._admitted)  # First, so that there never is a tunnel without it.
             self._paths.adopt(membership, ipv6=system.node_has_ipv6())
             self._membership, self._loaded_stamp = membership, stamp
             self._news.set()

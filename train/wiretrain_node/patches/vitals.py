@@ -15,13 +15,9 @@ import sys
 import time
 from contextlib import suppress
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from .events import tell
 from .timing import CLOCK
-
-if TYPE_CHECKING:
-    from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.activity import Vitals, Where
 
 WATCHED = "WIRETRAIN_WATCHED"  # The process id of the worker. Its children inherit its rank, and are none.
 SAMPLE_SECONDS, TELL_SECONDS = 0.1, 1.0
@@ -70,7 +66,7 @@ def _watch(thread: int, busy: _thread.LockType) -> None:
         sampled_at = now
 
 
-def _where(frame: FrameType | None) -> Where:
+def _where(frame: FrameType | None) -> str:
     if frame is None:
         return "own"
     code, outer = frame.f_code, frame
@@ -83,7 +79,8 @@ def _where(frame: FrameType | None) -> Where:
     return "own"
 
 
-def _vitals(frame: FrameType | None) -> Vitals:
+def _vitals(frame: FrameType | None) -> dict[str, object]:
+    """The contract's Vitals. The contract itself is not on the script's path."""
     rank, collectives, everywhere = _from_torch()
     return {
         "pid": os.getpid(),
@@ -92,7 +89,8 @@ def _vitals(frame: FrameType | None) -> Vitals:
         "collectives": collectives,
         "all_collectives": everywhere,
         "where": _where(frame),
-        "on_gpu": CLOCK.on_gpu,
+        "on_gpu": getattr(sys.modules.get("torch.cuda"), "_initialized", False),
+        "diloco": bool(CLOCK.exchanges),
         "seconds": time.monotonic() - CLOCK.began if CLOCK.began else 0,
         "waited": CLOCK.gradients + sum(waited() for waited in CLOCK.exchanges),
         "in_collectives": CLOCK.collectives,

@@ -10,8 +10,8 @@ import socketserver
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler
@@ -19,7 +19,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import bundles
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import (
+    LISTED_NAMES,
+    WiretrainError,
+)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import OTHER_RELEASE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import parse
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
@@ -34,6 +37,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
     MIRROR_FINISHES,
     MIRROR_IS_CUT_SHORT,
+    MIRROR_PORT,
     Channels,
     Event,
 )
@@ -42,7 +46,7 @@ from .conductor import QUIET_SECONDS, Conductor, ReplicaFailed, Round, Steps, T
 from .disk import RealDisk
 from .replica import Replica
 
-PORT = 29401
+AWAIT_SECONDS = 2
 BUNDLE = "bundle"
 START_SECONDS = 60
 SILENT_SECONDS = 20
@@ -111,7 +115,7 @@ def serve(plan: Plan) -> tuple[socketserver.BaseServer, Replica]:
         allow_reuse_address = daemon_threads = True
         request_queue_size = 1024
 
-    server = Server((plan["addresses"][plan["host"]], PORT), Handler)
+    server = Server((plan["addresses"][plan["host"]], MIRROR_PORT), Handler)
     threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
     return server, replica
 
@@ -126,11 +130,21 @@ def carry_out(steps: Steps[T], plan: Plan) -> T:
             except StopIteration as end:
                 return cast(T, end.value)
             futures = {host: pool.submit(_post, host, plan["addresses"][host], due) for host in due.hosts}
-            # Wait for all, so that no replica is still at work when the conductor goes on.
+            _await_all(futures, plan)
             if errors := [error for future in futures.values() if (error := future.exception())]:
                 resume = partial(steps.throw, errors[0])
             else:
                 resume = partial(steps.send, {host: future.result() for host, future in futures.items()})
+
+
+def _await_all(futures: Mapping[str, Future[object]], plan: Plan) -> None:
+    """No replica may still be at work when the conductor goes on. The supervisor hears which are late."""
+    tell, is_late = Channels(Path(plan["channels"])).tell, False
+    while late := wait(futures.values(), AWAIT_SECONDS).not_done:
+        tell(Event(awaits=[host for host, future in futures.items() if future in late][:LISTED_NAMES]))
+        is_late = True
+    if is_late:
+        tell(Event(awaits=[]))
 
 
 def say(line: str) -> None:
@@ -142,7 +156,7 @@ def main() -> None:
     plan, ending = parse(Plan, sys.argv[2]), {MIRROR_FINISHES, MIRROR_IS_CUT_SHORT}
     signal.pthread_sigmask(signal.SIG_BLOCK, ending)
     _, replica = serve(plan)
-    first, *others = plan["addresses"].values()
+    first = next(iter(plan["addresses"].values()))
     if first != plan["addresses"][plan["host"]]:
         signal.sigwait(ending)
         replica.trains = False
@@ -151,9 +165,11 @@ def main() -> None:
         return
     tell = Channels(Path(plan["channels"])).tell
     conductor, deadline = Conductor(plan, say=say, tell=tell), time.monotonic() + START_SECONDS
-    for address in others:
-        while not _is_serving(address) and time.monotonic() < deadline:
+    for host, address in plan["addresses"].items():
+        tell(Event(awaits=[host]))
+        while address != first and not _is_serving(address) and time.monotonic() < deadline:
             time.sleep(0.1)
+    tell(Event(awaits=[]))
     try:
         carry_out(conductor.restore(), plan)
     except ReplicaFailed as error:
@@ -192,6 +208,6 @@ def _request(
     address: str, method: str, name: str, body: str | None = None, *, timeout: float | None = None
 ) -> Iterator[http.client.HTTPResponse]:
     """A copy has no timeout: it may take long, and the supervisors end the attempt if a node is lost."""
-    with closing(http.client.HTTPConnection(address, PORT, timeout=timeout)) as connection:
+    with closing(http.client.HTTPConnection(address, MIRROR_PORT, timeout=timeout)) as connection:
         connection.request(method, f"/{name}", body)
         yield connection.getresponse()

@@ -1,0 +1,113 @@
+"""The part of the fleet that job_hosts gives a job."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections.abc import Collection, Mapping
+
+from ...module_utils.contract.allocation import Wish, allocate
+from ...module_utils.contract.errors import LISTED_NAMES, WiretrainError, listed
+from ...module_utils.contract.published import SAME_COMMAND_WITH
+from ...module_utils.contract.survey import Survey
+from . import tenants
+from .fleet import Fleet
+from .nodes import chosen_gpus
+
+RELAY_COST = 100  # Worse than any direct link, whose cost is the logarithm of its round trip.
+
+
+def matching(fleet: Fleet, matched: Collection[str]) -> Fleet:
+    """The coordinator takes part only if the pattern names it."""
+    part, settings = part_of(fleet, matched), fleet.settings
+    if not (count := len(part.trainers)):
+        raise WiretrainError(f"job_hosts is {settings.job_hosts!r}, which matches no trainer.")
+    if (settings.job_min_nodes or 0) > count:
+        raise WiretrainError(
+            f"job_min_nodes is {settings.job_min_nodes}, and job_hosts matches only {count}."
+        )
+    return part
+
+
+def part_of(fleet: Fleet, hosts: Collection[str]) -> Fleet:
+    wanted = set(hosts)
+    return Fleet({name: host for name, host in fleet.hosts.items() if name in wanted})
+
+
+def by_number(fleet: Fleet, surveys: Mapping[str, Survey], count: int) -> Fleet:
+    """For a queued job, all the trainers that it may get. Otherwise those that it gets."""
+    settings = fleet.settings
+    up = part_of(
+        fleet, [h.name for h in fleet.trainers if h.name in surveys and surveys[h.name]["supervisor"]]
+    )
+    if len(up.hosts) < count:
+        down = listed(host.name for host in fleet.trainers if host.name not in up.hosts)
+        raise WiretrainError(
+            f"job_hosts is {count}, and {down} is not up. Run provision.yml, or ask for fewer."
+        )
+    if settings.job_queue:
+        return up
+    own = [name for name, job in tenants.holders(surveys).items() if job["name"] == settings.job_name]
+    if len(own) == count and up.hosts.keys() >= set(own):
+        return part_of(fleet, own)
+    taken = tenants.obstacles(surveys, settings.job_name)
+    free = up.hosts.keys() - taken.keys()
+    if (hosts := allocate(wish(up, surveys), free)) is None:
+        raise WiretrainError(
+            f"job_hosts is {count}, and only {len(free)} trainer(s) are free: "
+            f"{tenants.describe_obstacles(taken, up.hosts)}. To wait for them, set job_queue=true."
+        )
+    return part_of(fleet, hosts)
+
+
+def wish(fleet: Fleet, surveys: Mapping[str, Survey]) -> Wish:
+    hosts = [name for name in fleet.hosts if name in surveys]
+    count = fleet.settings.job_hosts if isinstance(fleet.settings.job_hosts, int) else None
+    costs = _costs({name: surveys[name] for name in hosts}) if count else {}
+    direct = (cost for each in costs.values() for cost in each.values() if cost < RELAY_COST)
+    return Wish(
+        hosts=hosts,
+        count=count,
+        kinds={name: _kind(fleet, name, surveys[name]) for name in hosts},
+        costs=costs,
+        unknown_cost=max(direct, default=0),
+        favoured=[name for name in hosts if surveys[name]["holding"]["checkpoint"]],
+    )
+
+
+def warnings(part: Fleet, surveys: Mapping[str, Survey]) -> list[str]:
+    kinds = {_kind(part, name, surveys[name]) for name in part.hosts if name in surveys}
+    is_chosen = isinstance(part.settings.job_hosts, int) and not part.settings.job_queue
+    mixed = f"Too few free trainers have equal GPUs, so the job gets unequal ones: {listed(part.hosts)}."
+    return [mixed] * (is_chosen and len(kinds) > 1)
+
+
+def going_on_without(fleet: Fleet, hosts: Collection[str], lost: Collection[str]) -> str:
+    """The remedy for a job on `hosts`, as a sentence. Empty if no trainer remains."""
+    left = [name for name in hosts if name not in lost and name in fleet.hosts]
+    if not (trainers := sum(fleet.hosts[name].trains for name in left)):
+        return ""
+    is_long = len(left) > LISTED_NAMES and len(hosts) == len(fleet.hosts)
+    pattern = ",".join(["all", *(f"!{name}" for name in lost)] if is_long else left)
+    words = ["-e", f"job_hosts={pattern}"]
+    words += ["-e", f"job_min_nodes={trainers}"] * ((fleet.settings.job_min_nodes or 0) > trainers)
+    return f"To go on without {listed(lost)}, {SAME_COMMAND_WITH} `{shlex.join(words)}`."
+
+
+def _kind(fleet: Fleet, name: str, survey: Survey) -> str:
+    return ", ".join(sorted(gpu["name"] for gpu in chosen_gpus(fleet.hosts[name], survey)))
+
+
+def _costs(surveys: Mapping[str, Survey]) -> dict[str, dict[str, float]]:
+    """Round trips count by their order of size, so that noise does not decide."""
+    costs: dict[str, dict[str, float]] = {name: {} for name in surveys}
+    for name, survey in surveys.items():
+        if status := survey["supervisor"]:
+            trips = {
+                peer: link["rtt_ms"] for peer, link in status.get("links", {}).items() if "rtt_ms" in link
+            }
+            known = {peer: round(math.log2(max(1, trip / 2))) for peer, trip in trips.items()}
+            known |= {peer: RELAY_COST for peer, way in status["tunnel"]["peers"].items() if way["relay"]}
+            for peer in known.keys() & surveys.keys():
+                costs[name][peer] = costs[peer][name] = max(known[peer], costs[name].get(peer, 0))
+    return costs

@@ -1,0 +1,164 @@
+"""What a run does about the launches that are already there: attach, join, replace, queue or refuse."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+from ...module_utils.contract.errors import WiretrainError
+from ...module_utils.contract.jobs import LEADERLESS, REPLACED, JobRecord, Launch, describe_job, is_active
+from ...module_utils.contract.survey import Survey
+from . import tenants
+from .launch import TERMS, last_of_name
+from .settings import Settings
+
+# What a running launch cannot take on: its fields, and the variables that set them.
+FIXED = {
+    "rendezvous": "job_rendezvous",
+    "rdzv_endpoint": "job_rdzv_endpoint",
+    "rdzv_conf": "job_rdzv_conf",
+    "min_nodes": "job_min_nodes",
+    "max_restarts": "job_max_restarts",
+    "recovery_timeout": "job_recovery_timeout",
+    "checkpoint_dir": "job_checkpoint_dir",
+    "resume_args": "job_resume_args",
+    "timeout": "job_timeout",
+    "join_timeout": "job_join_timeout",
+    "peer_timeout": "job_peer_timeout",
+    "stop_grace": "job_stop_grace",
+    "log_limit": "job_log_limit",
+    "notify": "job_notify",
+    "stall_timeout": "job_stall_timeout",
+}
+
+Action = Literal["launch", "queue", "join", "attach", "nothing"]
+
+
+def decide(
+    launch: Launch, settings: Settings, surveys: Mapping[str, Survey]
+) -> tuple[Action, JobRecord | None]:
+    """Return what to do, and the earlier launch that this rests on."""
+    current = next((job for job in reversed(tenants.running(surveys)) if job["name"] == launch["name"]), None)
+    if current and current["identity"] == launch["identity"] and not _is_orphaned(launch, current):
+        changed = unapplied(launch, current, surveys, settings)
+        if not (changed and settings.job_replace):
+            nodes = joinable(launch, current, surveys, settings)["nodes"]
+            jobs = {
+                name: s["job"] for name, s in surveys.items() if name in nodes or name == current["leader"]
+            }
+            action = _rejoin(launch, current, jobs)
+            if action == "join" and "job_procs" in changed:
+                raise WiretrainError(
+                    f"hosts can join the running job '{current['name']}' only if the others keep their "
+                    "job_procs. Restore those, or set job_replace=true."
+                )
+            if action != "launch":
+                return action, current
+    elif current and not (settings.job_replace or settings.job_queue or _is_orphaned(launch, current)):
+        raise WiretrainError(
+            f"{describe_job(current)} is running, and this one differs from it. Wait for it, stop it, give "
+            "this one another job_name, or set job_queue=true or job_replace=true."
+        )
+    last = last_of_name(surveys)
+    done = last and last["identity"] == launch["identity"] and last["state"] in ("succeeded", "stopped")
+    # A controller may have died between stopping a job and starting its successor.
+    done = done and last and not last["detail"].startswith(REPLACED) and not settings.job_rerun
+    displaces = settings.job_replace and tenants.holders(surveys).keys() & launch["nodes"].keys()
+    if done and not (current or displaces):
+        return "nothing", last
+    if settings.job_queue:
+        return "queue", current or last
+    taken = tenants.describe_obstacles(tenants.obstacles(surveys, launch["name"]), launch["nodes"])
+    if taken and not settings.job_replace:
+        raise WiretrainError(
+            f"{taken}, and this one differs from it. Wait for it, stop it, choose other job_hosts, or set "
+            "job_queue=true or job_replace=true."
+        )
+    return "launch", current or last
+
+
+def displaced(launch: Launch, surveys: Mapping[str, Survey]) -> dict[str, str]:
+    """For each host, the launch that must end there first. A job that loses one host is stopped on all."""
+    holders = tenants.holders(surveys)
+    ending = {
+        job["launch"]
+        for host, job in holders.items()
+        if (host in launch["nodes"] or job["name"] == launch["name"]) and job["launch"] != launch["id"]
+    }
+    return {host: job["launch"] for host, job in holders.items() if job["launch"] in ending}
+
+
+def joinable(launch: Launch, current: JobRecord, surveys: Mapping[str, Survey], settings: Settings) -> Launch:
+    """The launch without the hosts that the running one must not spread to."""
+    taken = tenants.obstacles(surveys, launch["name"])
+    is_whole = isinstance(settings.job_hosts, int) and settings.job_queue
+    nodes = {
+        name: node
+        for name, node in launch["nodes"].items()
+        if name not in taken and (name in current["hosts"] or not is_whole)
+    }
+    return launch | {"nodes": nodes}
+
+
+def _is_orphaned(launch: Launch, current: JobRecord) -> bool:
+    """Its nodes wait for a leader that this run has left out."""
+    return current["detail"].startswith(LEADERLESS) and current["leader"] not in launch["nodes"]
+
+
+def unapplied(
+    launch: Launch, current: JobRecord, surveys: Mapping[str, Survey], settings: Settings
+) -> list[str]:
+    """The variables in which this launch differs from the running one, though it is the same job."""
+    changed: dict[str, None] = {}
+    for name, survey in surveys.items():
+        if (running := survey["holding"]["launch"]) and running["id"] == current["launch"]:
+            changed |= {
+                variable: None for key, variable in FIXED.items() if running.get(key) != launch.get(key)
+            }
+            before, after = running["nodes"].get(name), launch["nodes"].get(name)
+            if before and after and before["procs"] != after["procs"]:
+                changed["job_procs"] = None
+    wanted, hosts = settings.job_hosts, set(current["hosts"])
+    if isinstance(wanted, int):
+        differs = len(hosts) > wanted or (len(hosts) < wanted and not launch["min_nodes"])
+    else:
+        differs = (
+            not hosts <= launch["nodes"].keys() if launch["min_nodes"] else hosts != launch["nodes"].keys()
+        )
+    return [*changed, *["job_hosts"] * bool(wanted and differs)]
+
+
+def continued(launch: Launch, current: JobRecord) -> Launch:
+    """The running launch, with the nodes that the inventory now has."""
+    nodes = {
+        name: node
+        for name, node in launch["nodes"].items()
+        if launch["min_nodes"] or name in current["hosts"]
+    }
+    return launch | {
+        "id": current["launch"],
+        "number": current["number"],
+        "leader": current["leader"],
+        "nodes": nodes,
+        "started_by": current["started_by"],
+        "commit": current["commit"],
+    }
+
+
+def _rejoin(launch: Launch, current: JobRecord, jobs: Mapping[str, JobRecord | None]) -> Action:
+    """Hosts lack a running launch if they are new or reinstalled, or if a controller died handing it out."""
+    holders = {
+        name for name, job in jobs.items() if job and job["launch"] == current["launch"] and is_active(job)
+    }
+    wanted = set(jobs) if launch["min_nodes"] else jobs.keys() & current["hosts"]
+    if current["leader"] not in jobs or wanted <= holders.intersection(current["hosts"]):
+        return "attach"
+    can_take_in = launch["min_nodes"] or launch["max_restarts"] or not current["attempt"]
+    if not can_take_in or current["leader"] not in holders:
+        return "launch"
+    if launch["terms"] != current["terms"]:
+        raise WiretrainError(
+            f"hosts can join the running job '{current['name']}' only with the {', '.join(TERMS)} "
+            "that it was launched with. Use those, or stop it and set job_rerun=true."
+        )
+    return "join"

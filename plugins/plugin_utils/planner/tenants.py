@@ -1,0 +1,98 @@
+"""Which jobs hold the hosts, and which wait for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from ...module_utils.contract.errors import WiretrainError, listed
+from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, describe_job, is_active
+from ...module_utils.contract.messages import Standing
+from ...module_utils.contract.published import QueuedJob
+from ...module_utils.contract.survey import Survey
+from ...module_utils.contract.tickets import Waiting
+
+
+def best_record(records: Mapping[str, JobRecord | None]) -> JobRecord | None:
+    """The launch that is running, or else the newest, as the host that knows best has recorded it."""
+
+    def trust(item: tuple[str, JobRecord]) -> tuple[bool, bool, bool]:
+        host, job = item
+        return job["state"] != "unknown", host == job["leader"], job["state"] in FINAL_STATES
+
+    known = [(host, job) for host, job in records.items() if job]
+    launches = {job["launch"]: job for _, job in sorted(known, key=trust)}
+    return max(launches.values(), key=lambda job: (is_active(job), job["number"]), default=None)
+
+
+def holders(surveys: Mapping[str, Survey]) -> dict[str, JobRecord]:
+    return {name: job for name, survey in surveys.items() if (job := survey["job"]) and is_active(job)}
+
+
+def running(surveys: Mapping[str, Survey]) -> list[JobRecord]:
+    """Oldest first, each as the host that knows best has it."""
+    records: dict[str, dict[str, JobRecord | None]] = {}
+    for name, survey in surveys.items():
+        if job := survey["job"]:
+            records.setdefault(job["launch"], {})[name] = job
+    jobs = (job for job in map(best_record, records.values()) if job and is_active(job))
+    return sorted(jobs, key=lambda job: (job["number"], job["launch"]))
+
+
+def waiting(surveys: Mapping[str, Survey]) -> list[Waiting]:
+    """In order. A ticket that its keeper no longer has is only waiting to be deleted."""
+    begun = {job["launch"] for survey in surveys.values() if (job := survey["job"])}
+    found = {
+        each["launch"]: each
+        for name, survey in surveys.items()
+        for each in survey["queue"]
+        if (each["keeper"] == name or each["keeper"] not in surveys) and each["launch"] not in begun
+    }
+    return sorted(found.values(), key=lambda each: (each["number"], each["launch"]))
+
+
+def queue(surveys: Mapping[str, Survey]) -> list[QueuedJob]:
+    return [
+        QueuedJob(
+            name=each["name"],
+            launch=each["launch"],
+            hosts=each["hosts"],
+            count=each["count"],
+            started_by=each["started_by"],
+            queued=each["queued_at"],
+            detail=_standing(each, surveys)["detail"],
+        )
+        for each in waiting(surveys)
+    ]
+
+
+def obstacles(surveys: Mapping[str, Survey], name: str) -> dict[str, str]:
+    """For each host that a job of this name cannot have, what it is taken by."""
+    found = {}
+    for each in reversed(waiting(surveys)):
+        if _standing(each, surveys)["blocks"]:
+            job = f"the job '{each['name']}' (launch {each['launch']}, by {each['started_by']})"
+            found |= dict.fromkeys(each["hosts"], f"{job} is queued")
+    for host, holder in holders(surveys).items():
+        found.pop(host, None)
+        if holder["name"] != name:
+            found[host] = f"{describe_job(holder)} is running"
+    return found
+
+
+def describe_obstacles(found: Mapping[str, str], hosts: Iterable[str]) -> str:
+    causes: dict[str, list[str]] = {}
+    for host in filter(found.__contains__, hosts):
+        causes.setdefault(found[host], []).append(host)
+    return "; ".join(f"{cause} on {listed(names)}" for cause, names in causes.items())
+
+
+def require_one(names: Iterable[str]) -> None:
+    if len(distinct := list(dict.fromkeys(names))) > 1:
+        raise WiretrainError(f"There are several jobs: {listed(distinct)}. Say which, with job_name=NAME.")
+
+
+def _standing(each: Waiting, surveys: Mapping[str, Survey]) -> Standing:
+    status = surveys[each["keeper"]]["supervisor"] if each["keeper"] in surveys else None
+    if status is None:
+        return Standing(detail=f"waiting for {each['keeper']}, which keeps it and is down", blocks=False)
+    return status.get("queue", {}).get(each["launch"], Standing(detail="just queued", blocks=True))

@@ -1,0 +1,111 @@
+"""What the leader has heard from each node, and which nodes that leaves in touch. Pure."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.activity import Activity
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import listed
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Report
+
+from .verdicts import ADVICE
+
+FRESH_SECONDS = 5  # A node that has been silent for longer is not counted on.
+
+
+class Hearing:
+    def __init__(self, leader: str, now: float) -> None:
+        self.reports: dict[str, Report] = {}
+        self.heard: dict[str, float] = {}
+        self.back_at: dict[str, float] = {}  # When a node last reported after a silence.
+        self.returned_at, self.returned_in = now, 0  # When the leader's own last absence ended.
+        self.stranded: set[str] = set()  # The nodes whose trouble that absence explains.
+        self._leader, self._born, self._absence = leader, now, ""
+
+    def hear(self, report: Report, now: float) -> None:
+        host = report["host"]
+        if self.silence(host, now) >= FRESH_SECONDS:
+            self.back_at[host] = now
+        self.reports[host], self.heard[host] = report, now
+
+    def silence(self, host: str, now: float) -> float:
+        return now - self.heard.get(host, self._born)
+
+    def fresh(self, hosts: Iterable[str], now: float, *phases: str) -> list[str]:
+        return [
+            host
+            for host in hosts
+            if host in self.reports
+            and self.reports[host]["phase"] in phases
+            and self.silence(host, now) < FRESH_SECONDS
+        ]
+
+    def activities(self, hosts: Collection[str], now: float, *, steady_for: float) -> dict[str, Activity]:
+        """Of all these nodes, or of none if a link or a silence could explain why they wait."""
+        found = {
+            host: report["activity"]
+            for host in hosts
+            if "activity" in (report := self.reports[host])
+            and self.silence(host, now) < FRESH_SECONDS
+            and now - self.back_at.get(host, -math.inf) > steady_for
+            and not any(peer in hosts for peer in report["unreached"])
+        }
+        return found if len(found) == len(hosts) else {}
+
+    def strand(self, hosts: Collection[str], absence: str, now: float, attempt: int) -> None:
+        self.stranded.update(hosts)
+        self.stranded.discard(self._leader)
+        self._absence, self.returned_at, self.returned_in = absence, now, attempt
+
+    def account_for(self, hosts: list[str], message: str) -> tuple[list[str], str]:
+        """Whom to blame for lost contact with these hosts. It is the leader, if it was away itself."""
+        if others := [host for host in hosts if host not in self.stranded]:
+            return others, message
+        return [self._leader], f"{self._absence}, and lost touch with {listed(hosts)}. {ADVICE}"
+
+    def explain_missing(
+        self, missing: list[str], limit: int, now: float, *, lost: bool
+    ) -> tuple[list[str], str]:
+        """Whom to blame, and why, when these have not been there to gather."""
+        silent = [h for h in missing if h not in self.reports or self.silence(h, now) > FRESH_SECONDS]
+        # Or the blame would fall on a node whose path to a latecomer is not up yet.
+        silent = silent or [host for host, at in self.back_at.items() if now - at < FRESH_SECONDS]
+        if not silent:
+            unreached = listed(self.reports[missing[0]]["unreached"]) or "a peer"
+            return self.account_for(missing[:1], f"no path to {unreached} in {limit} s. Run doctor.yml.")
+        if lost:
+            return self.account_for(silent, f"lost, and not back in {limit} s. {ADVICE}")
+        return self.account_for(
+            silent, f"never joined: not heard from in {limit} s. Check its node and its link."
+        )
+
+    def cut_link(self, hosts: list[str], now: float) -> tuple[str, str] | None:
+        """The node that lacks the most paths, and a peer of it. One that is just back gets time."""
+        steady = dict.fromkeys(
+            host
+            for host in hosts
+            if self.silence(host, now) < FRESH_SECONDS < now - self.back_at.get(host, -math.inf)
+        )
+        cut = [(a, b) for a in steady for b in self.reports[a]["cut"] if b in steady]
+        ends = Counter(host for pair in cut for host in pair if host != self._leader)
+        for worst, _ in ends.most_common(1):
+            return worst, next(a if b == worst else b for a, b in cut if worst in (a, b))
+        return None
+
+    def connected(self, hosts: list[str], *, members: Collection[str]) -> Collection[str]:
+        """Leave out nodes until a path joins each pair: never the leader, and newcomers before `members`."""
+        kept = dict.fromkeys(hosts)
+        lacks: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        broken = ((a, b) for a in kept for b in self.reports[a]["unreached"] if b in kept)
+        for a, b in broken:
+            lacks[a][b] += 1
+            lacks[b][a] += 1
+        ends = {host: sum(peers.values()) for host, peers in lacks.items() if host != self._leader}
+        while ends := {host: count for host, count in ends.items() if count and host in kept}:
+            worst = max(ends, key=lambda host: (ends[host], host not in members, host))
+            del kept[worst]
+            for peer in lacks[worst].keys() & ends.keys():
+                ends[peer] -= lacks[worst][peer]
+        return kept

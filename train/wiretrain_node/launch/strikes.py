@@ -1,0 +1,56 @@
+"""Which hosts an elastic job is better off without. Pure."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Collection, Mapping
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Failure
+
+from .postmortem import TRACEBACK
+
+STRIKES, OF_LAST = 2, 3
+WITHIN_SECONDS = 3600
+ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", re.M)
+
+
+def signature(failure: Failure) -> str:
+    """The same for one bug on any host."""
+    errors = ERROR_LINE.findall(failure["output"]) if TRACEBACK in failure["output"] else []
+    return re.sub(r"\d+", "", errors[-1] if errors else failure["message"].partition(". ")[0])
+
+
+class Strikes:
+    def __init__(self, left_out: Mapping[str, str]) -> None:
+        self.left_out = dict(left_out)
+        self._last: deque[tuple[str | None, float]] = deque(maxlen=OF_LAST)
+        self._bugs: set[str] = set()  # The signatures that are the job's own.
+        self._on_trial: tuple[str, str] | None = None  # The host just left out, and its signature.
+
+    def note(
+        self, cause: Failure | None, others: Collection[Failure], now: float, *, may_spare: bool
+    ) -> None:
+        """One failed attempt. `cause` is None unless a host's own processes have failed or hung.
+
+        `others` are the failures on other hosts that were no reaction to it.
+        """
+        trial, self._on_trial = self._on_trial, None
+        mark = signature(cause) if cause else ""
+        if trial and trial[1] == mark:  # The failure has followed the job.
+            self.readmit([trial[0]])
+            self._bugs.add(mark)
+        if cause is None or mark in self._bugs or any(signature(other) == mark for other in others):
+            self._last.append((None, now))
+            return
+        host = cause["host"]
+        self._last.append((host, now))
+        if (
+            may_spare
+            and sum(name == host and now - at < WITHIN_SECONDS for name, at in self._last) >= STRIKES
+        ):
+            self.left_out[host], self._on_trial = cause["message"], (host, mark)
+
+    def readmit(self, hosts: Collection[str]) -> None:
+        self.left_out = {host: why for host, why in self.left_out.items() if host not in hosts}
+        self._last = deque((each for each in self._last if each[0] not in hosts), maxlen=OF_LAST)

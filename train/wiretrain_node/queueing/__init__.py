@@ -1,0 +1,1 @@
+"""The queue of launches, which the nodes hold and advance by themselves."""

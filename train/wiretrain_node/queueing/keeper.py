@@ -1,0 +1,133 @@
+"""Starts the queued launches that this node keeps. It does no I/O of its own.
+
+It claims their hosts, and writes down its choice before it acts on it. The choice is undone only if the
+chosen leader declines, so a launch never starts twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.allocation import allocate
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import listed
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.holdings import Holding
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import CheckpointSource, Launch
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
+    HOLDING,
+    Empty,
+    JobName,
+    Standing,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.tickets import (
+    BEGIN,
+    CLAIM,
+    Begin,
+    Claim,
+    Claims,
+    Kept,
+    Offers,
+    Ticket,
+    id_of,
+)
+
+from .holder import PATIENCE_SECONDS, Desk
+
+
+class Keeper:
+    def __init__(self, desk: Desk) -> None:
+        self.standings: dict[str, Standing] = {}
+        self._desk = desk
+        self._seen_at: dict[str, float] = {}
+        self._possible_at: dict[str, float] = {}  # When enough of its hosts last answered.
+        self._owed: dict[str, list[str]] = {}  # Once its leader has begun: the hosts that have not.
+
+    def kept(self, _: Empty) -> Kept:
+        return Kept(launches={id_of(t): self._owed.get(id_of(t), t["wish"]["hosts"]) for t in self._own()})
+
+    def step(self) -> None:
+        own, now = self._own(), self._desk.now()
+        claims, addresses, standings = {}, {}, {}
+        for ticket in own:
+            launch = id_of(ticket)
+            self._seen_at.setdefault(launch, now)
+            if ticket["chosen"] is None:
+                blocks = now - self._possible_at.setdefault(launch, now) < PATIENCE_SECONDS
+                claims[launch] = Claim(round=ticket["round"], blocks=blocks)
+                addresses.update(_addresses(ticket["order"]["launch"], ticket["wish"]["hosts"]))
+        offers = self._desk.ask(addresses, CLAIM, Claims(claims=claims))
+        names: set[str] = set()  # Launches of one name share a checkpoint, so they take turns.
+        for ticket in own:
+            launch, name = id_of(ticket), ticket["order"]["launch"]["name"]
+            detail = "starting" if ticket["chosen"] else self._choose(ticket, offers, is_behind=name in names)
+            if ticket["chosen"]:
+                detail = self._start(ticket, ticket["chosen"])
+                names.add(name)
+            standings[launch] = Standing(detail=detail, blocks=launch in claims and claims[launch]["blocks"])
+        self.standings = standings
+
+    def _own(self) -> list[Ticket]:
+        return [each for each in self._desk.tickets() if each["order"]["launch"]["leader"] == self._desk.host]
+
+    def _choose(self, ticket: Ticket, offers: Mapping[str, Offers], *, is_behind: bool) -> str:
+        """Return what it waits for."""
+        launch, wish, now = ticket["order"]["launch"], ticket["wish"], self._desk.now()
+        present = [host for host in wish["hosts"] if host in offers and launch["id"] in offers[host]["holds"]]
+        missing = [host for host in wish["hosts"] if host not in present]
+        is_new = now - self._seen_at[launch["id"]] < PATIENCE_SECONDS  # The controller may be handing it out.
+        trainers = sum(bool(launch["nodes"][host]["procs"]) for host in present)
+        if not wish["count"] and not is_new and trainers >= (launch["min_nodes"] or len(wish["hosts"])):
+            wish = {**wish, "hosts": present}
+        if len(present) < (wish["count"] or len(wish["hosts"])):
+            return f"waiting for {listed(missing)}, which does not answer or has lost the launch"
+        self._possible_at[launch["id"]] = now
+        if is_behind or any(offer["runs"] == launch["name"] for offer in offers.values()):
+            return "waiting for an earlier launch of its name"
+        free = {host for host in present if offers[host]["promised"] == launch["id"]}
+        if (hosts := allocate(wish, free)) is None or (missing and is_new):
+            return f"waiting for {listed(host for host in wish['hosts'] if host not in free)}"
+        holdings = self._desk.ask(self._desk.members(), HOLDING, JobName(job=launch["name"]))
+        chosen = settle(launch, hosts, holdings, self._desk.members())
+        if self._desk.update({**ticket, "chosen": chosen}):
+            ticket["chosen"] = chosen
+        return "starting"
+
+    def _start(self, ticket: Ticket, launch: Launch) -> str:
+        leader, request = launch["leader"], Begin(launch=launch, round=ticket["round"])
+        answer = self._desk.ask(_addresses(launch, [leader]), BEGIN, request).get(leader)
+        if answer is None:
+            return f"waiting for {leader}, which may have started it"
+        if not answer["began"]:
+            self._desk.update({**ticket, "chosen": None, "round": ticket["round"] + 1})
+            return f"waiting for {leader}"
+        owed = [] if answer["ended"] else [host for host in launch["nodes"] if host != leader]
+        answers = self._desk.ask(_addresses(launch, owed), BEGIN, request)
+        self._owed[launch["id"]] = owed = [h for h in owed if h not in answers or not answers[h]["began"]]
+        if not owed:
+            self._desk.delete(launch["id"])
+        return "starting"
+
+
+def settle(
+    queued: Launch, hosts: list[str], holdings: Mapping[str, Holding], members: Mapping[str, str]
+) -> Launch:
+    """The launch on these hosts. Others of its name may have run since it was queued."""
+    launch = queued.copy()
+    launch["nodes"] = world.seat(queued["nodes"], hosts)
+    launch["leader"] = queued["leader"] if queued["leader"] in hosts else hosts[0]
+    saved = {host: each["checkpoint"] for host, each in holdings.items() if each["checkpoint"]}
+    numbers = [each["launch"]["number"] for each in holdings.values() if each["launch"]]
+    last = max([*numbers, *(checkpoint["id"][0] for checkpoint in saved.values())], default=0)
+    launch["number"] = max(queued["number"], last + 1)  # Snapshots are ordered by it.
+    launch["follows_success"] = False  # Not known, so what is unfinished is doubted.
+    trainers = world.trainers(launch["nodes"])
+    usable = [host for host in saved if saved[host]["folder"] == launch["checkpoint_dir"]]
+    if best := max(usable, key=lambda host: (saved[host]["id"], host in trainers), default=None):
+        launch.pop("checkpoint_from", None)
+        if best not in trainers:
+            launch["checkpoint_from"] = CheckpointSource(host=best, address=members[best])
+    return launch
+
+
+def _addresses(launch: Launch, hosts: Collection[str]) -> dict[str, str]:
+    return {host: launch["nodes"][host]["address"] for host in hosts}
