@@ -29,6 +29,8 @@ FAMILIES = {
     "job_left_out_hosts": (("name",), "Hosts that it has left out after repeated failures."),
     "job_time_share": (("name", "spent"), "The share of its time: computing, link or peer."),
     "job_straggler": (("name", "host"), "1 for a host that holds the others back."),
+    "island_work_share": (("name", "host"), "Its share of the work in the shared weights."),
+    "island_last_round": (("name", "host"), "The last round to which it has contributed."),
     "queued_jobs": ((), "Jobs in the queue."),
     "worker_steps_total": (WORKER, "Optimizer steps in this attempt."),
     "worker_collectives_total": (WORKER, "Collectives in the default group in this attempt."),
@@ -103,6 +105,9 @@ def _of_jobs(status: FleetStatus) -> Iterator[Sample]:
     for name, job in {job["name"]: job for job in status["jobs"]}.items():
         yield "job_stalled", (name,), "stall" in job
         yield "job_left_out_hosts", (name,), len(job.get("left_out", {}))
+        for host, island in job.get("islands", {}).items():
+            yield "island_work_share", (name, host), island["share"]
+            yield "island_last_round", (name, host), island["last_round"]
     for name, pace in {pace["name"]: pace for pace in status["paces"]}.items():
         yield "job_time_share", (name, "computing"), pace["computing"]
         yield "job_time_share", (name, "link"), pace["link"]

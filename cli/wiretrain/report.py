@@ -47,6 +47,8 @@ def status(document: FleetStatus, place: str) -> Iterator[Table | Text]:
     jobs: Sequence[JobRecord | UnknownJob | None] = document["jobs"] or [document["job"]]
     for job in jobs:
         yield job_line(job, place)
+        if job and job["name"] is not None and job.get("islands"):
+            yield island_table(job)
         if job and job["name"] in paces:
             yield Text(paces[job["name"]])
     for each in document["queue"]:
@@ -74,6 +76,16 @@ def worker_table(status: FleetStatus) -> Table:
             speed = None if work["steps_per_second"] is None else f"{work['steps_per_second']:.3g}"
             counts = work["steps"], speed, work["collectives"], f"{work['still_seconds']:.0f} s ago"
             table.add_row(*_cells(node["host"], node["job"], work["rank"], *counts))
+    return table
+
+
+def island_table(job: JobRecord) -> Table:
+    table = _table("Island", "State", "Steps", "Steps/s", "Share", "Last round", "Dropped")
+    for host, each in job["islands"].items():
+        speed = each["steps_per_second"] and f"{each['steps_per_second']:.3g}"
+        state = each["state"] + ", the result" * (host == job.get("result"))
+        work = f"{each['share']:.0%}", each["last_round"], each["dropped"]
+        table.add_row(*_cells(host, state, each["steps"], speed, *work))
     return table
 
 

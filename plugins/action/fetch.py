@@ -33,7 +33,7 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
         download, saved_download = Download(folder, own, args.get("patterns"), earlier), None
         if not self.check_mode:
             self._transfer(question, download)
-            if earlier and (snapshot := listing["snapshot"]) and args.get("checkpoint"):
+            if earlier and (snapshot := _rank(listing, self.host)) and args.get("checkpoint"):
                 with self.record.fetched_snapshot() as newest:
                     if not newest.exists() or newest.read() < snapshot:
                         saved_download = checkpoint.fetch(
@@ -55,6 +55,7 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
             bytes=sum(artifact["size"] for artifact in done),
             left={reason: listed(names) for each in downloads for reason, names in each.left.items()},
             picture=str(picture) if drawn else None,
+            result=listing["job"].get("result") if listing["job"] else None,
             checkpoint=str(job_folder / checkpoint.NAME)
             if saved_download and saved_download.is_whole
             else None,
@@ -74,3 +75,11 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
                 self.receive(remote, Path(local.name))
                 with open(local.name, "rb") as stream:
                     download.unpack(pieces, answer["packed"], stream)
+
+
+def _rank(listing: Listing, host: str) -> list[int] | None:
+    """Of this host's snapshot. An island's counts last if it has not heard which is the result."""
+    job, snapshot = listing["job"], listing["snapshot"]
+    if job is None or "lives" not in job or job.get("result") == host:
+        return snapshot
+    return [0, *snapshot] if snapshot and "result" not in job else None

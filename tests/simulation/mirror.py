@@ -19,6 +19,7 @@ class StandInMirror:
             "addresses": {trainer.name: trainer.name for trainer in self._trainers},
             "epoch": [1, self._attempt],
             "cut_short": True,
+            "is_island": False,
             "folder": "out",
             "store": "store",
         }

@@ -60,6 +60,7 @@ class Trainers:
                 "addresses": addresses,
                 "epoch": [1, self._attempt],
                 "cut_short": True,
+                "is_island": False,
                 **places,
             }
             serving = self.running.enter_context(server.serve(plan)[0])

@@ -105,10 +105,12 @@ def _connect(address: str, timeout: float) -> socket.socket:
     raise OSError(errno.EADDRINUSE, "no privileged port is free")
 
 
-class _MeshServer(socketserver.ThreadingTCPServer):
+class _OpenServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 1024
 
+
+class _MeshServer(_OpenServer):
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return bool(client_address[1] < FIRST_UNPRIVILEGED_PORT)
 
@@ -126,8 +128,18 @@ def serve_host(path: Path, routes: Routes) -> None:
     _start(_HostServer(str(path), _handler(routes)))
 
 
-def _start(server: socketserver.BaseServer) -> None:
-    threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 3600}, daemon=True).start()
+@contextmanager
+def serving_workers(port: int, routes: Routes) -> Iterator[None]:
+    with _OpenServer(("", port), _handler(routes)) as server:
+        _start(server, poll_seconds=0.25)
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+def _start(server: socketserver.BaseServer, *, poll_seconds: float = 3600) -> None:
+    threading.Thread(target=server.serve_forever, args=(poll_seconds,), daemon=True).start()
 
 
 def _handler(routes: Routes) -> type[socketserver.StreamRequestHandler]:

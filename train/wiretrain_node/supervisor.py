@@ -148,7 +148,8 @@ class Supervisor:
         self._wake.set()  # A module asks for the status after each write, so there may be a new order.
         if request.get("reconcile"):
             self._tunnel.reconcile()
-        status = Status(version=self._version, tunnel=self._tunnel.status(), job=self._record)
+        record = self._driver.job.live_record if self._driver else None
+        status = Status(version=self._version, tunnel=self._tunnel.status(), job=record)
         if activity := self._driver and self._driver.job.activity:
             status["activity"] = activity
         if standings := self._queue.keeper.standings:

@@ -69,13 +69,17 @@ class Outer:
         device, method = self._weights.device, self._method
         shared = self.shared[span].to(device)
         unsent = sent and self._moved(span, shared).mul_(method.kept).add_(sent.owed.to(device))
-        descent = total(mean, device)[: len(shared)]
+        self.shared[span] = shared.sub_(self.descent(span, mean, device, plain=plain))
+        return shared.clone() if unsent is None else unsent.neg_().add_(shared)
+
+    def descent(self, span: slice, mean: Terms, device: torch.device, *, plain: bool) -> Tensor:
+        """Step the velocity, and return what is to be taken from the shared weights."""
+        method, descent = self._method, total(mean, device)[: span.stop - span.start]
         if not plain:
             velocity = self.velocity[span].to(device).mul_(method.momentum).add_(descent)
             descent.add_(velocity, alpha=method.momentum).mul_(method.lr)
             self.velocity[span] = velocity
-        self.shared[span] = shared.sub_(descent)
-        return shared.clone() if unsent is None else unsent.neg_().add_(shared)
+        return descent
 
     def _moved(self, span: slice, shared: Tensor) -> Tensor:
         return self._weights.read(span).neg_().add_(shared)

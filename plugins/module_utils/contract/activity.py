@@ -44,7 +44,11 @@ class Work(TypedDict):
     stack: list[str]
 
 
-class Activity(TypedDict):
+class _ActivityExtras(TypedDict, total=False):
+    in_step: bool  # Whether an island's weights followed the others' at its last step.
+
+
+class Activity(_ActivityExtras):
     """Of one node."""
 
     workers: list[Work]

@@ -29,12 +29,18 @@ class CheckpointSource(TypedDict):
     address: Optional[str]  # Of a member that takes no part. None: the controller has sent it to `host`.
 
 
+class IslandTerms(TypedDict):
+    every: Optional[int]  # Steps of the fastest island in a round. None: auto.
+    bits: int
+
+
 class _LaunchExtras(TypedDict, total=False):
     checkpoint_from: CheckpointSource
     shell: str  # job_command, which runs in place of torchrun. `command` then holds its arguments.
     notify: str
     diloco: bool  # The workers get its settings in their environment.
     stall_timeout: int
+    islands: IslandTerms
     apart: bool  # Other jobs may run on the mesh, so only this one's nodes may connect to its workers.
 
 
@@ -105,7 +111,22 @@ class Sickness(TypedDict, total=False):
     left_out: dict[str, str]  # The hosts that have caused repeated failures, each with its last.
 
 
-class _RecordExtras(Sickness, total=False):
+class Island(TypedDict):
+    state: str
+    steps: int  # Of its script.
+    steps_per_second: Optional[float]
+    share: float  # Of all the work in the shared weights.
+    last_round: Optional[int]  # To which it has contributed.
+    dropped: int  # Its updates that were too wild to use.
+
+
+class Islands(TypedDict, total=False):
+    lives: dict[str, int]  # For each island that is to run, the attempt in which it was last started.
+    islands: dict[str, Island]  # At the end, and in the leader's status.
+    result: str  # At the end: the island whose output and checkpoint are the job's.
+
+
+class _RecordExtras(Sickness, Islands, total=False):
     pace: Pace  # Of this node's slowest worker in its last attempt, once the launch has ended.
     notes: list[str]  # For the summary: what this node resumed from, and which sent files it found changed.
 
@@ -168,3 +189,17 @@ def describe_restart(restart: Restart) -> str:
 def describe_left_out(sickness: Sickness) -> list[str]:
     left_out = sickness.get("left_out", {})
     return [f"Left out after repeated failures: {host}. Its last: {why}" for host, why in left_out.items()]
+
+
+def describe_islands(job: Islands) -> list[str]:
+    return [
+        f"Island {host}: {each['state']}; {each['steps']} steps"
+        + (f", {each['steps_per_second']:.3g} a second" if each["steps_per_second"] else "")
+        + (
+            f"; {each['share']:.0%} of the work, last in round {each['last_round']}"
+            if each["last_round"]
+            else "; none of its work is shared"
+        )
+        + f"; {each['dropped']} wild update(s) dropped" * bool(each["dropped"])
+        for host, each in job.get("islands", {}).items()
+    ]

@@ -3,7 +3,7 @@
 from typing import Literal, Optional, TypedDict
 
 from .activity import Activity
-from .jobs import Failure, JobState, Participant, Restart, Sickness
+from .jobs import Failure, Islands, JobState, Participant, Restart, Sickness
 
 # A node prepares once, and is then ready or unfit. In each attempt it restores the checkpoint, joins the
 # rendezvous, runs and stops, after which it is ready again or has finished.
@@ -39,7 +39,7 @@ class Report(_ReportExtras):
     clock: float  # The node's own monotonic clock, which `suspect` also uses.
 
 
-class Verdict(Sickness):
+class Verdict(Sickness, Islands):
     state: JobState
     attempt: int  # 0 until the nodes are ready.
     nodes: dict[str, Participant]  # The members of that attempt.

@@ -10,6 +10,8 @@ Stamps = dict[str, list[int]]  # A file's name -> its size and modification time
 
 # Where job_checkpoint_dir is one file, its name in a snapshot is this prefix and the file's own name.
 SINGLE_FILE = "./"
+# In the id of the last snapshot of an island that has finished, so that it outranks the other islands'.
+RESULT_ATTEMPT = 1 << 30
 
 Q = TypeVar("Q")
 A = TypeVar("A")
@@ -69,6 +71,7 @@ class Plan(TypedDict):
     addresses: dict[str, str]  # Of the trainers, in rank order.
     epoch: list[int]
     cut_short: bool  # Whether the last attempt, of any launch, may have ended in mid-save.
+    is_island: bool
     folder: str
     store: str
     channels: str

@@ -11,6 +11,7 @@ from .documents import Format
 # Where the supervisor's archive keeps the sitecustomize that applies patches to a script.
 STARTUP_FILE = "startup/sitecustomize.py"
 MIRROR_PORT = 29401
+CONVENER_PORT = 29402
 # What tells the mirror that the workers have ended by themselves, or have been stopped.
 MIRROR_FINISHES = signal.SIGUSR1
 MIRROR_IS_CUT_SHORT = signal.SIGUSR2
@@ -23,6 +24,7 @@ class Brief(TypedDict):
     folder: str
     first_rank: Optional[int]  # None where the rendezvous gives the ranks.
     world_size: int
+    resumes: bool
 
 
 class Event(TypedDict, total=False):
@@ -43,6 +45,7 @@ class Event(TypedDict, total=False):
     launcher: int  # The process id of a torchrun that job_command has started.
     joined: bool  # A process of the job is in a group with other hosts.
     compressed: bool  # job_compression has taken effect on a model.
+    in_step: bool  # Whether the island's weights follow the others'.
     problem: str  # Why the program that tells this is about to fail.
     failed_on: str  # The host on which the restore has failed.
 

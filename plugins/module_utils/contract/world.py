@@ -42,6 +42,18 @@ def seat(nodes: Nodes, present: Collection[str]) -> dict[str, Participant]:
     return seated
 
 
+def as_island(launch: Launch, host: str) -> Launch:
+    """The launch as a host runs it in a world of its own."""
+    nodes = seat(launch["nodes"], [host])
+    return launch | {
+        "nodes": nodes,
+        "leader": host,
+        "rendezvous": "static",
+        "rdzv_endpoint": None,
+        "rdzv_conf": {},
+    }
+
+
 def store_host(launch: Launch, nodes: Nodes) -> Optional[str]:
     """The node on which the others meet, unless they meet outside the mesh."""
     if launch["rdzv_endpoint"]:

@@ -8,7 +8,7 @@ from posixpath import isabs, normpath
 
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.files import digest_of
-from ...module_utils.contract.jobs import JobRecord, Launch
+from ...module_utils.contract.jobs import IslandTerms, JobRecord, Launch
 from ...module_utils.contract.nodes import NodeRecord
 from ...module_utils.contract.survey import Survey
 from . import images, links, placement, ranks, recovery, resuming
@@ -17,7 +17,6 @@ from .problems import Problems, grouped
 from .settings import Settings
 from .tenants import best_record
 
-DEFAULT_SCRIPT = "gpt.py"
 LEAST_FREE_BYTES = 256 << 20
 ELASTIC_RESTARTS = 3
 TERMS = (
@@ -37,6 +36,10 @@ class Origin:
     last_fetched: int = 0  # The highest number among the results, which may be from another fleet.
 
 
+def default_script(settings: Settings) -> str:
+    return "gpt_islands.py" if settings.job_islands else "gpt.py"
+
+
 def command(settings: Settings, files: Container[str]) -> list[str]:
     if settings.job_command:
         return settings.job_args
@@ -44,7 +47,7 @@ def command(settings: Settings, files: Container[str]) -> list[str]:
         return ["-m", settings.job_module, *settings.job_args]
     if settings.job_src and not settings.job_script:
         raise WiretrainError("job_src is set, so set job_script, job_module or job_command as well.")
-    script = normpath(settings.job_script or DEFAULT_SCRIPT)
+    script = normpath(settings.job_script or default_script(settings))
     # An absolute path lies in the image or a volume, and job_setup may create anything.
     if script not in files and not isabs(script) and not settings.job_setup:
         place = (
@@ -62,7 +65,7 @@ def command(settings: Settings, files: Container[str]) -> list[str]:
 def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int) -> None:
     problems = Problems()
     away = [name for name in fleet.hosts if name not in surveys]
-    needed = fleet.settings.job_min_nodes or len(fleet.trainers)
+    needed = fleet.settings.fewest_trainers or len(fleet.trainers)
     if sum(host.name in surveys for host in fleet.trainers) < needed or fleet.leader.name in away:
         remedy = placement.going_on_without(fleet, fleet.hosts, away)
         problems.add(away, f"the job needs it, and it is not available. Bring it back. {remedy}".strip())
@@ -145,7 +148,7 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
     procs = {host.name: host.settings.job_procs or nodes[host.name]["gpus"] or 1 for host in trainers}
     restarts = settings.job_max_restarts
     if restarts is None:
-        restarts = ELASTIC_RESTARTS if settings.job_min_nodes else 0
+        restarts = ELASTIC_RESTARTS if settings.fewest_trainers else 0
     number = max(resuming.last_number(surveys), origin.last_fetched) + 1
     identity = [
         *(settings.job_name, origin.code, argv, settings.job_setup, settings.job_torchrun_args),
@@ -153,6 +156,7 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         _distinct(nodes[host.name]["recipe"] for host in trainers),
         *ranks.compression(settings).values(),
         *filter(None, [settings.job_command]),
+        *["islands", settings.job_diloco_every, settings.job_diloco_bits] * settings.job_islands,
     ]
     launch = Launch(
         id=f"{number:04d}-{origin.token}",
@@ -171,7 +175,7 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         rdzv_conf=settings.job_rdzv_conf,
         store_port=ranks.STORE_PORTS[settings.job_rendezvous],
         torchrun_args=settings.job_torchrun_args,
-        min_nodes=settings.job_min_nodes,
+        min_nodes=settings.fewest_trainers,
         max_restarts=restarts,
         recovery_timeout=settings.job_recovery_timeout,
         checkpoint_dir=settings.job_checkpoint_dir,
@@ -191,7 +195,9 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         )
     if settings.job_notify:
         launch["notify"] = settings.job_notify
-    if settings.job_compression == "diloco":
+    if settings.job_islands:
+        launch["islands"] = IslandTerms(every=settings.job_diloco_every, bits=settings.job_diloco_bits)
+    elif settings.job_compression == "diloco":
         launch["diloco"] = True
     if settings.job_stall_timeout:
         launch["stall_timeout"] = settings.job_stall_timeout
@@ -207,6 +213,7 @@ def check_releases(launch: Launch, surveys: Mapping[str, Survey], version: str) 
         "shell": "run job_command",
         "notify": "run job_notify",
         "diloco": "apply job_compression=diloco",
+        "islands": "apply job_islands",
         "stall_timeout": "apply job_stall_timeout",
         "apart": "apply job_hosts or job_queue",
     }

@@ -31,7 +31,7 @@ def participants(
 
 
 def compression(settings: Settings) -> dict[str, str]:
-    if settings.job_compression == "none":
+    if settings.job_compression == "none" or settings.job_islands:
         return {}
     chosen = {"WIRETRAIN_COMPRESSION": settings.job_compression}
     if settings.job_compression == "powersgd":

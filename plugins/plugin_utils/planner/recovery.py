@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from .settings import Settings
 
 USES_ARGUMENTS = re.compile(r"\$\{?[@*]")
+MOST_ISLANDS = 32
 RENDEZVOUS_KEYS = {
     "c10d": (
         *("store_type", "read_timeout", "join_timeout", "last_call_timeout", "close_timeout"),
@@ -42,6 +43,10 @@ def mistakes(settings: Settings, *, trainers: int) -> Iterator[str]:
             yield f"job_min_nodes is {settings.job_min_nodes}, and job_hosts is {count}. Lower it."
         if settings.job_queue and settings.job_resume_from:
             yield "job_resume_from must know its host. With job_queue, name the hosts in job_hosts."
+    if settings.job_islands and settings.job_compression not in ("none", "diloco"):
+        yield f"job_islands uses DiLoCo, so job_compression={settings.job_compression} cannot apply."
+    if settings.job_islands and trainers > MOST_ISLANDS and settings.job_hosts is None:
+        yield f"job_islands is for up to {MOST_ISLANDS} hosts, as each fetches all updates. Set job_hosts."
     if settings.job_queue and settings.job_replace:
         yield "job_queue waits for a running job, and job_replace stops it. Keep one."
     if settings.job_resume_args and not settings.job_checkpoint_dir:
@@ -60,18 +65,22 @@ def takes_arguments(shell: str) -> bool:
 
 def without_effect(settings: Settings, is_set: Callable[[str], bool]) -> Iterator[str]:
     """Settings that others make pointless."""
-    restarts = settings.job_min_nodes if settings.job_max_restarts is None else settings.job_max_restarts
+    restarts = settings.job_max_restarts or settings.fewest_trainers
+    has_diloco = settings.job_compression == "diloco" or settings.job_islands
     needs = {
         "job_powersgd_rank": ("job_compression=powersgd", settings.job_compression == "powersgd"),
         "job_powersgd_start": ("job_compression=powersgd", settings.job_compression == "powersgd"),
-        "job_diloco_every": ("job_compression=diloco", settings.job_compression == "diloco"),
-        "job_diloco_bits": ("job_compression=diloco", settings.job_compression == "diloco"),
+        "job_diloco_every": ("job_compression=diloco", has_diloco),
+        "job_diloco_bits": ("job_compression=diloco", has_diloco),
         "job_include": ("job_src", settings.job_src),
-        "job_recovery_timeout": ("job_max_restarts or job_min_nodes", restarts or settings.job_min_nodes),
+        "job_recovery_timeout": ("job_max_restarts or job_min_nodes", restarts),
     }
     if settings.job_command:
         unused = ("job_rendezvous", "job_rdzv_endpoint", "job_rdzv_conf", "job_torchrun_args")
         needs |= dict.fromkeys(unused, ("job_script or job_module", False))
+    if settings.job_islands:
+        unused_here = ("job_rendezvous", "job_rdzv_endpoint", "job_rdzv_conf")
+        needs |= dict.fromkeys(unused_here, ("job_islands=false", False))
     for name, (need, is_met) in needs.items():
         if is_set(name) and not is_met:
             yield f"{name} has no effect without {need}."

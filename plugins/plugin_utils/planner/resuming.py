@@ -69,6 +69,8 @@ def plan(launch: Launch, settings: Settings, surveys: Mapping[str, Survey]) -> S
             f"'{launch['name']}' resumes the checkpoint of launch {before['id']}, although {changes}. "
             "To start afresh, stop it and use another job_name."
         )
+    if "islands" in launch and best in trains:
+        notes = ["Each island resumes from its own checkpoint, and the furthest gives all their weights."]
     if best in trains:
         return Start(None, notes, warnings)
     members = leader["membership"]["table"]["members"] if leader["membership"] else {}

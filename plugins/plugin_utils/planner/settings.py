@@ -86,6 +86,7 @@ class Settings:
     job_stall_timeout: int | None
     job_hosts: int | str | None
     job_queue: bool
+    job_islands: bool
     job_wait: bool
     job_timeout: int | None
     job_stop_grace: int
@@ -105,6 +106,11 @@ class Settings:
     doctor_load: bool
     doctor_seconds: int
     doctor_timeout: int
+
+    @property
+    def fewest_trainers(self) -> int | None:
+        """With which the job goes on. None: all."""
+        return self.job_min_nodes or (1 if self.job_islands else None)
 
 
 NAME = values.matching(r"\w[\w.-]{0,99}", "up to 100 letters, digits, `.`, `-` or `_`")

@@ -117,7 +117,7 @@ def _workers(activity: Activity) -> list[WorkerStatus]:
 def _pace(job: JobRecord, nodes: Mapping[str, Activity]) -> JobPace | None:
     paces = {name: [w["pace"] for w in node["workers"] if w["pace"]] for name, node in nodes.items()}
     slowest = {name: min(each, key=waiting_share) for name, each in paces.items() if each}
-    return None if "stall" in job else pace.explain(job["name"], slowest)
+    return None if "stall" in job or "lives" in job else pace.explain(job["name"], slowest)
 
 
 def _health(host: Host, survey: Survey) -> list[GpuHealth]:

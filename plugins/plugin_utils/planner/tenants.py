@@ -67,7 +67,7 @@ def queue(surveys: Mapping[str, Survey]) -> list[QueuedJob]:
 
 def obstacles(surveys: Mapping[str, Survey], name: str) -> dict[str, str]:
     """For each host that a job of this name cannot have, what it is taken by."""
-    found = {}
+    found: dict[str, str] = {}
     for each in reversed(waiting(surveys)):
         if _standing(each, surveys)["blocks"]:
             job = f"the job '{each['name']}' (launch {each['launch']}, by {each['started_by']})"

@@ -46,6 +46,7 @@ class Fetched(TypedDict):
     bytes: int
     left: dict[str, str]  # A reason -> the files that stay on the host for it.
     picture: str | None
+    result: str | None  # The island whose output is the job's.
     checkpoint: str | None
     earlier: str | None  # Where files of another launch were moved, to make way.
 

@@ -9,6 +9,7 @@ from datetime import timedelta
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.jobs import (
     JobRecord,
+    describe_islands,
     describe_left_out,
     describe_restart,
     is_active,
@@ -30,7 +31,11 @@ def summarize(run: Run) -> Outcome:
     run.console.warn(warnings.lines())
     lines = [_headline(job), *_notes(followed)] if job else []
     paces = {name: record["pace"] for name, record in followed.items() if record and "pace" in record}
-    if job and (found := pace.explain(job["name"], {n: paces[n] for n in job["nodes"] if n in paces})):
+    if (
+        job
+        and "lives" not in job
+        and (found := pace.explain(job["name"], {n: paces[n] for n in job["nodes"] if n in paces}))
+    ):
         lines.append(found["description"])
     if job and is_active(job):
         lines.append("It needs no controller. Run the same command to attach, or stop.yml to stop it.")
@@ -39,6 +44,8 @@ def summarize(run: Run) -> Outcome:
         size = sum(each["bytes"] for each in fetched.values())
         folder = next(iter(fetched.values()))["folder"]
         lines.append(f"Results are in {folder}: {count} new file(s), {size / 1e6:.1f} MB.")
+        for island in sorted({each["result"] for each in fetched.values() if each["result"]}):
+            lines.append(f"The job's result is that of {island}. What the other islands wrote is unfinished.")
     for folder in sorted({each["earlier"] for each in fetched.values() if each["earlier"]}):
         lines.append(f"Files that an earlier launch had left there were moved to {folder}.")
     left: defaultdict[str, list[str]] = defaultdict(list)
@@ -139,4 +146,12 @@ def _headline(job: JobRecord) -> str:
     )
     headline = f"Job '{job['name']}', launch {job['launch']}: {job['state']}{took} ({job['detail']})."
     stall = [job["stall"]["output"]] if "stall" in job else []
-    return "\n".join([headline, *map(describe_restart, job["restarts"]), *describe_left_out(job), *stall])
+    return "\n".join(
+        [
+            headline,
+            *map(describe_restart, job["restarts"]),
+            *describe_left_out(job),
+            *describe_islands(job),
+            *stall,
+        ]
+    )

@@ -22,6 +22,7 @@ from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.files import file_digest
 from ...module_utils.contract.state import NODE_DATA
 from ...module_utils.contract.transfers import MANIFEST, Code, Manifest, SourceFile
+from ..planner.launch import default_script
 from ..planner.settings import Settings
 from .collection import EXAMPLES
 from .ignoring import Ignoring, ignores_itself, patterns
@@ -30,7 +31,7 @@ MAX_BYTES = 1 << 30
 # .lab holds the lab's SSH key.
 NEVER_SENT = (".git", ".lab", "__pycache__")
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-LATER_EXAMPLES = ("gpt_diloco.py",)
+LATER_EXAMPLES = ("gpt_diloco.py", "gpt_islands.py")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def root_of(settings: Settings) -> Path:
 
 def unused_examples(settings: Settings) -> set[Path]:
     """Later examples are sent only when they run. Else an upgrade would change the identity of older jobs."""
-    named = Path(settings.job_script or f"{settings.job_module}.py").name
+    module = settings.job_module and f"{settings.job_module}.py"
+    named = Path(settings.job_script or module or default_script(settings)).name
     return set() if settings.job_src else {EXAMPLES / name for name in LATER_EXAMPLES if name != named}
 
 

@@ -73,7 +73,9 @@ argument_specs:
         description: Makes the job elastic. It trains on as few trainers as this, and takes in others as they come.
       job_max_restarts:
         type: int
-        description: How many failures and losses the job outlives. By default 0, or 3 with O(job_min_nodes).
+        description: >-
+          How many failures and losses the job outlives. By default 0, or 3 with O(job_min_nodes) or
+          O(job_islands). Each island has so many of its own.
       job_recovery_timeout:
         type: int
         default: 600
@@ -138,6 +140,12 @@ argument_specs:
         type: bool
         default: false
         description: Wait for busy hosts, in order of arrival. The fleet holds the queue, so it needs no controller.
+      job_islands:
+        type: bool
+        default: false
+        description: >-
+          Each host trains in a torchrun world of its own, at its own pace, and meets the others only at outer
+          steps. Workers get C(WIRETRAIN_ISLAND) and C(WIRETRAIN_ISLANDS).
       job_wait:
         type: bool
         default: true

@@ -25,10 +25,21 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     Launch,
     Order,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import EXPORT, JobName
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
+    EXPORT,
+    PROTOCOL,
+    Envelope,
+    JobName,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Verdict
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import CONVENE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Plan
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import STARTUP_FILE, Channels
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
+    CONVENER_PORT,
+    STARTUP_FILE,
+    Channels,
+)
 
 from .. import rpc
 
@@ -171,6 +182,23 @@ def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]
     return [*checks, *steps]
 
 
+def island_environment(launch: Launch, verdict: Verdict, host: str) -> dict[str, str]:
+    nodes = verdict["nodes"]
+    terms = {
+        "convener": [nodes[launch["leader"]]["address"], CONVENER_PORT],
+        "address": nodes[host]["address"],
+        "patience": launch["peer_timeout"],
+        "bits": launch["islands"]["bits"],
+        "who": {"launch": launch["id"], "host": host, "life": verdict["attempt"]},
+        "envelope": Envelope(version=PROTOCOL, op=CONVENE.op),
+    }
+    return {
+        "WIRETRAIN_ISLAND": str(nodes[host]["node_rank"]),
+        "WIRETRAIN_ISLANDS": str(len(world.trainers(nodes))),
+        "WIRETRAIN_ROUNDS": json.dumps(terms),
+    }
+
+
 def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:
     node, found = nodes[host], []
     if host == world.store_host(launch, nodes) and "shell" not in launch:
@@ -185,6 +213,7 @@ def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> 
             addresses={name: nodes[name]["address"] for name in world.trainers(nodes)},
             epoch=[launch["number"], attempt],
             cut_short=attempt > 1 or not launch["follows_success"],
+            is_island="islands" in launch,
             folder=launch["checkpoint_dir"],
             store=str(NODE_DATA.snapshots(launch["name"])),
             channels=str(CHANNELS.root),

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import write_atomically
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
@@ -20,7 +20,9 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
     JobName,
     Refused,
 )
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import CONVENE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import CONVENER_PORT
 
 from .. import rpc
 from .job import Job
@@ -55,18 +57,11 @@ class Driver:
         threading.Thread(
             target=self._keep_asking if self.job.leads else self._keep_reporting, daemon=True
         ).start()
-        while not self.job.ended:
-            phase, stall = self._runner.phase, self.job.record.get("stall")
-            self._read_orders()
-            self.job.step()
-            if self.job.leads and self.job.record.get("stall") != stall:
-                self._log_stall()
-            if notifier:
-                notifier.notice(self.job.record)
-            if self._runner.phase != phase:
-                self._news.set()
-            if not self.job.is_working:  # Otherwise the step has waited for the workers' output.
-                time.sleep(TICK_SECONDS)
+        with self._convening():
+            while not self.job.ended:
+                self._step()
+                if notifier:
+                    notifier.notice(self.job.record)
         self._mesh.admit(None)
         self._session.end(stands_by=self.job.record["state"] != "stopped")
 
@@ -88,6 +83,31 @@ class Driver:
         for document in (NODE_STATE.job, NODE_DATA.last(record["name"]), self._folder.result):
             document.path.parent.mkdir(parents=True, exist_ok=True)
             document.write(record)
+
+    def _step(self) -> None:
+        phase, before = self._runner.phase, self.job.record
+        self._read_orders()
+        self.job.step()
+        record = self.job.record
+        if self.job.leads and record.get("stall") != before.get("stall"):
+            self._log_stall()
+        if self.job.leads and "lives" in record and record["detail"] != before["detail"]:
+            self._session.journal.write("wiretrain", [f"Islands: {record['detail']}."])
+        if (
+            "lives" in record and record["nodes"] != before["nodes"]
+        ):  # An island may be added under the others.
+            self._runner.admit(record["nodes"])
+        if self._runner.phase != phase:
+            self._news.set()
+        if not self.job.is_working:  # Otherwise the step has waited for the workers' output.
+            time.sleep(TICK_SECONDS)
+
+    def _convening(self) -> AbstractContextManager[None]:
+        if not (self.job.leads and "islands" in self._launch):
+            return nullcontext()
+        routes = rpc.Routes()
+        routes.add(CONVENE, self.job.convene)
+        return rpc.serving_workers(CONVENER_PORT, routes)
 
     def _read_orders(self) -> None:
         if (stop := NODE_STATE.stop.salvage()) and stop["launch"] == self._launch["id"]:

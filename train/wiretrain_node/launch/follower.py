@@ -24,7 +24,16 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
 )
 
 from .stalls import chore_seconds
-from .verdicts import ADVICE, IDLE_PHASES, LOST_LEADER, SHORT_GRACE_SECONDS, blame, describe, verdict_of
+from .verdicts import (
+    ADVICE,
+    IDLE_PHASES,
+    LOST_LEADER,
+    NODE_RESTARTED,
+    SHORT_GRACE_SECONDS,
+    blame,
+    describe,
+    verdict_of,
+)
 
 STOP_PATIENCE_SECONDS = 5  # After a stop, a node waits so long for a silent leader to confirm it.
 
@@ -51,9 +60,7 @@ class Follower:
         self._at_store = False
         self.activity: Activity | None = None  # The job keeps it up to date.
         self._stop: str | None = None
-        self._suspect = (
-            self._blame("the node was restarted while the job ran", now) if self._attempt else None
-        )
+        self._suspect = self._blame(NODE_RESTARTED, now) if self._attempt else None
 
     @property
     def is_idle(self) -> bool:

@@ -26,8 +26,10 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
     Suspect,
     Verdict,
 )
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import Guidance, Presence
 
 from .follower import Follower, Halt
+from .islands import IslandFollower, IslandLeader
 from .leader import Leader
 from .verdicts import first_record, updated, verdict_of
 
@@ -39,7 +41,9 @@ class Workers(Protocol):
     """The node's processes of this launch."""
 
     phase: Phase
-    warning: str | None
+
+    @property
+    def warning(self) -> str | None: ...
 
     @property
     def notes(self) -> list[str]: ...
@@ -86,10 +90,11 @@ class Job:
         self.record = stored or first_record(order, time_of_day=node.time_of_day())
         self._node, self._workers, self._stored = node, workers, stored
         self._lock = threading.Lock()
-        self._follower = Follower(self.launch, order["host"], self.record, node.now())
+        follower, leader = (IslandFollower, IslandLeader) if "islands" in self.launch else (Follower, Leader)
+        self._follower = follower(self.launch, order["host"], self.record, node.now())
         self._leader = None
         if self.launch["leader"] == order["host"]:
-            self._leader = Leader(self.launch, self.record, node.now(), clock=node.time_of_day())
+            self._leader = leader(self.launch, self.record, node.now(), clock=node.time_of_day())
             if stored:
                 self._leader.note_restart(node.now())
         self._announced = Lease(verdict=verdict_of(self.record), digest=digest_of(verdict_of(self.record)))
@@ -114,6 +119,19 @@ class Job:
     @property
     def activity(self) -> Activity | None:
         return self._follower.activity if self.is_working else None
+
+    @property
+    def live_record(self) -> JobRecord:
+        """With what changes too often to be stored."""
+        with self._lock:
+            if isinstance(self._leader, IslandLeader) and not self.ended:
+                return {**self.record, "islands": self._leader.standings()}
+        return self.record
+
+    def convene(self, presence: Presence) -> Guidance:
+        assert isinstance(self._leader, IslandLeader)
+        with self._lock:
+            return self._leader.convene(presence, self._node.now())
 
     def amend(self, order: Order) -> None:
         """Take in the hosts that a later run has added."""

@@ -29,6 +29,7 @@ from .verdicts import (
     ADVICE,
     IDLE_PHASES,
     LOST_LEADER,
+    NODE_RESTARTED,
     SHORT_GRACE_SECONDS,
     blame,
     bounded,
@@ -63,7 +64,7 @@ class Leader:
         self._halted_at = now
         gathering = record["restarts"] and record["restarts"][-1]["attempt"] > record["attempt"]
         if record["attempt"] and not gathering:
-            self._fail([launch["leader"]], "the node was restarted while the job ran")
+            self._take_over()
 
     def hear(self, report: Report, now: float, *, holding: Verdict | None = None) -> None:
         """`holding` is the verdict that the node had when it reported, if that is known."""
@@ -122,6 +123,9 @@ class Leader:
         stall = self._stall if self._stage == self._watch else None
         set_sickness(self.verdict, stall, self._strikes.left_out)
         return self.verdict
+
+    def _take_over(self) -> None:
+        self._fail([self.launch["leader"]], NODE_RESTARTED)
 
     def _gather(self, now: float) -> None:
         launch, first = self.launch, self.verdict["attempt"] == 0

@@ -27,6 +27,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state imp
     LaunchDir,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
+    CONVENER_PORT,
     MIRROR_FINISHES,
     MIRROR_IS_CUT_SHORT,
     MIRROR_PORT,
@@ -105,21 +106,28 @@ class Runner:
         self._streams.close()
 
     def begin(self, verdict: Verdict) -> None:
-        self._attempt, self._nodes = attempt, nodes = verdict["attempt"], verdict["nodes"]
-        self._seat = nodes[self._host]
+        order, attempt, nodes, env = self._order, verdict["attempt"], verdict["nodes"], {}
         self._journal.write("wiretrain", list(map(describe_restart, verdict["restarts"][-1:])))
         self._mesh.publish_names(nodes)
-        if self._launch.get("apart"):
-            self._mesh.admit([node["address"] for node in nodes.values()])
+        self.admit(nodes)
+        if "islands" in self._launch:
+            env = commands.island_environment(self._launch, verdict, self._host)
+            order = {**order, "launch": world.as_island(self._launch, self._host)}
+            nodes = order["launch"]["nodes"]
+        self._attempt, self._nodes, self._seat = attempt, nodes, nodes[self._host]
         workspace.activate(NODE_DATA, self._launch["name"], self._account)
-        services = commands.services(self._launch, nodes, self._host, attempt=attempt)
-        steps = commands.training(self._order, nodes, attempt=attempt)
+        services = commands.services(order["launch"], nodes, self._host, attempt=attempt)
+        steps = [s._replace(env={**s.env, **env}) for s in commands.training(order, nodes, attempt=attempt)]
         if not self._seat["procs"]:
             self._start("running", services=services)
         elif self._launch["checkpoint_dir"]:
             self._start("restoring", steps=steps, services=services)
         else:
             self._start("joining", steps=steps, services=services)
+
+    def admit(self, nodes: world.Nodes) -> None:
+        if self._launch.get("apart") and nodes:
+            self._mesh.admit([node["address"] for node in nodes.values()])
 
     def halt(self, halt: Halt) -> None:
         if self.phase in IDLE_PHASES or (self.phase == "preparing" and not halt.for_good):
@@ -170,7 +178,8 @@ class Runner:
 
     def activity(self) -> Activity:
         has_trained = self.phase in ("stopping", "finished") and self._after_stop == "finished"
-        return self._told.monitor.activity(time.monotonic(), has_trained=has_trained)
+        activity = self._told.monitor.activity(time.monotonic(), has_trained=has_trained)
+        return activity if self._told.in_step is None else {**activity, "in_step": self._told.in_step}
 
     def pace(self) -> Pace | None:
         return self._told.monitor.pace()
@@ -233,6 +242,7 @@ class Runner:
             folder=str(NODE_DATA.current_src),
             first_rank=None if launch["rendezvous"] == "etcd" else self._nodes[self._host]["first_rank"],
             world_size=world.size(self._nodes),
+            resumes=resumes,
         )
         if "shell" in launch:
             brief["command"] = ["/bin/sh", "-c", launch["shell"], "job_command", *brief["command"]]
@@ -251,7 +261,7 @@ class Runner:
         # Beside the training, the mirror's work is no sign that the workers are getting on.
         mirror = self._children.get(MIRROR) if self.phase == "running" else None
         pids = [pid for pid in self._processes() if not mirror or pid != mirror.pid]
-        sockets = usage.of_sockets(but=(rpc.PORT, MIRROR_PORT))
+        sockets = usage.of_sockets(but=(rpc.PORT, MIRROR_PORT, CONVENER_PORT))
         monitor.measure(usage.of_processes(pids, self._account), sockets, now)
         _signal(filter(None, [monitor.next_dump(now)]), signal.SIGURG)
 
@@ -296,7 +306,8 @@ class Runner:
         self.phase, self._after_stop = "stopping", then
         self._kill_at = time.monotonic() + self._launch["stop_grace"]
         if copies and self._told.restored and MIRROR in self._children:
-            self._mirror_signal = MIRROR_FINISHES if then == "finished" else MIRROR_IS_CUT_SHORT
+            is_result = then == "finished" and (self._told.in_step or "islands" not in self._launch)
+            self._mirror_signal = MIRROR_FINISHES if is_result else MIRROR_IS_CUT_SHORT
         own = {name: self._children[name] for name in self._children.keys() & {TORCHRUN, *self._services}}
         others = set(self._processes()) - {child.pid for child in own.values()}
         _signal(others - self._told.launchers, signal.SIGTERM)

@@ -27,6 +27,7 @@ class Transcript:
         self.restored: Event | None = None
         self.failed_on: str | None = None
         self.problem: str | None = None
+        self.in_step: bool | None = None
         self.launchers: set[int] = set()
         self.seen: set[str] = set()
         self._seat, self._journal, self._notes, self._takes_notes = seat, journal, notes, takes_notes
@@ -79,6 +80,8 @@ class Transcript:
             self._notes.topics[f"remark on {event['topic']}"[:100]] = self._journal.mask(event["remark"])
         elif "warning" in event:
             self._notes.warn(event["warning"])
+        elif "in_step" in event:
+            self.in_step = event["in_step"]
         elif "launcher" in event:
             self.launchers.add(event["launcher"])
         elif "joined" in event or "compressed" in event:

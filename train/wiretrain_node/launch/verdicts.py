@@ -7,6 +7,7 @@ from itertools import accumulate
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     FINAL_STATES,
     Failure,
+    Islands,
     JobRecord,
     Order,
     Restart,
@@ -19,6 +20,7 @@ SHORT_GRACE_SECONDS = 5
 IDLE_PHASES = ("ready", "finished", "unfit")
 ADVICE = "Check the host and its network."
 LOST_LEADER = "lost the leader"  # How a follower's message begins when its lease has run out.
+NODE_RESTARTED = "the node was restarted while the job ran"
 KEPT_MEMBERS = 5000  # In all restarts together, so that a verdict fits in one message.
 
 
@@ -44,6 +46,7 @@ def verdict_of(record: JobRecord) -> Verdict:
         restarts_left=record["restarts_left"],
     )
     set_sickness(verdict, None, record.get("left_out", {}))
+    _copy_islands(verdict, record)
     return verdict
 
 
@@ -70,7 +73,17 @@ def updated(record: JobRecord, verdict: Verdict) -> JobRecord:
     }
     stall = verdict.get("stall") if verdict["state"] == "running" else None
     set_sickness(record, stall, verdict.get("left_out", {}))
+    _copy_islands(record, verdict)
     return record
+
+
+def _copy_islands(target: Islands, source: Islands) -> None:
+    if "lives" in source:
+        target["lives"] = source["lives"]
+    if "islands" in source:
+        target["islands"] = source["islands"]
+    if "result" in source:
+        target["result"] = source["result"]
 
 
 def first_record(order: Order, *, time_of_day: float) -> JobRecord:

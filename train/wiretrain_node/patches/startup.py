@@ -13,6 +13,7 @@ import site
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,11 @@ DDP_MODULE = "torch.nn.parallel.distributed"
 LAUNCHER_MODULE = "torch.distributed.launcher.api"
 GROUPS_MODULE = "torch.distributed.distributed_c10d"
 OPTIMIZER_MODULE = "torch.optim.optimizer"
+FOR_ISLANDS = {
+    OPTIMIZER_MODULE: "watch_optimizers",
+    "torch.utils.data": "reseed_torch",
+    "transformers.trainer_pt_utils": "reseed_transformers",
+}
 FOLDER = os.path.dirname(__file__)
 # Gloo's threads take the GIL to drop a finished callback, and abort the process if Python is ending by then.
 # torch has no way to wait for them.
@@ -47,6 +53,10 @@ def _patch_ddp(module: ModuleType) -> None:
         atexit.register(time.sleep, PAUSE_AT_EXIT_SECONDS)
     if "WIRETRAIN_EVENTS_PIPE" in os.environ:
         _patch("timing").watch_models(module.DistributedDataParallel)
+
+
+def _patch_islands(function: str, module: ModuleType) -> None:
+    getattr(_patch("islands.hooks"), function)(module)
 
 
 class AfterImport:
@@ -77,6 +87,8 @@ def _await_torch() -> None:
         own = str(os.getpid())
         if "RANK" in os.environ and os.environ.get("WIRETRAIN_WATCHED", own) == own:
             _patch("vitals").start()
+    if "WIRETRAIN_ROUNDS" in os.environ:
+        hooks += [AfterImport(name, partial(_patch_islands, how)) for name, how in FOR_ISLANDS.items()]
     sys.meta_path[:0] = hooks
 
 

@@ -32,6 +32,7 @@ def script_environment(channels: Channels) -> dict[str, str]:
         **os.environ,
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)),
         "WIRETRAIN_EVENTS_PIPE": str(channels.events),
+        "WIRETRAIN_RESUMES": str(int(channels.brief.require()["resumes"])),
     }
 
 

@@ -16,6 +16,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots
     KEEP,
     LOOK,
     RESTORE,
+    RESULT_ATTEMPT,
     STAGE,
     STATE,
     A,
@@ -138,6 +139,10 @@ class Conductor:
             self._motion.settle((yield from self._ask(LOOK, Nothing())))
             if self._motion.offer(self._seen) or self._again_at < math.inf:
                 yield from self._take(trusts=lambda _: not cut_short)
+            if self._plan["is_island"] and not cut_short:
+                last = _newest((yield from self._ask(STATE, Nothing())))
+                last["id"] = [self._plan["epoch"][0], RESULT_ATTEMPT, 0]
+                yield from self._ask(KEEP, Keep(snapshot=last, seen={}))
         except ReplicaFailed as error:
             self._tell(
                 Event(

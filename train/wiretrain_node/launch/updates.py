@@ -1,0 +1,41 @@
+"""Which of the islands' updates are used in a round, and with what weight. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from statistics import median
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import Offer
+
+JUMP = 5  # An update is wild if it is so many times both the island's usual one and its peers'.
+# A mean by work has fewer steps than the fastest island has made. It is stretched to make up for that, but no
+# further than the outer step stays stable with.
+LONGEST_STRETCH = 1.4
+
+
+def wild(offers: Mapping[str, Offer], usual: Mapping[str, Offer]) -> list[str]:
+    """`usual` has the last update of each island that was used. One that has no peer is never wild."""
+
+    def is_wild(host: str, offer: Offer) -> bool:
+        def allows(other: Offer, power: int = 1) -> float:
+            return float(JUMP * other["size"] * max(1, offer["steps"] / other["steps"]) ** power)
+
+        # At the start, an island with twice the steps has also got twice as far in its warm-up.
+        power = 1 if host in usual else 2
+        peers = [allows(each, power) for name, each in {**usual, **offers}.items() if name != host]
+        limit = max(median(peers or [0]), allows(usual[host]) if host in usual else 0)
+        return any(peers) and offer["size"] > limit
+
+    return [host for host, offer in offers.items() if is_wild(host, offer)]
+
+
+def weights(offers: Mapping[str, Offer], workers: Mapping[str, int], lead: Offer) -> dict[str, float]:
+    """By the work done. One whose learning rate has not fallen as far as the `lead`'s counts for less."""
+    work = {host: workers[host] * offer["steps"] for host, offer in offers.items()}
+    shares = {host: each / sum(work.values()) for host, each in work.items()}
+    steps = {host: offer["steps"] for host, offer in offers.items()}
+    stretch = min(LONGEST_STRETCH, max(steps.values()) / sum(shares[host] * steps[host] for host in steps))
+    return {
+        host: stretch * shares[host] * (lead["lr"] / offer["lr"] if offer["lr"] > lead["lr"] else 1)
+        for host, offer in offers.items()
+    }

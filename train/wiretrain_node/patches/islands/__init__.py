@@ -1,0 +1,1 @@
+"""job_islands inside a script that knows nothing of it."""

@@ -1,0 +1,173 @@
+"""What happens on the thread that trains: between two steps, the model meets the shared weights."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import math
+import os
+import time
+import zlib
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from wiretrain_torch.outer import split
+from wiretrain_torch.weights import Weights
+
+from ..events import refuse, say, tell
+from . import duties
+from .batches import FirstBatches
+from .envoy import Envoy
+from .ledger import Ledger
+
+WAIT_SECONDS = 0.02
+SHARDED = "job_islands needs the whole model on each worker, as under DDP. It does not work with FSDP."
+NOT_FINITE = "its weights are no longer finite, and were kept from the other islands."
+
+
+def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return list({id(each): each for group in groups for each in group["params"]}.values())
+
+
+class Island:
+    """In every worker. The first one speaks for the island, and hands the others what changes."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        parameters = parameters_of(optimizers)
+        self._weights = Weights(parameters)
+        self._known = {id(parameter) for parameter in parameters}
+        self._stepped: set[int] = set()
+        self._crew = None
+        if any(type(parameter).__name__ == "DTensor" for parameter in parameters):
+            refuse(SHARDED)
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            self._crew = dist.new_group(backend="gloo", timeout=timedelta(days=20))
+            if any(getattr(parameter, "_fsdp_flattened", False) for parameter in parameters):
+                refuse(SHARDED)
+        is_first = self._crew is None or dist.get_rank() == 0
+        self._speaker = Speaker(self._weights, optimizers) if is_first else None
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """With several optimizers, a step is over when one of them comes again."""
+        if self._stepped and id(optimizer) not in self._stepped:
+            self._stepped.add(id(optimizer))
+            self._check(optimizer)
+            return
+        self._stepped = {id(optimizer)}
+        self._check(optimizer)
+        with torch.no_grad(), torch.autocast(self._weights.device.type, enabled=False):
+            has_changed = bool(self._speaker and self._speaker.after_step(optimizer))
+            if self._crew is not None:
+                self._hand_round(has_changed)
+
+    def _check(self, optimizer: Optimizer) -> None:
+        if not all(id(each) in self._known for group in optimizer.param_groups for each in group["params"]):
+            refuse("job_islands needs all that the script trains to be in its optimizers by the first step.")
+
+    def _hand_round(self, has_changed: bool) -> None:
+        flag, weights = torch.tensor([has_changed], dtype=torch.uint8, device="cpu"), self._weights
+        dist.broadcast(flag, 0, group=self._crew)
+        for span in split(weights.count, 1)[0] if flag.item() else ():
+            dist.broadcast(values := weights.read(span), 0)
+            weights.write(span, values)
+
+
+class Speaker:
+    def __init__(self, weights: Weights, optimizers: Sequence[Optimizer]) -> None:
+        terms = json.loads(os.environ["WIRETRAIN_ROUNDS"])
+        shapes = [(tuple(parameter.shape), parameter.dtype) for parameter in weights.parameters]
+        self._weights, self._model = weights, str(zlib.crc32(repr(shapes).encode()))
+        self._progress = _steps_before(optimizers)
+        self._step_times: deque[float] = deque(maxlen=15)
+        self._step_seconds, self._left_at = 0.0, math.inf
+        self._unbooked = 0  # Steps that the envoy has not been told of, as it was busy.
+        self._in_step: bool | None = None
+        self._batches, self._ledger = FirstBatches(), Ledger(weights, terms["bits"])
+        self._envoy, self._pid = Envoy(self._ledger, terms, self._facts), os.getpid()
+
+    def after_step(self, optimizer: Optimizer) -> bool:
+        """Return whether the weights have changed. Only an island without the shared ones waits here."""
+        envoy, has_changed = self._envoy, False
+        self._progress += 1
+        if self._left_at == math.inf:
+            if not self._is_finite():
+                refuse(NOT_FINITE)
+            envoy.start()
+            atexit.register(self._part)
+        else:
+            self._step_times.append(time.perf_counter() - self._left_at)
+            self._step_seconds = median(self._step_times)
+        self._batches.end_step()
+        envoy.stepless_rounds = 0
+        self._await_weights()
+        self._unbooked += 1
+        if envoy.lock.acquire(blocking=self._ledger.replaces):
+            try:
+                has_changed = self._meet(optimizer)
+            finally:
+                envoy.lock.release()
+        guidance = envoy.guidance
+        self._tell(bool(envoy.is_in_touch and guidance and duties.is_in_step(envoy.stock, guidance)))
+        self._left_at = time.perf_counter()
+        return has_changed
+
+    def _await_weights(self) -> None:
+        envoy = self._envoy
+        while envoy.stock["head"] is None or (
+            envoy.is_in_touch and envoy.guidance and duties.is_behind(envoy.stock, envoy.guidance)
+        ):
+            time.sleep(WAIT_SECONDS)
+
+    def _meet(self, optimizer: Optimizer) -> bool:
+        envoy, began = self._envoy, time.perf_counter()
+        if self._ledger.replaces:
+            self._unbooked = 0
+            if envoy.stock["head"] and not envoy.wild_rounds:
+                say(f"this island has taken the shared weights of round {envoy.stock['head']['round']}.")
+        envoy.unshared_steps, self._unbooked = envoy.unshared_steps + self._unbooked, 0
+        has_changed = self._ledger.settle()
+        if envoy.unshared_steps and envoy.guidance and duties.owes_offer(envoy.stock, envoy.guidance):
+            codes, size = self._ledger.update()
+            if not math.isfinite(size):
+                refuse(NOT_FINITE)
+            lr = float(optimizer.param_groups[0].get("lr") or 0)
+            seconds = time.perf_counter() - began
+            envoy.offer(codes, {"steps": envoy.unshared_steps, "size": size, "lr": lr, "seconds": seconds})
+        return has_changed
+
+    def _is_finite(self) -> bool:
+        return all(bool(parameter.isfinite().all()) for parameter in self._weights.parameters)
+
+    def _tell(self, in_step: bool) -> None:
+        if in_step != self._in_step:
+            self._in_step = in_step
+            tell(in_step=in_step)
+
+    def _facts(self) -> dict[str, object]:
+        return {
+            "model": self._model,
+            "batches": self._batches.digest,
+            "progress": self._progress,
+            "step_seconds": self._step_seconds,
+        }
+
+    def _part(self) -> None:
+        if os.getpid() == self._pid:
+            self._envoy.part()
+            if not self._is_finite():
+                tell(problem=NOT_FINITE)
+
+
+def _steps_before(optimizers: Sequence[Optimizer]) -> int:
+    """SGD counts none, so its checkpoint stands for one."""
+    states = (state for optimizer in optimizers for state in list(optimizer.state.values())[:1])
+    counted = max((int(state.get("step", 1)) - 1 for state in states), default=0)
+    return counted or int(os.environ.get("WIRETRAIN_RESUMES", "0"))
