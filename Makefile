@@ -42,8 +42,8 @@ chaos: test-tools  ## Simulate 100,000 schedules, strike a real job with 30 faul
 	pytest --numprocesses=2 -m chaos tests/simulation
 	$(PYTEST) -m chaos -rP tests/fleet
 
-replay: .venv/development  ## Print what happens in the simulated schedule SEED.
-	python -m tests.simulation $(SEED)
+replay: .venv/development  ## Print what happens in the simulated schedule SEED, of some KIND.
+	python -m tests.simulation $(SEED) $(KIND)
 
 bench: setup  ## Measure wiretrain on the lab beside a set-up made by hand. BENCH picks parts.
 	scripts/need-packages binutils openssh-client rsync

@@ -1,5 +1,5 @@
 import sys
 
-from .schedule import Schedule
+from .kinds import KINDS
 
-Schedule(int(sys.argv[1]), trace=print).play()
+KINDS[next(iter(sys.argv[2:]), "faults")](int(sys.argv[1]), trace=print).play()

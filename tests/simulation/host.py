@@ -9,7 +9,6 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
 from wiretrain_node.launch.job import Job
 
 from .disk import PowerCut, StandInDisk
-from .workers import StandInWorkers
 
 TICK_SECONDS = (0.6, 0.95)  # A real tick is shorter. The rules allow for up to a second.
 CALL_SECONDS = 3
@@ -51,7 +50,7 @@ class StandInHost:
         self._peers = [host for host in self.fleet.hosts.values() if host is not self]
         order = {"launch": deepcopy(self.fleet.launch), "host": self.name, "issued": "once"}
         self.fleet.checks.progress()
-        self.workers = StandInWorkers(self)
+        self.workers = self.fleet.workers_for(self)
         self.job = Job(order, self.stored, self, self.workers)
         self._tick(self.job)
         if self.job and not self.job.leads:

@@ -12,18 +12,33 @@ class PeerGone(Exception):
     pass
 
 
+class Crash(Exception):
+    pass
+
+
 class StandInRank:
     def __init__(self, host, verdict):
         self._host, self._fleet, self.attempt = host, host.fleet, verdict["attempt"]
         self._names = world.trainers(verdict["nodes"])
         self._rank, self._barriers = self._names.index(host.name), 0
         self.alive, self.joined, self.finished = True, False, False
+        self.host, self._waits = host.name, False
+        self._moved_at = self.worked_at = self._fleet.timeline.now
         self._fleet.ranks[self.attempt, host.name] = self
         self._life = self._train()
 
     def advance(self):
         """Run for a tick. Raise PeerGone or OSError where a real worker would crash."""
         self.finished = not next(self._life, False)
+
+    def work(self):
+        now = self._fleet.timeline.now
+        return {
+            **{"rank": self._rank, "steps": 0, "collectives": self._barriers, "pace": None},
+            **{"where": "collective" if self._waits else "own", "on_gpu": False, "silent": False},
+            **{"still": now - self._moved_at, "idle": now - max(self.worked_at, self._moved_at)},
+            "stack": ["barrier" if self._waits else "train"],
+        }
 
     def _train(self):
         fleet, disk = self._fleet, self._host.disk
@@ -35,6 +50,7 @@ class StandInRank:
                 disk.write(name, Content(0, 0, size=0))
         while step < STEPS:
             yield True
+            yield from fleet.ailment(self, step)
             yield from self._barrier()
             step += 1
             if fleet.untidy and self._rank == 0:
@@ -64,6 +80,7 @@ class StandInRank:
 
     def _barrier(self):
         self._barriers += 1
+        self._moved_at, self._waits = self._fleet.timeline.now, True
         for name in self._names:
             while True:
                 peer = self._fleet.ranks.get((self.attempt, name))
@@ -73,3 +90,4 @@ class StandInRank:
                     if not peer.alive:
                         raise PeerGone
                 yield True
+        self._waits = False

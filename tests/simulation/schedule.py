@@ -10,16 +10,19 @@ from .host import StandInHost
 from .network import Network
 from .scripts import SCRIPTS
 from .timeline import Timeline
+from .workers import StandInWorkers
 
 FAULTS_WITHIN_SECONDS = 35
 DEADLINE_SECONDS = 400  # Enough to spend every deadline in each attempt, so only a loop takes longer.
 
 
 class Schedule:
+    workers_for, checks_for = StandInWorkers, Checks
+
     def __init__(self, seed, *, trace=None):
         self.random = random = Random(seed)
         self.timeline = Timeline(trace)
-        self.network, self.checks = Network(self.timeline, random), Checks(self)
+        self.network, self.checks = Network(self.timeline, random), self.checks_for(self)
         self.trainers = "abcd"[: random.choice((2, 2, 3, 3, 4))]
         self.script = random.choice((None, None, *SCRIPTS))
         self.untidy = self.script and random.random() < 0.3
@@ -35,15 +38,22 @@ class Schedule:
         timeline.note("launch", f"{self.script}, untidy: {bool(self.untidy)}, {self.launch}")
         for host in sorted(hosts, key=lambda host: host is not self.leader):
             host.boot()
-        for _ in range(self.random.choice((0, 1, 1, 1, 2, 2, 3, 4, 6))):
-            at = self.random.uniform(0, FAULTS_WITHIN_SECONDS)
-            timeline.after(at, self._strike, self.random.choice(FAULTS), self.random.choice(hosts))
+        self._plan_faults(hosts)
         self._over = False
         self._await_end()
         while not self._over:
             timeline.advance()
         self.checks.ends()
         return self.checks.seen
+
+    def ailment(self, rank, step):
+        """What a rank does before this step, as a generator."""
+        yield from ()
+
+    def _plan_faults(self, hosts, faults=FAULTS):
+        for _ in range(self.random.choice((0, 1, 1, 1, 2, 2, 3, 4, 6))):
+            at = self.random.uniform(0, FAULTS_WITHIN_SECONDS)
+            self.timeline.after(at, self._strike, self.random.choice(faults), self.random.choice(hosts))
 
     def _strike(self, fault, host):
         host.note(f"FAULT {fault.__name__}")

@@ -2,6 +2,9 @@
 
 import pytest
 
+from wiretrain_node.launch import stalls, updates
+from wiretrain_node.patches.islands import duties
+from wiretrain_node.queueing.holder import Holder
 from wiretrain_node.launch.follower import Follower
 from wiretrain_node.launch.job import Job
 from wiretrain_node.launch.leader import Leader
@@ -9,6 +12,7 @@ from wiretrain_node.programs.mirror import rules
 from wiretrain_node.programs.mirror.doubts import Judge
 
 from .checks import Violation
+from .kinds import KINDS
 from .schedule import Schedule
 
 SEEDS = 2000
@@ -28,3 +32,19 @@ def test_a_broken_rule_is_found(monkeypatch, owner, rule, answer, finding):
 
     with pytest.raises(Violation, match=finding):
         all(Schedule(seed).play() for seed in range(SEEDS))
+
+
+OTHER_BUGS = {
+    "a dead launch blocks the queue": ("queue", Holder, "_blocks", True, "waits for ever"),
+    "no update is wild": ("islands", updates, "wild", [], "wild update"),
+    "an island is never behind": ("islands", duties, "is_behind", False, "diverged|never used|contribute"),
+    "no stall is noticed": ("sickness", stalls, "in_training", None, "neither ends"),
+}
+
+
+@pytest.mark.parametrize(("kind", "owner", "rule", "answer", "finding"), OTHER_BUGS.values(), ids=OTHER_BUGS)
+def test_so_is_one_of_another_kind(monkeypatch, kind, owner, rule, answer, finding):
+    monkeypatch.setattr(owner, rule, lambda *_, **__: answer)
+
+    with pytest.raises(Violation, match=finding):
+        all(KINDS[kind](seed).play() is not None for seed in range(SEEDS))

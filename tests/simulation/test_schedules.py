@@ -7,27 +7,52 @@ from collections import Counter
 
 import pytest
 
+from . import sickness
 from .checks import Violation
+from .kinds import KINDS
 from .schedule import Schedule
 
 BATCH = 500
 BATCHES, LONG_BATCHES = 4, 200
+# For the other kinds: the size of a batch, and what must happen in it.
+OTHERS = {
+    "sickness": (300, sickness.KINDS),
+    "queue": (300, ("ran", "dead")),
+    "islands": (150, ("succeeded", "failed", "restart", "round")),
+}
 
 
-@pytest.mark.parametrize(
-    "batch",
-    [pytest.param(n, marks=[pytest.mark.chaos] * (n >= BATCHES)) for n in range(BATCHES + LONG_BATCHES)],
-)
-def test_no_schedule_breaks_a_rule(batch):
+def batches(quick, long):
+    return [pytest.param(n, marks=[pytest.mark.chaos] * (n >= quick)) for n in range(quick + long)]
+
+
+def play(kind, batch, size):
     seen = Counter()
-    for seed in range(batch * BATCH, (batch + 1) * BATCH):
+    for seed in range(batch * size, (batch + 1) * size):
         try:
-            seen += Schedule(seed).play()
+            seen += KINDS[kind](seed).play()
         except (Violation, Exception) as error:
-            pytest.fail(f"{error!r}\nReplay it with: make replay SEED={seed}")
+            pytest.fail(f"{error!r}\nReplay it with: make replay SEED={seed} KIND={kind}")
+    return seen
+
+
+@pytest.mark.parametrize("batch", batches(BATCHES, LONG_BATCHES))
+def test_no_schedule_breaks_a_rule(batch):
+    seen = play("faults", batch, BATCH)
+
     # Schedules in which nothing happens would pass as well.
     assert min(seen[event] for event in ("succeeded", "failed", "restart", "resume")) > BATCH / 10
     assert seen["stopped"]
+
+
+@pytest.mark.parametrize("batch", batches(1, 20))
+@pytest.mark.parametrize("kind", OTHERS)
+def test_nor_does_one_of_another_kind(kind, batch):
+    size, events = OTHERS[kind]
+
+    seen = play(kind, batch, size)
+
+    assert all(seen[event] for event in events)
 
 
 @pytest.mark.parametrize("seed", [11404, 17729, 46642, 51436, 61120, 94606])

@@ -8,7 +8,7 @@ from wiretrain_node.launch.verdicts import IDLE_PHASES, blame
 from wiretrain_node.programs.mirror.conductor import ReplicaFailed
 
 from .mirror import StandInMirror
-from .rank import PeerGone, StandInRank
+from .rank import Crash, PeerGone, StandInRank
 
 
 class StandInWorkers:
@@ -49,6 +49,8 @@ class StandInWorkers:
             self._run()
         except PeerGone:
             self.fail("Connection closed by peer", doubt=REACTION)
+        except Crash as error:
+            self.fail(str(error))
         except ReplicaFailed as error:
             self.fail("cannot restore the checkpoint", doubt=REACTION, host=error.host)
         except OSError as error:
@@ -58,13 +60,21 @@ class StandInWorkers:
         if self.phase in ("restoring", "joining", "running") and (self.rank or self.mirror):
             self.close()
             failure = blame(host or self._host.name, message)
-            self._stop("ready", {"failure": failure, "doubt": doubt, "at": self._host.now()})
+            self._stop("ready", {"failure": failure, "doubt": doubt, "at": self._host.now(), "is_workers": True})
 
     def suspect(self):
         return self._suspect
 
     def at_store(self):
         return True
+
+    def activity(self):
+        workers = [self.rank.work()] if self.rank else []
+        idle = workers[0]["idle"] if workers else 0
+        return {"workers": workers, "idle": idle, "awaits": [], "has_trained": False}
+
+    def pace(self):
+        return None
 
     def close(self):
         if self.rank:

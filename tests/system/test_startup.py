@@ -41,7 +41,7 @@ print("Gloo ran the callback")
 
 def through_the_shim(folder, script, variables):
     (folder / "supervisor.pyz").write_bytes(supervisor_archive())
-    brief = {"command": ["-c", script], "folder": "/", "first_rank": 0, "world_size": 1}
+    brief = {"command": ["-c", script], "folder": "/", "first_rank": 0, "world_size": 1, "resumes": False}
     Channels(folder).brief.write(brief)
     environment = os.environ | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     environment |= {"PYTHONPATH": str(folder), **variables}

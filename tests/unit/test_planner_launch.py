@@ -1,5 +1,7 @@
 import pytest
 
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import succession, tenants
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import REPLACED
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch
 
@@ -16,7 +18,7 @@ def planned(hosts=None, surveys=None, *, code="code", started_by="ada@laptop", r
 
 
 def decision(surveys, **variables):
-    return launch.decide(planned(), settings(**variables), surveys)[0]
+    return succession.decide(planned(), settings(**variables), surveys)[0]
 
 
 def after(state, *, same=True):
@@ -67,8 +69,8 @@ def test_job_stays_done_after_one_of_another_name():
 
 
 def test_leader_is_believed_unless_it_does_not_know():
-    assert launch.best_record({"a": job(), "b": job(state="succeeded")})["state"] == "running"
-    assert launch.best_record({"a": job(state="unknown"), "b": job(state="failed")})["state"] == "failed"
+    assert tenants.best_record({"a": job(), "b": job(state="succeeded")})["state"] == "running"
+    assert tenants.best_record({"a": job(state="unknown"), "b": job(state="failed")})["state"] == "failed"
 
 
 @pytest.mark.parametrize(

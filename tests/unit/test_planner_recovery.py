@@ -1,5 +1,7 @@
 import pytest
 
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import succession, tenants
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import REPLACED
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, recovery
@@ -68,17 +70,17 @@ def test_a_host_that_lacks_the_running_launch(given, members, holders, action):
     for name in holders:
         surveys[name]["job"] = job(members, identity=new["identity"], terms=new["terms"])
 
-    assert launch.decide(new, hosts.settings, surveys)[0] == action
+    assert succession.decide(new, hosts.settings, surveys)[0] == action
 
 
 def test_a_job_that_was_stopped_only_to_be_replaced_is_launched_again():
     hosts = fleet()
     surveys, new = provisioned(hosts), planned(hosts)
     surveys["a"]["last_of_name"] = job(
-        identity=new["identity"], state="stopped", detail=f"{launch.REPLACED} 0002"
+        identity=new["identity"], state="stopped", detail=f"{REPLACED} 0002"
     )
 
-    assert launch.decide(new, hosts.settings, surveys)[0] == "launch"
+    assert succession.decide(new, hosts.settings, surveys)[0] == "launch"
 
 
 def test_a_host_cannot_join_on_other_terms():
@@ -87,7 +89,7 @@ def test_a_host_cannot_join_on_other_terms():
     surveys["a"]["job"] = job("a", identity=launched["identity"], terms=launched["terms"])
 
     with pytest.raises(WiretrainError, match=r"only with the .*job_checkpoint_dir"):
-        launch.decide(planned(now), now.settings, surveys)
+        succession.decide(planned(now), now.settings, surveys)
 
 
 def running(hosts):
@@ -107,9 +109,9 @@ def test_other_recovery_settings_replace_a_running_job_or_are_named(replace, act
     hosts = fleet("ab", job_max_restarts=5, job_timeout=60, job_replace=replace)
     new = planned(hosts, surveys)
 
-    decided, current = launch.decide(new, hosts.settings, surveys)
+    decided, current = succession.decide(new, hosts.settings, surveys)
 
-    assert (decided, launch.unapplied(new, current, surveys)) == (action, ["job_max_restarts", "job_timeout"])
+    assert (decided, succession.unapplied(new, current, surveys, hosts.settings)) == (action, ["job_max_restarts", "job_timeout"])
 
 
 def test_no_host_joins_while_another_has_changed_its_number_of_workers():
@@ -117,7 +119,7 @@ def test_no_host_joins_while_another_has_changed_its_number_of_workers():
     hosts = fleet("abc", job_min_nodes=1, host_vars={"b": {"job_procs": 2}})
 
     with pytest.raises(WiretrainError, match="only if the others keep their job_procs"):
-        launch.decide(planned(hosts, surveys), hosts.settings, surveys)
+        succession.decide(planned(hosts, surveys), hosts.settings, surveys)
 
 
 def test_a_setting_that_another_makes_pointless_is_named():

@@ -236,13 +236,13 @@ class Leader:
         if self._outcome == "failed" and self._cause is None and self._note_suspects():
             self._cause = self._first_failure(now)
             self.verdict["detail"] = describe(self._cause)
+        if self._outcome == "failed":  # Also the last failure may clear a host.
+            self._count_strike(now)
         if self.verdict["ending"] and self._outcome != "growing":
             self.verdict.update(
                 {"state": self._outcome, "failure": self._cause if self._outcome == "failed" else None}
             )
             return
-        if self._outcome == "failed":
-            self._count_strike(now)
         restart = Restart(
             attempt=self.verdict["attempt"] + 1,
             at=self._epoch + now,
@@ -263,7 +263,7 @@ class Leader:
         ]
         spare = self._count(self.launch["nodes"]) - (self.launch["min_nodes"] or len(self.launch["nodes"]))
         before = set(left_out)
-        self._strikes.note(cause, others, now, may_spare=spare > 0)
+        self._strikes.note(cause, others, now, may_spare=spare > 0 and not self.verdict["ending"])
         if cause and cause["host"] in self._strikes.left_out.keys() - before:
             self.verdict["detail"] += f". Going on without {cause['host']}; to take it back, run readmit.yml."
 

@@ -1,0 +1,95 @@
+"""Which hosts a job gets, and what a run does about the jobs that are there."""
+
+from random import Random
+
+import pytest
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.allocation import allocate
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, placement, succession
+
+from . import factories
+
+ORIGIN = launch.Origin(code="code", started_by="bo@desk", commit=None, token="t")
+
+
+def wish(count, kinds="xxxx", costs=None, favoured=""):
+    hosts = list("abcdefgh"[: len(kinds)])
+    links = {host: {} for host in hosts}
+    for (one, other), cost in (costs or {}).items():
+        links[one][other] = links[other][one] = cost
+    kinds = dict(zip(hosts, kinds, strict=True))
+    return {"hosts": hosts, "count": count, "kinds": kinds, "costs": links, "unknown_cost": 5} | {
+        "favoured": list(favoured)
+    }
+
+
+@pytest.mark.parametrize(
+    ("wanted", "free", "hosts"),
+    [
+        (wish(2, "xyzy", {"ab": 0}), "abcd", "bd"),
+        (wish(2, costs={"ab": 9, "cd": 1}), "abcd", "cd"),
+        (wish(3, costs={"ab": 0, "ac": 0, "bc": 100, "bd": 2, "ad": 2}), "abcd", "abd"),
+        (wish(2, favoured="cd"), "abcd", "cd"),
+        (wish(2, "xyxy"), "ab", "ab"),
+        (wish(3), "ab", None),
+        (wish(None), "abc", None),
+    ],
+    ids=["equal GPUs", "best link", "best worst link", "checkpoint", "unequal if need be", "too few", "not all"],
+)
+def test_allocation(wanted, free, hosts):
+    assert allocate(wanted, free) == (hosts and list(hosts))
+
+
+def test_a_job_gets_just_so_many_free_hosts_whenever_there_are():
+    random = Random(0)
+    for _ in range(500):
+        costs = {"".join(random.sample("abcdefgh", 2)): random.randrange(9) for _ in range(12)}
+        count, free = random.randint(1, 8), random.sample("abcdefgh", random.randint(0, 8))
+
+        hosts = allocate(wish(count, random.choices("xy", k=8), costs), free)
+
+        assert hosts is None if len(free) < count else len(set(hosts) & set(free)) == len(hosts) == count
+
+
+def beside_a_job(**variables):
+    fleet = factories.fleet("abcd", job_name="mine", **variables)
+    surveys = factories.provisioned(fleet)
+    for host in "ab":
+        surveys[host]["job"] = factories.job("ab", name="theirs")
+    return fleet, surveys
+
+
+def action(part, surveys):
+    return succession.decide(launch.plan_launch(part, surveys, [], ORIGIN), part.settings, surveys)[0]
+
+
+def test_a_number_takes_free_hosts_and_ranks_them_from_zero():
+    fleet, surveys = beside_a_job(job_hosts=2)
+    part = placement.by_number(fleet, surveys, 2)
+
+    planned = launch.plan_launch(part, surveys, [], ORIGIN)
+
+    assert {host: node["node_rank"] for host, node in planned["nodes"].items()} == {"c": 0, "d": 1}
+    assert (planned["leader"], planned["apart"], action(part, surveys)) == ("c", True, "launch")
+
+
+def test_busy_hosts_are_refused_with_their_job_and_its_owner():
+    fleet, surveys = beside_a_job()
+    held = "'theirs' .* by ada@laptop. is running on a, b"
+
+    with pytest.raises(WiretrainError, match=held):
+        action(fleet, surveys)
+    with pytest.raises(WiretrainError, match=held):
+        placement.by_number(fleet, surveys, 3)
+
+
+def test_or_waited_for():
+    assert action(*beside_a_job(job_queue=True)) == "queue"
+
+
+def test_a_job_that_loses_one_host_to_another_is_stopped_on_all():
+    fleet, surveys = beside_a_job(job_replace=True)
+    planned = launch.plan_launch(placement.matching(fleet, "bc"), surveys, [], ORIGIN)
+
+    assert list(succession.displaced(planned, surveys)) == ["a", "b"]

@@ -1,0 +1,114 @@
+"""Telling a stall from slow work, whom it waits for, and which hosts to leave out."""
+
+import signal
+
+import pytest
+
+from wiretrain_node.launch import stalls
+from wiretrain_node.launch.monitor import Monitor
+from wiretrain_node.launch.postmortem import TRACEBACK, Trail
+from wiretrain_node.launch.strikes import Strikes
+from wiretrain_node.process.usage import Use
+
+LIMIT = 30
+
+
+def node(rank, *, idle=99, **changes):
+    work = {"rank": rank, "collectives": 8, "where": "collective", "on_gpu": False, "silent": False}
+    work |= {"still": 99, "idle": idle, "stack": ["c10d.py:1 all_reduce"]}
+    return {"workers": [work | changes], "idle": 99, "has_trained": False}
+
+
+OWN = {"where": "own", "stack": ["train.py:7 load"]}
+BACKWARD = {"where": "own", "stack": ["graph.py:9 _engine_run_backward"]}
+
+
+@pytest.mark.parametrize(
+    ("others", "sick"),
+    [
+        ({}, OWN | {"collectives": 7}),
+        (BACKWARD, OWN),
+        (BACKWARD, BACKWARD | {"collectives": 7}),
+        ({}, {"silent": True, "collectives": 9}),
+        (OWN | {"on_gpu": True, "idle": 0}, OWN | {"collectives": 7}),
+        ({"idle": 0}, OWN),
+    ],
+    ids=["collective", "backward", "fewer begun", "stopped", "the others spin on a GPU", "or in a collective"],
+)
+def test_the_rank_that_the_others_wait_for_is_named(others, sick):
+    stall = stalls.in_training({"a": node(0, **others), "b": node(1, **sick), "c": node(2, **others)}, LIMIT)
+
+    assert (stall.failure["host"], stall.failure["rank"], stall.is_clear) == ("b", 1, True)
+
+
+def test_ranks_that_look_alike_are_all_named_and_none_is_held_guilty():
+    stall = stalls.in_training({"a": node(0, **OWN), "b": node(1, **OWN)}, LIMIT)
+
+    assert "The same goes for rank 1" in stall.failure["message"]
+    assert not stall.is_clear
+
+
+def vitals(**changes):
+    counts = dict.fromkeys(("rank", "steps", "collectives", "all_collectives", "seconds"), 0)
+    return {"pid": 7, **counts, "where": "own", "on_gpu": False, "stack": []} | changes
+
+
+@pytest.mark.parametrize(
+    ("cpu", "io", "network", "is_stall"),
+    [(1, 0, 0, False), (0, 1e6, 0, False), (0, 0, 1e5, False), (0.01, 500, 500, True)],
+    ids=["evaluation", "save", "download", "only background"],
+)
+@pytest.mark.parametrize("pid", [7, 8], ids=["itself", "its child"])
+def test_work_without_steps_is_progress(cpu, io, network, is_stall, pid):
+    monitor = Monitor(0)
+    for now in range(2 * LIMIT):
+        monitor.hear(vitals(), now)
+        processes = {7: Use(1, 0, 0), 8: Use(7, 0, 0)}
+        processes[pid] = processes[pid]._replace(cpu=cpu * now, io=io * now)
+        monitor.measure(processes, {"a socket": network * now}, now)
+
+    stall = stalls.in_training({"a": monitor.activity(now, has_trained=False)}, LIMIT)
+
+    assert bool(stall) == is_stall
+
+
+def failure(host, error="RuntimeError: CUDA error 719"):
+    return {"host": host, "message": "rank exited with status 1", "output": f"{TRACEBACK}\n{error}"}
+
+
+def left_out(*attempts, apart=1):
+    strikes = Strikes({})
+    for number, (cause, *others) in enumerate(attempts):
+        strikes.note(cause, others, apart * number, may_spare=True)
+    return list(strikes.left_out)
+
+
+def test_a_host_is_left_out_after_its_second_failure_in_an_hour():
+    twice = [[failure("b")]] * 2
+
+    assert (left_out(twice[0]), left_out(*twice), left_out(*twice, apart=4000)) == ([], ["b"], [])
+
+
+def test_a_bug_on_all_hosts_blames_none():
+    assert left_out(*[[failure("b"), failure("a")]] * 3) == []
+
+
+def test_a_host_is_taken_back_when_the_failure_follows_the_job():
+    assert left_out(*[[failure("a", "KeyError: 3")]] * 2, *[[failure("b", "KeyError: 4")]] * 3) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "out_of_memory", "words"),
+    [
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate", 1, False, "ran out of GPU memory"),
+        ("RuntimeError: No CUDA GPUs are available", 1, False, "has lost its GPU"),
+        ("", -signal.SIGKILL, True, "the host's OOM killer"),
+        ("DataLoader worker (pid 9) is killed by signal: Killed.", 1, True, "the host's OOM killer"),
+        ("", -signal.SIGKILL, False, "was killed by signal 9"),
+    ],
+)
+def test_each_way_to_run_out_or_lose_a_gpu_has_its_own_message(line, status, out_of_memory, words):
+    trail = Trail(status=status, out_of_memory=out_of_memory)
+    trail.extend([line], 0)
+
+    assert words in trail.suspect(host="a", name="rank 0", rank=0)["failure"]["message"]
