@@ -18,7 +18,20 @@ from rich.table import Table
 
 from wiretrain_lab import Lab
 
-from . import nccl, overhead, picture, push, recovery, sizes, training, tunnel, unchanged
+from . import (
+    islands,
+    nccl,
+    overhead,
+    picture,
+    push,
+    queueing,
+    recovery,
+    sickness,
+    sizes,
+    training,
+    tunnel,
+    unchanged,
+)
 from .results import Row
 
 # In the order in which they run. Those that enlarge the lab come last.
@@ -29,11 +42,15 @@ PARTS: dict[str, Callable[[Lab, int], Iterator[Row]]] = {
     "compression": training.compression,
     "diloco": training.diloco,
     "unchanged": unchanged.part,
+    "watch": sickness.watch,
     "plan": overhead.plan,
     "start": overhead.start,
     "push": push.part,
     "idle": overhead.idle,
     "recovery": recovery.part,
+    "effective": sickness.effective,
+    "queue": queueing.part,
+    "islands": islands.part,
     "files": sizes.files,
     "log": sizes.log,
     "fleet": sizes.fleet,

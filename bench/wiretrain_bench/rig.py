@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JOB_RECORD, JobRecord
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import LaunchDir
 from wiretrain_lab import Lab, Link
 
@@ -24,6 +24,7 @@ STATE = "/var/lib/wiretrain/wiretrain"
 LONGEST_SECONDS = 1800
 DEFAULT_LINK = Link()
 
+T = TypeVar("T")
 Metrics = list[dict[str, float]]
 
 
@@ -80,6 +81,20 @@ class Rig:
 
     def play(self, name: str, **variables: Any) -> float:
         return timed(self.playbook(name, **variables), self.lab.folder)
+
+    def wait_for(self, condition: Callable[[], T | Literal[False] | None]) -> T:
+        deadline = time.monotonic() + LONGEST_SECONDS / 3
+        while not (found := condition()):
+            if time.monotonic() > deadline:
+                raise TimeoutError("A benchmark's job has not come as far as it should.")
+            time.sleep(2)
+        return found
+
+    def record(self) -> JobRecord:
+        """The first host's."""
+        return JOB_RECORD.decode(
+            self.hosts[0].run(f"cat {STATE}/control/job.json").stdout.encode(), name="job"
+        )
 
     def ping(self, *arguments: str) -> float:
         return timed(["ansible", "all", "-i", str(self.inventory), "-m", "ping", *arguments], self.lab.folder)

@@ -2,7 +2,10 @@
 # Starts a Ray cluster on the job's hosts, and runs the given command on the first, which is the head.
 # The cluster ends with that command.
 set -eu
-export RAY_USAGE_STATS_ENABLED=0
+# With its usage reports off, Ray would still report that they are, and without this file it would ask the
+# cloud providers' metadata addresses where it runs.
+export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/
+echo 'provider: {type: local}' >"$HOME/ray_bootstrap_config.yaml"
 # Ray would advertise the address of the default route, which is not on the mesh.
 address=$(ip -4 -brief address show wg0 | awk '{ sub("/.*", "", $3); print $3 }')
 export RAY_ADDRESS="$MASTER_ADDR:6379"

@@ -33,6 +33,8 @@ def test_the_example_outlives_a_lost_host_and_has_one_result(fleet):
 
 
 def test_a_script_that_draws_by_rank_is_stopped_with_advice(mesh):
-    outcome = mesh.cli("train", job_name="same", job_islands=True, job_script="gpt.py", job_args=GPT, ok=False)
+    outcome = mesh.cli(
+        "train", job_name="same", job_islands=True, job_script="gpt.py", job_args=GPT, ok=False
+    )
 
     assert "WIRETRAIN_ISLAND" in outcome.text

@@ -7,7 +7,7 @@ import pytest
 
 from ..waiting import wait_for
 from . import faults
-from .harness import JOBS, STATE
+from .harness import STATE
 
 WAITS = """
     import os, pathlib, time
@@ -48,7 +48,9 @@ def test_jobs_run_side_by_side_and_a_queued_one_follows_by_itself(mesh):
     assert [node["job"] for node in document["nodes"]] == ["one", "one", "two"]
     assert [each["name"] for each in document["queue"]] == ["three"]
     assert "--name" in mesh.cli("stop", ok=False).text
-    reached = [mesh.node(host, CONNECTS, user="1000", check=False).returncode == 0 for host in ("node2", "node3")]
+    reached = [
+        mesh.node(host, CONNECTS, user="1000", check=False).returncode == 0 for host in ("node2", "node3")
+    ]
     assert reached == [True, False]
 
     release(mesh, "node1", "node2")
@@ -68,7 +70,7 @@ def test_the_queue_keeps_its_order_over_a_reboot_and_a_removal(fleet):
         fleet.play("train", **job, job_name=name, job_script="short.py")
     fleet.cli("stop", "--name=third")
     with faults.powered_off(fleet, "node1"):
-        assert [each["name"] for each in status(fleet)["queue"]][0] == "second"
+        assert status(fleet)["queue"][0]["name"] == "second"
 
     release(fleet, "node2")
     await_named(fleet, "fourth", "succeeded", "node1")

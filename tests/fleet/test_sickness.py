@@ -77,6 +77,8 @@ def test_the_command_that_a_lost_leaders_error_prints_resumes_on_the_others(flee
             job = faults.await_attempt(fleet, 1, on=["node2", "node3"], leader="node2")
 
     assert job["number"] == 2
-    wait_for(lambda: re.search(r"resumed [1-9]\d* 2 ", fleet.lab.host("node2").run(ledger).stdout), "the resume")
+    wait_for(
+        lambda: re.search(r"resumed [1-9]\d* 2 ", fleet.lab.host("node2").run(ledger).stdout), "the resume"
+    )
     wait_for(lambda: fleet.job("node1")["ended_at"], "the old leader to give up")
     assert fleet.job("node2")["attempt"] == 1

@@ -1,4 +1,4 @@
-"""Schedules of a job with islands. The leader, the convener and each island's choice of duty are the real ones.
+"""Schedules of a job with islands. The leader, the convener and each island's choice of duty are real.
 
 Weights are the list of what has gone into them, so two islands hold the same ones only by the same history.
 """
@@ -45,7 +45,12 @@ class StandInIsland:
         host, leader, network = self._host, self._fleet.leader, self._fleet.network
         if leader.runs and not leader.job.ended and network.carries(host, leader):
             who = {"launch": "simulated", "host": host.name, "life": self._life, "rests": False}
-            facts = {"model": "m", "batches": None, "progress": self.steps, "step_seconds": 0.25 / self._speed}
+            facts = {
+                "model": "m",
+                "batches": None,
+                "progress": self.steps,
+                "step_seconds": 0.25 / self._speed,
+            }
             with suppress(Refused):
                 guidance = deepcopy(leader.job.convene({**self.stock, **who, **facts}))
                 if network.carries(leader, host):

@@ -134,7 +134,9 @@ class QueueSchedule:
             self.timeline.after(JOIN_SECONDS, self._end, launch, True)
             if self._is_calm:
                 wanted = (each for each in self._wishes if each < name and each not in self._runs)
-                passed = [each for each in wanted if set(self._wishes[each]["hosts"]) & launch["nodes"].keys()]
+                passed = [
+                    each for each in wanted if set(self._wishes[each]["hosts"]) & launch["nodes"].keys()
+                ]
                 require(not passed, "a job overtakes another", f"{name} before {passed}")
         if self._present[name] == launch["nodes"].keys():
             self.seen["ran"] += 1
@@ -176,7 +178,7 @@ class QueueSchedule:
             desk.crash(random.uniform(1, 50))
 
     def _unserved(self):
-        """Those whose keeper and hosts are there. One that was chosen to be led by a dead host may have run."""
+        """Those whose keeper and hosts are there. One that a dead host was to lead may have run."""
         return [
             name
             for name, wish in self._wishes.items()

@@ -34,9 +34,15 @@ class StandInRank:
     def work(self):
         now = self._fleet.timeline.now
         return {
-            **{"rank": self._rank, "steps": 0, "collectives": self._barriers, "pace": None},
-            **{"where": "collective" if self._waits else "own", "on_gpu": False, "silent": False},
-            **{"still": now - self._moved_at, "idle": now - max(self.worked_at, self._moved_at)},
+            "rank": self._rank,
+            "steps": 0,
+            "collectives": self._barriers,
+            "pace": None,
+            "where": "collective" if self._waits else "own",
+            "on_gpu": False,
+            "silent": False,
+            "still": now - self._moved_at,
+            "idle": now - max(self.worked_at, self._moved_at),
             "stack": ["barrier" if self._waits else "train"],
         }
 

@@ -3,13 +3,13 @@
 import pytest
 
 from wiretrain_node.launch import stalls, updates
-from wiretrain_node.patches.islands import duties
-from wiretrain_node.queueing.holder import Holder
 from wiretrain_node.launch.follower import Follower
 from wiretrain_node.launch.job import Job
 from wiretrain_node.launch.leader import Leader
+from wiretrain_node.patches.islands import duties
 from wiretrain_node.programs.mirror import rules
 from wiretrain_node.programs.mirror.doubts import Judge
+from wiretrain_node.queueing.holder import Holder
 
 from .checks import Violation
 from .kinds import KINDS

@@ -60,7 +60,9 @@ class StandInWorkers:
         if self.phase in ("restoring", "joining", "running") and (self.rank or self.mirror):
             self.close()
             failure = blame(host or self._host.name, message)
-            self._stop("ready", {"failure": failure, "doubt": doubt, "at": self._host.now(), "is_workers": True})
+            self._stop(
+                "ready", {"failure": failure, "doubt": doubt, "at": self._host.now(), "is_workers": True}
+            )
 
     def suspect(self):
         return self._suspect

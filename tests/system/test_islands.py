@@ -53,7 +53,9 @@ def test_unequal_islands_learn_as_one_and_outlive_a_death_a_wild_update_and_nans
     job = real.outcome()
 
     assert (job["state"], job["result"]) == ("succeeded", "a")
-    assert [restart["cause"][:40] for restart in job["restarts"]] == ["b: its weights are no longer finite, and"]
+    assert [restart["cause"][:40] for restart in job["restarts"]] == [
+        "b: its weights are no longer finite, and"
+    ]
     assert real.a.log.count("begins as") == 1
     assert re.findall("knowing (.*)", real.b.log)[-1] == "16 and 16"  # After its first step.
     assert "ends knowing 16 and 16" in real.a.log
@@ -118,7 +120,21 @@ def test_islands_that_read_the_same_batches_are_stopped(real):
 @pytest.mark.long
 def test_a_saturated_link_starves_no_heartbeat(real):
     for each in real:  # Seconds of queue, as in a home router.
-        each.node.run("tc", "qdisc", "add", "dev", "wg0", "root", "tbf", "rate", "4mbit", "burst", "16k", "latency", "20s")
+        each.node.run(
+            "tc",
+            "qdisc",
+            "add",
+            "dev",
+            "wg0",
+            "root",
+            "tbf",
+            "rate",
+            "4mbit",
+            "burst",
+            "16k",
+            "latency",
+            "20s",
+        )
     ballast = "model.ballast = torch.nn.Linear(1000, 1000)\noptimizer ="
     real.launch(SCRIPT.replace("optimizer =", ballast), **ISLANDS)
 
@@ -153,7 +169,9 @@ def test_a_frameworks_sampler_gives_each_island_other_batches_of_one_dataset(rea
 
 
 def test_a_script_without_an_optimizer_is_told_that_nothing_was_shared(pair):
-    pair.launch("import os; print('island', *(os.environ[f'WIRETRAIN_ISLAND{s}'] for s in ('', 'S')))", **ISLANDS)
+    pair.launch(
+        "import os; print('island', *(os.environ[f'WIRETRAIN_ISLAND{s}'] for s in ('', 'S')))", **ISLANDS
+    )
 
     assert "job_islands did nothing" in pair.outcome()["detail"]
     assert ("island 0 2" in pair.a.log, "island 1 2" in pair.b.log) == (True, True)

@@ -16,7 +16,13 @@ from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.collectio
 )
 def test_the_script_runs_only_in_the_planned_world(tmp_path, world_size, status, said):
     (tmp_path / "supervisor.pyz").write_bytes(supervisor_archive())
-    brief = {"command": ["-c", "print('ran'); exit(3)"], "folder": "/", "first_rank": 2, "world_size": 4, "resumes": False}
+    brief = {
+        "command": ["-c", "print('ran'); exit(3)"],
+        "folder": "/",
+        "first_rank": 2,
+        "world_size": 4,
+        "resumes": False,
+    }
     Channels(tmp_path).brief.write(brief)
     environment = os.environ | {"RANK": "2", "LOCAL_RANK": "0", "WORLD_SIZE": world_size}
     command = [sys.executable, "-I", "-S", tmp_path / "supervisor.pyz", "shim", tmp_path]

@@ -20,7 +20,9 @@ HANGS = """
 
 
 @pytest.mark.parametrize(
-    "how", ["time.sleep(600)", "ctypes.PyDLL(None).system(b'sleep 600')"], ids=["asleep", "in C, with the GIL"]
+    "how",
+    ["time.sleep(600)", "ctypes.PyDLL(None).system(b'sleep 600')"],
+    ids=["asleep", "in C, with the GIL"],
 )
 def test_a_hang_is_warned_of_with_its_stack_and_then_restarted(pair, how):
     pair.launch(HANGS.format(how=how), stall_timeout=12, max_restarts=1, notify="echo told $WIRETRAIN_STATE")

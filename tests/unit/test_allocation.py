@@ -35,7 +35,15 @@ def wish(count, kinds="xxxx", costs=None, favoured=""):
         (wish(3), "ab", None),
         (wish(None), "abc", None),
     ],
-    ids=["equal GPUs", "best link", "best worst link", "checkpoint", "unequal if need be", "too few", "not all"],
+    ids=[
+        "equal GPUs",
+        "best link",
+        "best worst link",
+        "checkpoint",
+        "unequal if need be",
+        "too few",
+        "not all",
+    ],
 )
 def test_allocation(wanted, free, hosts):
     assert allocate(wanted, free) == (hosts and list(hosts))

@@ -16,7 +16,9 @@ def offer(steps=8, size=1.0, lr=1.0):
 
 
 def test_updates_are_weighed_by_steps_and_workers():
-    weights = updates.weights({"a": offer(8), "b": offer(2), "c": offer(2)}, {"a": 1, "b": 1, "c": 4}, offer(8))
+    weights = updates.weights(
+        {"a": offer(8), "b": offer(2), "c": offer(2)}, {"a": 1, "b": 1, "c": 4}, offer(8)
+    )
 
     assert weights["a"] == pytest.approx(4 * weights["b"]) == pytest.approx(weights["c"])
     assert 1 < sum(weights.values()) <= updates.LONGEST_STRETCH + 1e-9
@@ -51,7 +53,7 @@ def test_rounds_lose_no_work_and_keep_the_steps_that_were_made_meanwhile(bits):
     ledgers = {host: Ledger(Weights([model]), bits) for host, model in models.items()}
     moves = {host: torch.randn(2, 3000) for host in "ab"}
     for host, model in models.items():
-        model += moves[host][0]
+        model.add_(moves[host][0])
     for number in range(40):
         codes = {host: ledger.update()[0] for host, ledger in ledgers.items()}
         assert codes["a"].shape == ledgers["b"].blank_codes().shape
@@ -61,7 +63,9 @@ def test_rounds_lose_no_work_and_keep_the_steps_that_were_made_meanwhile(bits):
             ledger.settle()
 
     assert torch.equal(ledgers["a"].state, ledgers["b"].state)
-    torch.testing.assert_close(models["b"], 0.75 * moves["a"].sum(0) + 0.25 * moves["b"].sum(0), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        models["b"], 0.75 * moves["a"].sum(0) + 0.25 * moves["b"].sum(0), atol=1e-3, rtol=0
+    )
 
 
 ORDERS = """

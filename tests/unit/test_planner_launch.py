@@ -1,9 +1,7 @@
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import succession, tenants
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import REPLACED
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, succession, tenants
 
 from .factories import GIB, fleet, folder, job, provisioned, settings, with_job
 

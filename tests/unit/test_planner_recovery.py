@@ -1,10 +1,13 @@
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import succession, tenants
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import REPLACED
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, recovery
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import REPLACED
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import (
+    launch,
+    recovery,
+    succession,
+)
 
 from .factories import fleet, job, provisioned, settings
 
@@ -76,9 +79,7 @@ def test_a_host_that_lacks_the_running_launch(given, members, holders, action):
 def test_a_job_that_was_stopped_only_to_be_replaced_is_launched_again():
     hosts = fleet()
     surveys, new = provisioned(hosts), planned(hosts)
-    surveys["a"]["last_of_name"] = job(
-        identity=new["identity"], state="stopped", detail=f"{REPLACED} 0002"
-    )
+    surveys["a"]["last_of_name"] = job(identity=new["identity"], state="stopped", detail=f"{REPLACED} 0002")
 
     assert succession.decide(new, hosts.settings, surveys)[0] == "launch"
 
@@ -111,7 +112,10 @@ def test_other_recovery_settings_replace_a_running_job_or_are_named(replace, act
 
     decided, current = succession.decide(new, hosts.settings, surveys)
 
-    assert (decided, succession.unapplied(new, current, surveys, hosts.settings)) == (action, ["job_max_restarts", "job_timeout"])
+    assert (decided, succession.unapplied(new, current, surveys, hosts.settings)) == (
+        action,
+        ["job_max_restarts", "job_timeout"],
+    )
 
 
 def test_no_host_joins_while_another_has_changed_its_number_of_workers():

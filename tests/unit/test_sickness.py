@@ -33,7 +33,14 @@ BACKWARD = {"where": "own", "stack": ["graph.py:9 _engine_run_backward"]}
         (OWN | {"on_gpu": True, "idle": 0}, OWN | {"collectives": 7}),
         ({"idle": 0}, OWN),
     ],
-    ids=["collective", "backward", "fewer begun", "stopped", "the others spin on a GPU", "or in a collective"],
+    ids=[
+        "collective",
+        "backward",
+        "fewer begun",
+        "stopped",
+        "the others spin on a GPU",
+        "or in a collective",
+    ],
 )
 def test_the_rank_that_the_others_wait_for_is_named(others, sick):
     stall = stalls.in_training({"a": node(0, **others), "b": node(1, **sick), "c": node(2, **others)}, LIMIT)

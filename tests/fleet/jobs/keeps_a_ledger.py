@@ -26,6 +26,11 @@ def note(event):
 note("resumed")
 for _ in range(50_000):
     assert state["total"] == step * (step + 1) // 2
+    assert not (home / "crash").exists()
+    if (home / "hang").exists():
+        (home / "hang").unlink()
+        time.sleep(3600)
+    time.sleep(5 if (home / "slow").exists() else 0.02)
     released = torch.tensor(int((home / "release").exists()))
     done = dist.all_reduce(released, async_op=True)
     while not done.is_completed():

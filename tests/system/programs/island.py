@@ -1,4 +1,4 @@
-"""A DDP loop in which each island sees only its own half of a mapping. Files in its folder make it misbehave."""
+"""A DDP loop in which each island sees only its own half of a mapping. Files make it misbehave."""
 
 import os
 import time

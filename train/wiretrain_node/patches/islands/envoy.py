@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..events import tell
+from ..events import say, tell
 from . import duties
 from .ledger import Ledger
 from .shelf import Shelf
@@ -37,7 +37,7 @@ class Envoy:
         self._ledger, self._terms, self._facts, self._host = ledger, terms, facts, terms["who"]["host"]
         self._shelf = Shelf(terms["address"], terms["patience"])
         self._codes: dict[str, Tensor] = {}  # Of the ballot in the stock.
-        self._heard_at, self._is_parting = 0.0, False
+        self._heard_at, self._is_parting, self._has_contributed = 0.0, False, False
         self._news, self._orders = threading.Event(), threading.Event()
         self._threads = [
             threading.Thread(target=self._guarded, args=(loop,), name="islands", daemon=True)
@@ -118,6 +118,9 @@ class Envoy:
                 tell(warning="its weights moved far more than usual in a round. That update was dropped.")
             elif offer and self._host in commit["weights"]:
                 self.unshared_steps, self.wild_rounds = self.unshared_steps - offer["steps"], 0
+                if not self._has_contributed:
+                    say(f"this island's work is shared from round {commit['parent']['round'] + 1} on.")
+                self._has_contributed = True
             self.stepless_rounds += 1
             self._codes, self.stock = {}, {**self.stock, "head": guidance["head"]}
         if self.wild_rounds >= WILD_ROUNDS:
@@ -139,6 +142,8 @@ class Envoy:
             if fetched:
                 self._ledger.take(fetched["lender"])
                 self.stock, self.unshared_steps = {**duties.empty(), "head": head}, 0
+                self._has_contributed = False
+                say(f"this island has taken the shared weights of round {head['round']}.")
             else:
                 self.stock = {**self.stock, "missed": head}
         if not fetched:

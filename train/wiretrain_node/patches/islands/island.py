@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from wiretrain_torch.outer import split
 from wiretrain_torch.weights import Weights
 
-from ..events import refuse, say, tell
+from ..events import refuse, tell
 from . import duties
 from .batches import FirstBatches
 from .envoy import Envoy
@@ -130,8 +130,6 @@ class Speaker:
         envoy, began = self._envoy, time.perf_counter()
         if self._ledger.replaces:
             self._unbooked = 0
-            if envoy.stock["head"] and not envoy.wild_rounds:
-                say(f"this island has taken the shared weights of round {envoy.stock['head']['round']}.")
         envoy.unshared_steps, self._unbooked = envoy.unshared_steps + self._unbooked, 0
         has_changed = self._ledger.settle()
         if envoy.unshared_steps and envoy.guidance and duties.owes_offer(envoy.stock, envoy.guidance):
