@@ -13,6 +13,7 @@ from tests.system.training import (
     check_diloco,
     check_gpt,
     check_minimal,
+    check_unchanged_diloco,
     train,
 )
 
@@ -29,7 +30,7 @@ def rig(tmp_path, request):
             "These tests need an NVIDIA GPU, its driver and a CUDA build of torch.",
             pytrace=False,
         )
-    variables = {"job_env": {"NCCL_DEBUG": "INFO"}, "job_compression": getattr(request, "param", None)}
+    variables = {"job_env": {"NCCL_DEBUG": "INFO"}, **getattr(request, "param", {})}
     with rig_for(Plan.of_linked_nodes(node_gpus=1, **variables), tmp_path) as rig:
         yield rig
 
@@ -52,6 +53,11 @@ def test_diloco_sends_a_byte_a_number_through_the_tunnel(rig):
     check_diloco(rig, device="cuda:0", backend="nccl")
 
 
-@pytest.mark.parametrize("rig", ["fp16", "bf16", "powersgd"], indirect=True)
+@pytest.mark.parametrize("rig", [{"job_compression": each} for each in ("fp16", "bf16", "powersgd")], indirect=True)
 def test_compressed_gradients_train_the_gpt(rig):
     check_compression(rig, device="cuda:0", backend="nccl")
+
+
+@pytest.mark.parametrize("rig", [{"job_compression": "diloco", "job_diloco_every": 8}], indirect=True)
+def test_diloco_trains_the_unchanged_gpt(rig):
+    check_unchanged_diloco(rig, device="cuda:0", backend="nccl")

@@ -12,7 +12,7 @@ from wiretrain_node.mesh import names
 GPT_STEPS = 20
 
 
-def train(rig, *command, device, backend):
+def train(rig, *command, device, backend, end_equal=True):
     """Run a script that reports as the examples do. Return what rank 0 printed."""
     for node in rig.nodes.values():
         names.publish(rig.plan.table, rig.plan.launch["nodes"], Path(node.hosts_file))
@@ -28,7 +28,7 @@ def train(rig, *command, device, backend):
         assert f"rank {rank} of 2 on {device} with {backend}" in process.output
         fingerprints += re.findall(rf"rank {rank} weights sha256 (\w+)", process.output)
     first, second = fingerprints
-    assert first == second
+    assert (first == second) == end_equal
     return processes[0].output
 
 
@@ -86,3 +86,14 @@ def check_compression(rig, *, device, backend):
     assert last["val_loss"] < first["val_loss"] - 1
     numbers = sum(tensor.numel() for tensor in torch.load(rig.output_dir("a") / "model.pt")["model"].values())
     assert rig.received_bytes("a") < 40 * 3 * numbers
+
+
+def check_unchanged_diloco(rig, *, device, backend):
+    """With job_diloco_every=8, ten exchanges of a byte a number, where DDP would send 320 bytes."""
+    output = train(rig, EXAMPLES / "gpt.py", "--steps=80", device=device, backend=backend, end_equal=False)
+
+    assert "exchanges the model every 8 steps" in output
+    first, *_, last = map(json.loads, (rig.output_dir("a") / "metrics.jsonl").read_text().splitlines())
+    assert last["val_loss"] < first["val_loss"] - 1
+    numbers = sum(tensor.numel() for tensor in torch.load(rig.output_dir("a") / "model.pt")["model"].values())
+    assert 8 * numbers < rig.received_bytes("a") < 20 * numbers
