@@ -78,8 +78,8 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
 
 
 def _rank(listing: Listing, host: str) -> list[int] | None:
-    """Of this host's snapshot. An island's counts last if it has not heard which is the result."""
+    """Of this host's snapshot. Another island's than the result's counts last, and only without a success."""
     job, snapshot = listing["job"], listing["snapshot"]
     if job is None or "lives" not in job or job.get("result") == host:
         return snapshot
-    return [0, *snapshot] if snapshot and "result" not in job else None
+    return [0, *snapshot] if snapshot and job["state"] != "succeeded" else None

@@ -53,7 +53,9 @@ def test_diloco_sends_a_byte_a_number_through_the_tunnel(rig):
     check_diloco(rig, device="cuda:0", backend="nccl")
 
 
-@pytest.mark.parametrize("rig", [{"job_compression": each} for each in ("fp16", "bf16", "powersgd")], indirect=True)
+@pytest.mark.parametrize(
+    "rig", [{"job_compression": each} for each in ("fp16", "bf16", "powersgd")], indirect=True
+)
 def test_compressed_gradients_train_the_gpt(rig):
     check_compression(rig, device="cuda:0", backend="nccl")
 

@@ -44,7 +44,13 @@ class StandInIsland:
     def _call(self):
         host, leader, network = self._host, self._fleet.leader, self._fleet.network
         if leader.runs and not leader.job.ended and network.carries(host, leader):
-            who = {"launch": "simulated", "host": host.name, "life": self._life, "rests": False}
+            who = {
+                "launch": "simulated",
+                "host": host.name,
+                "life": self._life,
+                "rests": False,
+                "has_resumed": False,
+            }
             facts = {
                 "model": "m",
                 "batches": None,
@@ -70,6 +76,7 @@ class StandInIsland:
         self._fleet.checks.progress()
         if duties.owes_offer(stock, guidance):
             offer = {"steps": self._unshared, "size": 1e6 if self.is_wild else 1.0, "lr": 1.0, "seconds": 0}
+            offer["progress"] = self.steps
             update = {"from": self.weights, "is_wild": self.is_wild}
             self.shelf["update"], self._updates = (stock["ballot"], update), {self._host.name: update}
             self.stock = {**stock, "offer": offer}
@@ -223,7 +230,10 @@ class IslandSchedule(Schedule):
         self.speeds = {name: self.random.choice((1, 0.5, 0.25)) for name in self.trainers}
         self.speeds[self.random.choice(self.trainers)] = 1
         assert STEPS * sum(TICK_SECONDS) / 2 > FAULTS_WITHIN_SECONDS
-        terms = {"islands": {"every": None, "bits": 8}, "min_nodes": self.random.choice((1, 1, 2))}
+        terms = {
+            "islands": {"every": None, "bits": 8, "lead": None},
+            "min_nodes": self.random.choice((1, 1, 2)),
+        }
         return super()._plan_launch() | terms
 
     def _plan_faults(self, hosts):

@@ -9,7 +9,12 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import ho
 from .pair import PROGRAMS, supervised
 
 SCRIPT = (PROGRAMS / "island.py").read_text()
-ISLANDS = {"islands": {"every": None, "bits": 8}, "min_nodes": 1, "max_restarts": 3, "peer_timeout": 6}
+ISLANDS = {
+    "islands": {"every": None, "bits": 8, "lead": None},
+    "min_nodes": 1,
+    "max_restarts": 3,
+    "peer_timeout": 6,
+}
 
 
 @pytest.fixture
@@ -148,7 +153,11 @@ def test_a_saturated_link_starves_no_heartbeat(real):
 @pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
 def test_a_framework_learns_what_only_the_other_island_has_seen(real, framework):
     script = (PROGRAMS / "frameworks.py").read_text()
-    real.launch(script, command=["train.py", framework], **ISLANDS | {"islands": {"every": 4, "bits": 8}})
+    real.launch(
+        script,
+        command=["train.py", framework],
+        **ISLANDS | {"islands": {"every": 4, "bits": 8, "lead": None}},
+    )
 
     job = real.outcome()
 

@@ -80,7 +80,7 @@ def test_a_host_that_keeps_crashing_is_left_out_until_it_is_taken_back(pair):
     assert "Going on without b" in job["restarts"][-1]["cause"]
 
     (pair.b.data.current_src / "mended").touch()
-    launches.readmit(pair.a.state, ["b"], check_mode=False)
+    launches.readmit(pair.a.state, ["b"])
 
     job = pair.outcome()
     assert (job["state"], list(job["nodes"])) == ("succeeded", ["a", "b"])

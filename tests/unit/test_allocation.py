@@ -1,12 +1,20 @@
 """Which hosts a job gets, and what a run does about the jobs that are there."""
 
 from random import Random
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.allocation import allocate
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, placement, succession
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import (
+    launch,
+    placement,
+    succession,
+    tenants,
+)
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.run import control
 
 from . import factories
 
@@ -101,3 +109,51 @@ def test_a_job_that_loses_one_host_to_another_is_stopped_on_all():
     planned = launch.plan_launch(placement.matching(fleet, "bc"), surveys, [], ORIGIN)
 
     assert list(succession.displaced(planned, surveys)) == ["a", "b"]
+
+
+def test_an_elastic_job_that_has_lost_a_host_keeps_the_others():
+    fleet = factories.fleet("abcd", job_hosts=2, job_min_nodes=1)
+    surveys = factories.provisioned(fleet)
+    surveys["d"]["job"] = factories.job("dc")
+
+    assert list(placement.by_number(fleet, surveys, 2).hosts) == ["a", "d"]
+
+
+def waiting(name):
+    ticket = {"name": name, "launch": "0009-q", "number": 9, "keeper": "a", "hosts": ["a", "b"]}
+    return ticket | {"count": None, "started_by": "bo@desk"}
+
+
+def stopped(surveys, fleet, *, is_named):
+    run = SimpleNamespace(available=surveys, fleet=fleet, is_set=lambda _: is_named, console=Mock())
+    return control.stop(run, None, None)["launches"]
+
+
+def test_a_stop_takes_the_users_own_queued_job_and_not_the_one_that_runs():
+    fleet, surveys = beside_a_job()
+    surveys["a"]["queue"] = [waiting("mine")]
+
+    assert stopped(surveys, fleet, is_named=True) == ["0009-q"]
+
+
+def test_a_stop_leaves_a_job_alone_whose_node_is_restarting():
+    fleet, surveys = beside_a_job()
+    surveys["c"]["job"] = factories.job("c", name="third", launch="0002-c", state="unknown")
+
+    assert stopped(surveys, fleet, is_named=False) == ["0001-abcdef"]
+
+
+def test_a_job_that_was_only_half_handed_out_does_not_count_as_queued():
+    _, surveys = beside_a_job()
+    surveys["a"]["queue"] = [waiting("mine")]
+
+    with pytest.raises(WiretrainError, match="has not reached b"):
+        tenants.require_whole(waiting("mine"), wish(None, "xx"), surveys)
+
+
+def test_a_queued_jobs_addresses_are_not_changed():
+    surveys = factories.provisioned(factories.fleet("ab"))
+    surveys["a"]["queue"] = [waiting("mine")]
+
+    with pytest.raises(WiretrainError, match="would end the queued job 'mine'"):
+        factories.table(factories.fleet("ab", host_vars={"b": {"mesh_port": 5000}}), surveys)

@@ -32,6 +32,7 @@ class CheckpointSource(TypedDict):
 class IslandTerms(TypedDict):
     every: Optional[int]  # Steps of the fastest island in a round. None: auto.
     bits: int
+    lead: Optional[str]  # The island that gave the last launch's result.
 
 
 class _LaunchExtras(TypedDict, total=False):

@@ -5,7 +5,21 @@ Only these messages pass through the convener. The islands fetch weights and upd
 
 from typing import Optional, TypedDict
 
-from .messages import Call
+from .messages import Call, Envelope
+
+
+class Terms(TypedDict):
+    """What an island's workers find in WIRETRAIN_ROUNDS."""
+
+    convener: str
+    port: int
+    address: str  # Its own.
+    patience: int
+    bits: int
+    envelope: Envelope
+    launch: str
+    host: str
+    life: int
 
 
 class Head(TypedDict):
@@ -21,6 +35,7 @@ class Offer(TypedDict):
     steps: int
     size: float
     lr: float
+    progress: int
     seconds: float  # For which making it has kept the island from training.
 
 
@@ -39,6 +54,7 @@ class Presence(Stock):
     life: int  # The attempt in which this island was started.
     model: str  # Digest of the shapes of what it trains.
     batches: Optional[str]  # Digest of its first batches.
+    has_resumed: bool
     progress: int  # Its script's steps, with those before its checkpoint.
     step_seconds: float  # 0 until it is known.
     rests: bool  # It makes no steps, so no round is to wait for it.

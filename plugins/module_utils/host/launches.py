@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import shutil
+import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import IO
@@ -19,6 +20,7 @@ from ..contract.transfers import Manifest
 from . import supervisor_client
 
 ACCEPT_SECONDS = 30
+RECENT_SECONDS = 3600
 STOP_MARGIN_SECONDS = 30
 
 
@@ -100,7 +102,7 @@ def enqueue(state: StateDir, ticket: Ticket, *, check_mode: bool) -> bool:
     if check_mode or place.path.exists():
         return check_mode
     with tickets.locked(state):
-        _needed_blobs(data_dir(state), ticket["order"]["launch"]["code"])
+        _keep_only(state, ticket["order"]["launch"]["code"], is_queued=True)
         state.queue.mkdir(mode=0o700, exist_ok=True)
         place.write(ticket)
     return True
@@ -183,11 +185,14 @@ def _needed_blobs(data: DataDir, code: str) -> set[str]:
     return needed
 
 
-def _keep_only(state: StateDir, code: str) -> None:
-    """And the code of the queued launches."""
-    data = data_dir(state)
-    queued = (_blobs_of(data, ticket["order"]["launch"]["code"]) for ticket in tickets.held(state))
-    needed = _needed_blobs(data, code).union(*queued)
+def _keep_only(state: StateDir, code: str, *, is_queued: bool = False) -> None:
+    """And the code of the queued launches. One that is queued spares the running job's, and what is recent,
+    as another controller may be about to queue that."""
+    data, orders = data_dir(state), [ticket["order"] for ticket in tickets.held(state)]
+    orders += filter(None, [state.order.salvage()] if is_queued else [])
+    needed = _needed_blobs(data, code).union(*(_blobs_of(data, order["launch"]["code"]) for order in orders))
     for path in list(data.blobs.iterdir()):
-        if path.name not in needed:
+        if path.name not in needed and not (
+            is_queued and time.time() - path.stat().st_mtime < RECENT_SECONDS
+        ):
             path.unlink()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..commands import run, succeeds
+from ..contract import tickets
 from ..contract.errors import WiretrainError
 from ..contract.files import digest_of, write_atomically
 from ..contract.gpus import misfit
@@ -52,7 +53,7 @@ class Node:
         new_network = [key for key, before, after in settings if self._differs(key, before, after)]
         tuner = Tuner(self._state, spec, self.warnings)
         present = tuner.verified(Container.observed(found)) if found else None
-        wanted = tuner.tuned(wanted, present, is_busy=lambda: bool(self._running_job()), ipv6=ipv6)
+        wanted = tuner.tuned(wanted, present, is_busy=self._is_busy, ipv6=ipv6)
         observed = asdict(present) if present else {}
         drift = [key for key, value in asdict(wanted).items() if self._differs(key, observed.get(key), value)]
         if found and (drift or new_network):
@@ -177,11 +178,20 @@ class Node:
         job = supervisor_client.current_job(self._state, supervisor_client.status(self._state))
         return job if is_active(job) else None
 
+    def _is_busy(self) -> bool:
+        return bool(self._running_job() or tickets.held(self._state))
+
     def _protect_job(self, changes: list[str], *, allowed: bool) -> None:
         if not allowed and (job := self._running_job()):
             raise WiretrainError(
                 f"changing {', '.join(changes)} needs a new container, which would end the running job "
                 f"'{job['name']}'. Stop the job first, or set node_recreate=true."
+            )
+        if not allowed and (queued := tickets.held(self._state)):
+            raise WiretrainError(
+                f"changing {', '.join(changes)} would change what the queued job "
+                f"'{queued[0]['order']['launch']['name']}' runs in. "
+                "Stop the job first, or set node_recreate=true."
             )
 
     def _make_folders(self, data: DataDir) -> None:

@@ -196,7 +196,11 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
     if settings.job_notify:
         launch["notify"] = settings.job_notify
     if settings.job_islands:
-        launch["islands"] = IslandTerms(every=settings.job_diloco_every, bits=settings.job_diloco_bits)
+        launch["islands"] = IslandTerms(
+            every=settings.job_diloco_every,
+            bits=settings.job_diloco_bits,
+            lead=last.get("result") if last else None,
+        )
     elif settings.job_compression == "diloco":
         launch["diloco"] = True
     if settings.job_stall_timeout:

@@ -168,3 +168,13 @@ def _check_clocks(offsets: Mapping[tuple[str, str], float], problems: Problems) 
     for pair, offset in offsets.items():
         if abs(offset) > CLOCK_TOLERANCE_SECONDS and not odd:
             problems.add(pair, f"their clocks are {abs(offset):.0f} s apart, {remedy}")
+
+
+def among(surveys: Mapping[str, Survey], hosts: Collection[str]) -> dict[str, Survey]:
+    """The surveys of these hosts, without their tests of links to others."""
+    found = {name: survey.copy() for name, survey in surveys.items() if name in hosts}
+    for survey in found.values():
+        if status := survey["supervisor"]:
+            tested = {peer: link for peer, link in status.get("links", {}).items() if peer in found}
+            survey["supervisor"] = {**status, "links": tested}
+    return found

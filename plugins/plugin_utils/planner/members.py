@@ -8,9 +8,10 @@ from ipaddress import IPv4Address
 
 from ...module_utils.contract.errors import listed
 from ...module_utils.contract.files import digest_of
-from ...module_utils.contract.jobs import is_active
+from ...module_utils.contract.jobs import JobRecord, is_active
 from ...module_utils.contract.mesh import WIREGUARD_OVERHEAD, Member, Table
 from ...module_utils.contract.survey import Survey
+from ...module_utils.contract.tickets import Waiting
 from .fleet import MAX_HOSTS, Fleet, Host
 from .problems import Problems, shared
 
@@ -257,22 +258,20 @@ def _part_hostnames(mesh_name: str, members: dict[str, Member], known: Collectio
 def _protect_jobs(fleet: Fleet, surveys: Mapping[str, Survey], table: Table, problems: Problems) -> None:
     """Refuse a table that would cut a running job's links."""
     by_hostname = {member["hostname"]: member for member in table["members"].values()}
-    checked = set()
+    checked: set[str] = set()
     for name, survey in surveys.items():
-        job, membership = survey["job"], survey["membership"]
-        if not (job and membership and is_active(job)) or job["launch"] in checked:
-            continue
-        checked.add(job["launch"])
-        for host, old in membership["table"]["members"].items():
-            new = by_hostname.get(old["hostname"])
-            if host not in job["hosts"] or (
-                new and (new["address"], new["port"]) == (old["address"], old["port"])
-            ):
-                continue
-            if not fleet.hosts.get(host, fleet.hosts[name]).settings.node_recreate:
-                change = "a new mesh_address or mesh_port" if new else "mesh_remove"
-                problems.add(
-                    host,
-                    f"{change} would end the running job '{job['name']}'. "
-                    "Stop the job first, or set node_recreate=true.",
-                )
+        jobs: list[tuple[str, JobRecord | Waiting]] = [("queued", each) for each in survey["queue"]]
+        jobs += [("running", job)] if (job := survey["job"]) and is_active(job) else []
+        members = survey["membership"]["table"]["members"] if survey["membership"] else {}
+        for state, each in (each for each in jobs if members and each[1]["launch"] not in checked):
+            checked.add(each["launch"])
+            for host in (host for host in each["hosts"] if host in members):
+                old, new = members[host], by_hostname.get(members[host]["hostname"])
+                stays = new and (new["address"], new["port"]) == (old["address"], old["port"])
+                if not (stays or fleet.hosts.get(host, fleet.hosts[name]).settings.node_recreate):
+                    change = "a new mesh_address or mesh_port" if new else "mesh_remove"
+                    problems.add(
+                        host,
+                        f"{change} would end the {state} job '{each['name']}'. "
+                        "Stop the job first, or set node_recreate=true.",
+                    )

@@ -48,16 +48,18 @@ def by_number(fleet: Fleet, surveys: Mapping[str, Survey], count: int) -> Fleet:
     if settings.job_queue:
         return up
     own = [name for name, job in tenants.holders(surveys).items() if job["name"] == settings.job_name]
-    if len(own) == count and up.hosts.keys() >= set(own):
+    own = [name for name in own if name in up.hosts]
+    if len(own) == count:
         return part_of(fleet, own)
     taken = tenants.obstacles(surveys, settings.job_name)
     free = up.hosts.keys() - taken.keys()
-    if (hosts := allocate(wish(up, surveys), free)) is None:
+    kept = own if len(own) < count else []  # An elastic job that has lost hosts gets only as many new ones.
+    if (hosts := allocate(wish(up, surveys) | {"count": count - len(kept)}, free - set(kept))) is None:
         raise WiretrainError(
             f"job_hosts is {count}, and only {len(free)} trainer(s) are free: "
             f"{tenants.describe_obstacles(taken, up.hosts)}. To wait for them, set job_queue=true."
         )
-    return part_of(fleet, hosts)
+    return part_of(fleet, [*kept, *hosts])
 
 
 def wish(fleet: Fleet, surveys: Mapping[str, Survey]) -> Wish:

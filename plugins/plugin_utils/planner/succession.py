@@ -151,7 +151,9 @@ def _rejoin(launch: Launch, current: JobRecord, jobs: Mapping[str, JobRecord | N
         name for name, job in jobs.items() if job and job["launch"] == current["launch"] and is_active(job)
     }
     wanted = set(jobs) if launch["min_nodes"] else jobs.keys() & current["hosts"]
-    if current["leader"] not in jobs or wanted <= holders.intersection(current["hosts"]):
+    if current["leader"] not in jobs.keys() & launch["nodes"].keys() or wanted <= holders.intersection(
+        current["hosts"]
+    ):
         return "attach"
     can_take_in = launch["min_nodes"] or launch["max_restarts"] or not current["attempt"]
     if not can_take_in or current["leader"] not in holders:

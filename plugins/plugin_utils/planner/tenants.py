@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from ...module_utils.contract.allocation import Wish
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, describe_job, is_active
 from ...module_utils.contract.messages import Standing
@@ -41,11 +42,12 @@ def running(surveys: Mapping[str, Survey]) -> list[JobRecord]:
 def waiting(surveys: Mapping[str, Survey]) -> list[Waiting]:
     """In order. A ticket that its keeper no longer has is only waiting to be deleted."""
     begun = {job["launch"] for survey in surveys.values() if (job := survey["job"])}
+    up = {name for name, survey in surveys.items() if survey["supervisor"]}
     found = {
         each["launch"]: each
         for name, survey in surveys.items()
         for each in survey["queue"]
-        if (each["keeper"] == name or each["keeper"] not in surveys) and each["launch"] not in begun
+        if (each["keeper"] == name or each["keeper"] not in up) and each["launch"] not in begun
     }
     return sorted(found.values(), key=lambda each: (each["number"], each["launch"]))
 
@@ -89,6 +91,19 @@ def describe_obstacles(found: Mapping[str, str], hosts: Iterable[str]) -> str:
 def require_one(names: Iterable[str]) -> None:
     if len(distinct := list(dict.fromkeys(names))) > 1:
         raise WiretrainError(f"There are several jobs: {listed(distinct)}. Say which, with job_name=NAME.")
+
+
+def require_whole(queued: Waiting, wish: Wish, surveys: Mapping[str, Survey]) -> None:
+    """That the same job is in the queue already helps only if it is queued as it is now asked for."""
+    hosts = [host for host in queued["hosts"] if host in surveys]
+    lacking = [h for h in hosts if all(each["launch"] != queued["launch"] for each in surveys[h]["queue"])]
+    differs = queued["count"] != wish["count"] or not (wish["count"] or hosts == wish["hosts"])
+    if lacking or differs:
+        trouble = "for other hosts" if differs else f"but has not reached {listed(lacking)}"
+        raise WiretrainError(
+            f"The job '{queued['name']}' is queued as launch {queued['launch']}, {trouble}. "
+            "Take it out with stop.yml and its name, and run again."
+        )
 
 
 def _standing(each: Waiting, surveys: Mapping[str, Survey]) -> Standing:

@@ -53,12 +53,12 @@ def stop(run: Run, name: str | None, launch: str | None) -> StopOrders:
     queued = {each["launch"]: each["name"] for each in tenants.waiting(run.available)}
     running = {job["launch"]: job["name"] for job in tenants.running(run.available)}
     if name is None and launch is None:
-        # Without a name, only the one job that runs or waits is meant beyond doubt.
-        names = list((running or queued).values())
-        if len(set(names)) > 1 and run.is_set("job_name"):
+        if run.is_set("job_name") and run.fleet.settings.job_name in (running | queued).values():
             return stop(run, run.fleet.settings.job_name, None)
+        # Without a name, only the one job that runs or waits is meant beyond doubt.
+        names = list((running or begun or queued).values())
         tenants.require_one(names)
-        chosen = begun if running else begun | queued
+        chosen = {each: its_name for each, its_name in (begun or queued).items() if its_name in names}
     else:
         chosen = {
             each: its_name
@@ -76,6 +76,11 @@ def stop(run: Run, name: str | None, launch: str | None) -> StopOrders:
     jobs = (job for job in tenants.running(run.available) if job["launch"] in chosen)
     if away := [host for job in jobs for host in job["hosts"] if host not in run.available]:
         run.console.warn([f"{listed(away)}: could not be told to stop, and does so once it hears of it."])
+    keepers = {each["keeper"] for each in tenants.waiting(run.available) if each["launch"] in chosen}
+    if away := sorted(keepers - run.available.keys()):
+        run.console.warn(
+            [f"{listed(away)}: keeps that job, and does not answer. Stop it again when it is back."]
+        )
     return {"launches": list(chosen)}
 
 

@@ -134,7 +134,9 @@ def _queueing(run: Run, part: Fleet, new: Launch, token: str) -> JobOrders:
     queue = tenants.waiting(run.available)
     same = next((each for each in queue if each["identity"] == new["identity"]), None)
     if same and not run.fleet.settings.job_rerun:
-        run.console.say(f"The job '{new['name']}' is already queued as launch {same['launch']}.")
+        tenants.require_whole(same, placement.wish(part, run.available), run.available)
+        kept = " It keeps the secrets that it was given then." * bool(run.fleet.settings.job_secrets)
+        run.console.say(f"The job '{new['name']}' is already queued as launch {same['launch']}.{kept}")
         return {"keeper": same["keeper"], **watching(run, new["name"], same["launch"], same["hosts"])}
     run.console.say(
         f"{'Would queue' if run.check_mode else 'Queueing'} '{new['name']}' as {new['id']}, behind "

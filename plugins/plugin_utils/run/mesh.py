@@ -70,6 +70,14 @@ def verify(run: Run) -> Outcome:
     run.console.warn(warnings.lines())
     links.check(run.fleet, run.available, problems)
     images.check_built_for(run.fleet, run.available, problems)
+    pattern = run.fleet.settings.job_hosts
+    if problems.lines() and isinstance(pattern, str) and run.record.start.read()["source"]:
+        everywhere, problems = problems, Problems()  # Only those among the job's own hosts stop it.
+        own = links.among(run.available, run.matching(pattern))
+        links.check(run.fleet, own, problems)
+        images.check_built_for(run.fleet, own, problems)
+        problems.raise_any()
+        run.console.warn(everywhere.lines())
     problems.raise_any()
     statuses = {name: status for name, survey in run.available.items() if (status := survey["supervisor"])}
     paths = Counter(s["tunnel"]["peers"][peer]["path"] for s in statuses.values() for peer in s["links"])

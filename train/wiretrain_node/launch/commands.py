@@ -32,7 +32,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
     JobName,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Verdict
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import CONVENE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import CONVENE, Terms
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Plan
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
@@ -184,14 +184,17 @@ def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]
 
 def island_environment(launch: Launch, verdict: Verdict, host: str) -> dict[str, str]:
     nodes = verdict["nodes"]
-    terms = {
-        "convener": [nodes[launch["leader"]]["address"], CONVENER_PORT],
-        "address": nodes[host]["address"],
-        "patience": launch["peer_timeout"],
-        "bits": launch["islands"]["bits"],
-        "who": {"launch": launch["id"], "host": host, "life": verdict["attempt"]},
-        "envelope": Envelope(version=PROTOCOL, op=CONVENE.op),
-    }
+    terms = Terms(
+        convener=nodes[launch["leader"]]["address"],
+        port=CONVENER_PORT,
+        address=nodes[host]["address"],
+        patience=launch["peer_timeout"],
+        bits=launch["islands"]["bits"],
+        envelope=Envelope(version=PROTOCOL, op=CONVENE.op),
+        launch=launch["id"],
+        host=host,
+        life=verdict["attempt"],
+    )
     return {
         "WIRETRAIN_ISLAND": str(nodes[host]["node_rank"]),
         "WIRETRAIN_ISLANDS": str(len(world.trainers(nodes))),

@@ -9,6 +9,7 @@ Nothing here is stored. A new convener goes on from the highest round that an is
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -51,7 +52,10 @@ class Convener:
     def __init__(self, launch: Launch, name: str, now: float) -> None:
         """No earlier convener of this launch has had this `name`."""
         self.head: Head | None = None
-        self.awaited: Collection[str] = list(launch["nodes"])  # The islands that may yet come.
+        # The islands that will call once they have made a step, and those that may come back.
+        self.awaited: Collection[str] = list(launch["nodes"])
+        self.silent: Collection[str] = ()
+        self._lead, self._peak_lr = launch["islands"]["lead"], 0.0
         self._launch, self._names = launch, (f"{name}-{number}" for number in count())
         self._last: dict[str, Presence] = {}
         self._heard: dict[str, float] = {}
@@ -60,7 +64,7 @@ class Convener:
         self._founder: tuple[str, int] | None = None
         self._lender: str | None = None
         self._admitted: set[tuple[str, int]] | None = None  # The joiners for which this round stays open.
-        self._opened_at = self._held_at = now
+        self._opened_at, self._headless_at = now, math.inf
         self._exchanges: deque[float] = deque(maxlen=5)
         self._usual: dict[str, Offer] = {}
         self._work: Counter[str] = Counter()
@@ -73,7 +77,7 @@ class Convener:
         live = self._live(now)
         self._choose_head(live, now)
         if holders := [name for name in live if self._holds(live[name])]:
-            self._held_at = now
+            self._headless_at = math.inf
             self._advance(live, holders, now)
         return self._guide(presence, live, now)
 
@@ -98,16 +102,19 @@ class Convener:
     def furthest(self) -> str | None:
         """Of the islands that hold the shared weights, or held them last."""
 
-        def advance(host: str) -> tuple[bool, int, int]:
+        def advance(host: str) -> tuple[bool, bool, int]:
             presence = self._last[host]
-            return self._holds(presence), self._last_rounds.get(host, 0), presence["progress"]
+            return self._holds(presence), host == self._lead, presence["progress"]
 
         return max(self._last, key=advance, default=None)
+
+    def is_fetching(self, host: str) -> bool:
+        return host in self._heard and self._joins(self._last[host])
 
     def standing(self, host: str, state: str) -> Island:
         last = self._last.get(host)
         return Island(
-            state="fetching the weights" if state == "training" and last and self._joins(last) else state,
+            state="fetching the weights" if state == "training" and self.is_fetching(host) else state,
             steps=last["progress"] if last else 0,
             steps_per_second=1 / last["step_seconds"] if last and last["step_seconds"] else None,
             share=self._work[host] / max(1, sum(self._work.values())),
@@ -135,16 +142,24 @@ class Convener:
         return not (presence["rests"] or self._holds(presence))
 
     def _choose_head(self, live: dict[str, Presence], now: float) -> None:
-        """The highest round wins. Only if no island holds any, the furthest script gives the weights."""
+        """The highest round wins. Only if no island holds any does one give its own weights."""
         held = [self.head if self._holds(each) else each["head"] for each in live.values()]
         best = max(filter(None, held), key=lambda head: (head["round"], head == self.head), default=None)
-        is_late = now - self._held_at > self._launch["join_timeout"]
         if best and best != self.head:
             self._go_on_from(best, None, now)
-        elif live and not best and (live.keys() >= set(self.awaited) or is_late):
-            founder = max(sorted(live), key=lambda host: live[host]["progress"])
-            self._go_on_from(Head(round=0, ballot=next(self._names)), None, now)
-            self._founder = founder, live[founder]["life"]
+        elif live and not best:
+            self._headless_at = min(self._headless_at, now)
+            is_late = now - self._headless_at > self._launch["join_timeout"]
+            if live.keys() >= {*self.awaited, *(() if is_late else self.silent)}:
+                self._found(live, now)
+
+    def _found(self, live: dict[str, Presence], now: float) -> None:
+        """An island that was lost early, or cut off, may have more steps than the one that led last."""
+        founder = max(
+            sorted(live), key=lambda h: (live[h]["has_resumed"], h == self._lead, live[h]["progress"])
+        )
+        self._go_on_from(Head(round=0, ballot=next(self._names)), None, now)
+        self._founder = founder, live[founder]["life"]
 
     def _go_on_from(self, head: Head, commit: Commit | None, now: float) -> None:
         self.head, self._commit = head, commit
@@ -184,7 +199,8 @@ class Convener:
             if now - ballot.opened_at < 2 * (LONGEST_PAUSE + holders[host]["step_seconds"] + work):
                 return
         if offers:
-            ballot.offers, ballot.wild, ballot.closed_at = offers, updates.wild(offers, self._usual), now
+            wild = updates.wild(offers, self._usual, self._peak_lr)
+            ballot.offers, ballot.wild, ballot.closed_at = offers, wild, now
         else:
             self._ballot = self._admitted = None
 
@@ -194,15 +210,17 @@ class Convener:
         arrived = set.intersection(*fetched.values()) or max(fetched.values(), key=len)
         used = {h: offer for h, offer in ballot.offers.items() if h in arrived and h not in ballot.wild}
         workers = {host: self._launch["nodes"][host]["procs"] for host in used}
-        lead = max(ballot.offers, key=lambda host: (host in used, self._last[host]["progress"]))
+        lead = max(ballot.offers, key=lambda host: (host in used, ballot.offers[host]["progress"]))
         commit = Commit(
             parent=self.head,
             weights=updates.weights(used, workers, used[lead]) if used else {},
             wild=ballot.wild,
-            progress=self._last[lead]["progress"],
+            progress=ballot.offers[lead]["progress"],
         )
         head = Head(round=self.head["round"] + 1, ballot=ballot.name)
         self._usual.update(used)
+        self._lead = lead if used else self._lead
+        self._peak_lr = max([self._peak_lr, *(offer["lr"] for offer in used.values())])
         self._dropped.update(ballot.wild)
         self._work.update({host: workers[host] * offer["steps"] for host, offer in used.items()})
         self._last_rounds.update(dict.fromkeys(used, head["round"]))

@@ -78,7 +78,8 @@ class IslandLeader(Leader):
     def _watch(self, now: float) -> None:
         self._enrol()
         self._states = {host: self._tend(host, now) for host in world.trainers(self.verdict["nodes"])}
-        self._convener.awaited = hopes = self._in(STARTING, TRAINING, SILENT)
+        self._convener.awaited, self._convener.silent = self._in(STARTING, TRAINING), self._in(SILENT)
+        hopes = self._in(STARTING, TRAINING, SILENT)
         needed, limit = self.launch["min_nodes"] or 1, self.launch["recovery_timeout"]
         if len(self._in(STARTING, TRAINING)) >= needed:
             self._quorate_at = now
@@ -165,7 +166,7 @@ class IslandLeader(Leader):
             if not is_current or report["phase"] in (*IDLE_PHASES, "preparing", "stopping"):
                 continue
             nodes = self._hearing.activities([host], now, steady_for=0)
-            if not nodes or any(work["where"] == "exchange" for work in nodes[host]["workers"]):
+            if not nodes or self._convener.is_fetching(host):
                 continue
             if timeout and (stall := stalls.in_training(nodes, timeout)):
                 self._restart(stall.failure, now)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from statistics import median
 
@@ -13,18 +14,24 @@ JUMP = 5  # An update is wild if it is so many times both the island's usual one
 LONGEST_STRETCH = 1.4
 
 
-def wild(offers: Mapping[str, Offer], usual: Mapping[str, Offer]) -> list[str]:
-    """`usual` has the last update of each island that was used. One that has no peer is never wild."""
+def wild(offers: Mapping[str, Offer], usual: Mapping[str, Offer], peak_lr: float) -> list[str]:
+    """`usual` has each island's last update that was used, and `peak_lr` the highest rate of any such.
+
+    An island that has no peer is never wild.
+    """
 
     def is_wild(host: str, offer: Offer) -> bool:
         def allows(other: Offer, power: int = 1) -> float:
-            return float(JUMP * other["size"] * max(1, offer["steps"] / other["steps"]) ** power)
+            # A higher rate excuses a longer move if it is on the schedule, or if the other is only warming up.
+            is_scheduled = offer["lr"] <= 2 * peak_lr or 4 * other["progress"] < offer["progress"]
+            rate = max(1, offer["lr"] / other["lr"]) if is_scheduled and other["lr"] else 1
+            return float(JUMP * other["size"] * rate * max(1, offer["steps"] / other["steps"]) ** power)
 
         # At the start, an island with twice the steps has also got twice as far in its warm-up.
         power = 1 if host in usual else 2
         peers = [allows(each, power) for name, each in {**usual, **offers}.items() if name != host]
-        limit = max(median(peers or [0]), allows(usual[host]) if host in usual else 0)
-        return any(peers) and offer["size"] > limit
+        limit = median(list(filter(None, peers)) or [math.inf])
+        return offer["size"] > max(limit, allows(usual[host]) if host in usual else 0)
 
     return [host for host, offer in offers.items() if is_wild(host, offer)]
 

@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -86,7 +86,7 @@ def patch(ddp: Any) -> None:
     ddp.register_comm_hook = refusing(ddp.register_comm_hook, "a model's own communication hook")
 
 
-def _reason_to_leave_alone(model: Any, arguments: dict[str, Any]) -> str | None:
+def _reason_to_leave_alone(model: Any, arguments: Mapping[str, object]) -> str | None:
     dist = sys.modules["torch.distributed"]
     if getattr(model, "compresses_itself", False):
         return "the DiLoCo helper has its own"

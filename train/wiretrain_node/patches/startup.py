@@ -24,6 +24,7 @@ GROUPS_MODULE = "torch.distributed.distributed_c10d"
 OPTIMIZER_MODULE = "torch.optim.optimizer"
 FOR_ISLANDS = {
     OPTIMIZER_MODULE: "watch_optimizers",
+    "torch.distributed.algorithms.join": "refuse_joins",
     "torch.utils.data": "reseed_torch",
     "transformers.trainer_pt_utils": "reseed_transformers",
 }

@@ -33,6 +33,8 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.tickets i
 
 from .holder import PATIENCE_SECONDS, Desk
 
+NAMESAKE = "waiting for an earlier launch of its name"
+
 
 class Keeper:
     def __init__(self, desk: Desk) -> None:
@@ -81,11 +83,13 @@ class Keeper:
         if len(present) < (wish["count"] or len(wish["hosts"])):
             return f"waiting for {listed(missing)}, which does not answer or has lost the launch"
         self._possible_at[launch["id"]] = now
-        if is_behind or any(offer["runs"] == launch["name"] for offer in offers.values()):
-            return "waiting for an earlier launch of its name"
+        if is_behind or _runs(launch, offers):
+            return NAMESAKE
         free = {host for host in present if offers[host]["promised"] == launch["id"]}
         if (hosts := allocate(wish, free)) is None or (missing and is_new):
             return f"waiting for {listed(host for host in wish['hosts'] if host not in free)}"
+        if _runs(launch, self._desk.ask(self._desk.members(), CLAIM, Claims(claims={}))):
+            return NAMESAKE
         holdings = self._desk.ask(self._desk.members(), HOLDING, JobName(job=launch["name"]))
         chosen = settle(launch, hosts, holdings, self._desk.members())
         if self._desk.update({**ticket, "chosen": chosen}):
@@ -127,6 +131,10 @@ def settle(
         if best not in trainers:
             launch["checkpoint_from"] = CheckpointSource(host=best, address=members[best])
     return launch
+
+
+def _runs(launch: Launch, offers: Mapping[str, Offers]) -> bool:
+    return any(offer["runs"] == launch["name"] for offer in offers.values())
 
 
 def _addresses(launch: Launch, hosts: Collection[str]) -> dict[str, str]:

@@ -40,7 +40,8 @@ class FirstBatches:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return
         for each in arguments:
-            if type(each) is Tensor and each.layout == torch.strided and len(self._sums[-1]) < TENSORS_A_STEP:
+            is_input = type(each) is Tensor and each.layout == torch.strided and not each.requires_grad
+            if is_input and isinstance(each, Tensor) and len(self._sums[-1]) < TENSORS_A_STEP:
                 if not (each.is_floating_point() and self._has_floats):
                     self._sums[-1].append(checksum(each))
                 self._has_floats |= each.is_floating_point()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 import socket
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -19,22 +20,28 @@ from .ledger import Ledger
 from .shelf import Shelf
 
 if TYPE_CHECKING:
-    from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import Guidance, Offer
+    from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import (
+        Guidance,
+        Offer,
+        Terms,
+    )
 
 RETRY_SECONDS, PARTING_SECONDS = 0.5, 5
 # After so many rounds without a step, fetching the weights anew costs less than following further.
 ROUNDS_BEFORE_REST = 4
-WILD_ROUNDS = 3
+WILD_ROUNDS = UNUSED_ROUNDS = 3
+STUCK = 3  # Times the patience, for which its GPU may take over an update.
 
 
 class Envoy:
-    def __init__(self, ledger: Ledger, terms: dict[str, Any], facts: Callable[[], dict[str, object]]) -> None:
+    def __init__(self, ledger: Ledger, terms: Terms, facts: Callable[[], dict[str, object]]) -> None:
         """`facts` gives what only the thread that trains knows of a Presence."""
         self.stock = duties.empty()  # Replaced and never changed, so that any thread may read it.
         self.guidance: Guidance | None = None
         self.lock = threading.Lock()  # Around each change of the ledger or the stock.
-        self.stepless_rounds = self.unshared_steps = self.wild_rounds = 0
-        self._ledger, self._terms, self._facts, self._host = ledger, terms, facts, terms["who"]["host"]
+        self.stepless_rounds = self.unshared_steps = self.wild_rounds = self._unused_rounds = 0
+        self.at_work_since = math.inf  # While the thread that trains has the lock.
+        self._ledger, self._terms, self._facts, self._host = ledger, terms, facts, terms["host"]
         self._shelf = Shelf(terms["address"], terms["patience"])
         self._codes: dict[str, Tensor] = {}  # Of the ballot in the stock.
         self._heard_at, self._is_parting, self._has_contributed = 0.0, False, False
@@ -53,13 +60,20 @@ class Envoy:
         self._is_parting = True
         self._news.set()
         self._orders.set()
+        calling, working = self._threads
+        working.join()
         deadline = time.monotonic() + PARTING_SECONDS
-        for thread in (*self._threads, *self._shelf.downloads):
+        for thread in (calling, *self._shelf.downloads):
             thread.join(max(0, deadline - time.monotonic()))
 
     @property
     def is_in_touch(self) -> bool:
         return self.guidance is not None and time.monotonic() - self._heard_at < self._terms["patience"]
+
+    @property
+    def is_in_step(self) -> bool:
+        is_heard = self.is_in_touch and self._unused_rounds < UNUSED_ROUNDS
+        return bool(is_heard and self.guidance and duties.is_in_step(self.stock, self.guidance))
 
     def offer(self, codes: Tensor, offer: Offer) -> None:
         """Under the lock."""
@@ -79,11 +93,16 @@ class Envoy:
         while True:
             self._news.clear()
             is_last, pause = self._is_parting, RETRY_SECONDS
-            rests = is_last or self.stepless_rounds >= ROUNDS_BEFORE_REST
             terms, asked_at = self._terms, time.monotonic()
-            presence = {**terms["envelope"], **terms["who"], **self.stock, **self._facts(), "rests": rests}
+            is_stuck = asked_at - self.at_work_since > STUCK * terms["patience"]
+            rests = is_last or is_stuck or self.stepless_rounds >= ROUNDS_BEFORE_REST
+            who = {"launch": terms["launch"], "host": self._host, "life": terms["life"], "rests": rests}
+            presence, convener = (
+                {**terms["envelope"], **who, **self.stock, **self._facts()},
+                (terms["convener"], terms["port"]),
+            )
             with suppress(OSError, ValueError):
-                with socket.create_connection(tuple(terms["convener"]), terms["patience"] / 2) as connection:
+                with socket.create_connection(convener, terms["patience"] / 2) as connection:
                     connection.sendall(json.dumps(presence).encode() + b"\n")
                     with connection.makefile("rb") as replies:
                         answer = json.loads(replies.readline())
@@ -121,6 +140,10 @@ class Envoy:
                 if not self._has_contributed:
                     say(f"this island's work is shared from round {commit['parent']['round'] + 1} on.")
                 self._has_contributed = True
+            if offer:
+                self._unused_rounds = 0 if self._host in commit["weights"] else self._unused_rounds + 1
+                if self._unused_rounds == UNUSED_ROUNDS and not self.wild_rounds:
+                    tell(warning="its updates do not reach all islands, and so go unused. Run doctor.yml.")
             self.stepless_rounds += 1
             self._codes, self.stock = {}, {**self.stock, "head": guidance["head"]}
         if self.wild_rounds >= WILD_ROUNDS:

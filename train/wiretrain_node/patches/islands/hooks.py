@@ -13,6 +13,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from ..diloco import check_torch
+from ..events import refuse
 
 SEED_STRIDE = 1_000_003  # A sampler adds its epoch to its seed.
 
@@ -50,6 +51,18 @@ def _stepper(made: WeakValueDictionary[int, Any]) -> Callable[[Any], None]:
         islands[0].after_step(optimizer)
 
     return step
+
+
+def refuse_joins(module: ModuleType) -> None:
+    initialize = module.Join.__init__
+
+    @functools.wraps(initialize)
+    def __init__(join: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(join, *args, **kwargs)
+        if join._enable and join._world_size > 1:
+            refuse("job_islands does not work with DDP's join, as an island's workers must step together.")
+
+    module.Join.__init__ = __init__
 
 
 def reseed_torch(data: ModuleType) -> None:

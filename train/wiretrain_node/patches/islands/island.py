@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from statistics import median
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,9 @@ from . import duties
 from .batches import FirstBatches
 from .envoy import Envoy
 from .ledger import Ledger
+
+if TYPE_CHECKING:
+    from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import Offer
 
 WAIT_SECONDS = 0.02
 SHARDED = "job_islands needs the whole model on each worker, as under DDP. It does not work with FSDP."
@@ -86,6 +90,7 @@ class Speaker:
         shapes = [(tuple(parameter.shape), parameter.dtype) for parameter in weights.parameters]
         self._weights, self._model = weights, str(zlib.crc32(repr(shapes).encode()))
         self._progress = _steps_before(optimizers)
+        self._has_resumed = bool(self._progress)
         self._step_times: deque[float] = deque(maxlen=15)
         self._step_seconds, self._left_at = 0.0, math.inf
         self._unbooked = 0  # Steps that the envoy has not been told of, as it was busy.
@@ -111,11 +116,12 @@ class Speaker:
         self._unbooked += 1
         if envoy.lock.acquire(blocking=self._ledger.replaces):
             try:
+                envoy.at_work_since = time.monotonic()
                 has_changed = self._meet(optimizer)
             finally:
+                envoy.at_work_since = math.inf
                 envoy.lock.release()
-        guidance = envoy.guidance
-        self._tell(bool(envoy.is_in_touch and guidance and duties.is_in_step(envoy.stock, guidance)))
+        self._tell(envoy.is_in_step)
         self._left_at = time.perf_counter()
         return has_changed
 
@@ -136,9 +142,14 @@ class Speaker:
             codes, size = self._ledger.update()
             if not math.isfinite(size):
                 refuse(NOT_FINITE)
-            lr = float(optimizer.param_groups[0].get("lr") or 0)
-            seconds = time.perf_counter() - began
-            envoy.offer(codes, {"steps": envoy.unshared_steps, "size": size, "lr": lr, "seconds": seconds})
+            offer: Offer = {
+                "steps": envoy.unshared_steps,
+                "size": size,
+                "lr": float(optimizer.param_groups[0].get("lr") or 0),
+                "progress": self._progress,
+                "seconds": time.perf_counter() - began,
+            }
+            envoy.offer(codes, offer)
         return has_changed
 
     def _is_finite(self) -> bool:
@@ -153,6 +164,7 @@ class Speaker:
         return {
             "model": self._model,
             "batches": self._batches.digest,
+            "has_resumed": self._has_resumed,
             "progress": self._progress,
             "step_seconds": self._step_seconds,
         }
