@@ -22,7 +22,7 @@ SCRIPTS = {
     "GPT": (EXAMPLES / "gpt.py", ("--lr=2e-3", "--log-interval=50", "--checkpoint-interval=10000")),
     "Trainer": (JOBS / "trainer.py", ("--lr=4e-3",)),
 }
-STEPS, MORE_STEPS, SHORT_STEPS = 600, 700, 150
+STEPS, MORE_STEPS, SHORT_STEPS = 600, 800, 150
 SPEED_UPS = {100: (4, 20), 20: (15, 6)}  # For each rate: the target, and the steps over which DDP is timed.
 DILOCO: dict[str, Any] = {"job_compression": "diloco"}
 ALONE = {**DILOCO, "job_diloco_every": 10**8}

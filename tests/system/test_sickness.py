@@ -110,11 +110,13 @@ def test_a_leader_that_returns_to_a_job_that_has_moved_on_stops(pair):
     pair.launch(script, min_nodes=1, max_restarts=3, peer_timeout=5, stop_grace=1)
     pair.b.await_log("training")
     pair.a.signal("STOP")
+    pair.b.node.run("iptables", "-I", "OUTPUT", "-o", "wg0", "-j", "DROP")
     launches.stop(pair.b.state, "replaced", check_mode=False)
     alone = {"b": pair.plan.launch["nodes"]["b"] | {"node_rank": 0, "first_rank": 0}}
     pair.launch(script, nodes=alone, leader="b")
     wait_for(lambda: pair.b.status()["job"]["number"] == 2, "the new launch")
 
+    pair.b.restart()  # So that no report of the old launch is still on its way.
     pair.a.signal("CONT")
 
     old = pair.a.await_job("stopped", "failed")

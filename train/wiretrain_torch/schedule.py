@@ -9,7 +9,8 @@ from statistics import median
 from typing import NamedTuple
 
 MARGIN = 1.2  # An exchange may take so much longer than usual before training waits for it.
-WORK_SHARE = 0.03  # Of the time, for rounding and for the outer step.
+# Of the time, for rounding and for the outer step. Less would cost more in further steps than it saves.
+WORK_SHARE = 0.07
 SLACK = 0.75  # The interval shrinks only to less than this share of itself, or it would never rest.
 
 

@@ -22,7 +22,7 @@ def wild(offers: Mapping[str, Offer], usual: Mapping[str, Offer], peak_lr: float
 
     def is_wild(host: str, offer: Offer) -> bool:
         def allows(other: Offer, power: int = 1) -> float:
-            # A higher rate excuses a longer move if it is on the schedule, or if the other is only warming up.
+            # A higher rate excuses a longer move if it is on the schedule, or if the other is warming up.
             is_scheduled = offer["lr"] <= 2 * peak_lr or 4 * other["progress"] < offer["progress"]
             rate = max(1, offer["lr"] / other["lr"]) if is_scheduled and other["lr"] else 1
             return float(JUMP * other["size"] * rate * max(1, offer["steps"] / other["steps"]) ** power)

@@ -39,6 +39,7 @@ def start() -> None:
     with suppress(OSError):
         dumps = os.path.join(os.path.dirname(os.environ["WIRETRAIN_EVENTS_PIPE"]), "dumps")
         faulthandler.register(signal.SIGURG, os.open(dumps, os.O_WRONLY | os.O_NONBLOCK))
+    tell(vitals=_vitals(sys._getframe(1)))  # It may be stuck before the thread first runs.
     busy = _thread.allocate_lock()
     # A thread that Python ends inside a call to torch aborts the process.
     atexit.register(_stop, busy, os.getpid())
