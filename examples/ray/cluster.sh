@@ -2,6 +2,8 @@
 # Starts a Ray cluster on the job's hosts, and runs the given command on the first, which is the head.
 # The cluster ends with that command.
 set -eu
+: "${RAY_AUTH_TOKEN:?all nodes need the same one. Give it with --secret RAY_AUTH_TOKEN}"
+export RAY_AUTH_MODE=token
 # With its usage reports off, Ray would still report that they are, and without this file it would ask the
 # cloud providers' metadata addresses where it runs.
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/

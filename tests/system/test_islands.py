@@ -125,6 +125,7 @@ def test_islands_that_read_the_same_batches_are_stopped(real):
 @pytest.mark.long
 def test_a_saturated_link_starves_no_heartbeat(real):
     for each in real:  # Seconds of queue, as in a home router.
+        each.status()
         each.node.run(
             "tc",
             "qdisc",
@@ -140,7 +141,7 @@ def test_a_saturated_link_starves_no_heartbeat(real):
             "latency",
             "20s",
         )
-    ballast = "model.ballast = torch.nn.Linear(1000, 1000)\noptimizer ="
+    ballast = "model[0].ballast = torch.nn.Linear(1000, 1000)\noptimizer ="
     real.launch(SCRIPT.replace("optimizer =", ballast), **ISLANDS)
 
     job = await_rounds(real, 1)

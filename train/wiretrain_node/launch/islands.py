@@ -92,10 +92,10 @@ class IslandLeader(Leader):
         elif len(self._in(STEPLESS)) == len(self._states):
             self._end("succeeded", NO_STEPS)
         elif len(hopes) < needed and not (hopes and len(hopes + self._in(STEPLESS)) == len(self._states)):
-            self._give_up(f"fewer than {needed} island(s) can go on")
+            self._give_up("too few islands can go on")
         elif now - self._quorate_at > limit:
             self._last_failure = None
-            self._give_up(f"fewer than {needed} island(s) have run for {limit} s. {ADVICE}")
+            self._give_up(f"too few islands have run for {limit} s. {ADVICE}")
         else:
             self._watch_for_stalls(now)
             if self._in(TRAINING):
@@ -176,7 +176,7 @@ class IslandLeader(Leader):
 
     def _give_up(self, reason: str) -> None:
         lost = next(host for host, state in self._states.items() if state not in (STARTING, TRAINING))
-        self._cause = self._last_failure or blame(lost, f"{self._states[lost]}")
+        self._cause = self._last_failure or blame(lost, self._states[lost])
         self._end(
             "failed", f"{describe(self._cause)}, and {reason} ({'; '.join(self._describe_the_others())})"
         )
