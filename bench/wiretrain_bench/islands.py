@@ -104,7 +104,7 @@ def part(lab: Lab, repeats: int) -> Iterator[Row]:
     for path in (EXAMPLES / "gpt.py", JOBS / "paced_gpt.py", JOBS / "torchft.sh"):
         shutil.copy(path, source)
     for host in rig.hosts:
-        folder = host.add_packages("torchft==0.2.0")
+        folder = host.add_packages("torchft==0.2.0", "opentelemetry-sdk==1.39.*")  # It fails on later ones.
     with rig.provisioned(node_volumes=[f"{folder}:{folder}:ro"]):
         yield from _unequal(Trial(rig, folder), range(repeats))
         yield from _killed(Trial(rig, folder), range(repeats))
