@@ -19,8 +19,8 @@ from .faults import signal_workers
 from .results import Row, Target
 from .rig import EXAMPLES, JOBS, STATE, Metrics, Rig, parse_metrics
 
-# With the 15 ms or so that a step computes, these give speeds of 4:2:1.
-UNEQUAL, EQUAL = (0.045, 0.105, 0.225), (0.085,) * 3
+# With the 20 ms or so that a step computes, these give speeds of 4:2:1.
+UNEQUAL, EQUAL = (0.04, 0.1, 0.22), (0.08,) * 3
 UNEQUAL_STEPS, EQUAL_STEPS = 800, 1400
 KILLS_AT = (5, 65, 125)
 SEPARATE = {"WIRETRAIN_SEPARATE_WORLDS": "1"}
@@ -94,7 +94,9 @@ class Trial:
             self.rig.wait_for(lambda: len(metrics()[0]) == steps)
             self.rig.play("stop")
         self.rig.play("train", **job)
-        return Run(metrics(), hosts[-1].run(f"cat {STATE}/data/jobs/{name}/logs/*/output-*.log").stdout)
+        return Run(
+            metrics(), hosts[-1].run(f"cat {STATE}/data/jobs/{name}/logs/*/output-*.log", check=False).stdout
+        )
 
 
 def part(lab: Lab, repeats: int) -> Iterator[Row]:

@@ -5,6 +5,7 @@ import pytest
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches
 
 from ..waiting import wait_for
+from .pair import supervised
 
 HANGS = """
     import ctypes, os, signal, time
@@ -121,3 +122,22 @@ def test_a_leader_that_returns_to_a_job_that_has_moved_on_stops(pair):
 
     old = pair.a.await_job("stopped", "failed")
     assert (old["detail"], old["attempt"]) == ("replaced by launch 0002-test", 1)
+
+
+def test_a_real_torchruns_chatter_is_no_sign_of_work(tmp_path):
+    script = """
+        import time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        model(torch.ones(2)).sum().backward()
+        time.sleep(600 * dist.get_rank())
+        model(torch.ones(2)).sum().backward()
+    """
+    with supervised(tmp_path, real_torch=True) as pair:
+        pair.launch(script, stall_timeout=20, stop_grace=1)
+
+        stalled = pair.a.wait_for("a stall", lambda status: "stall" in (status["job"] or ()))
+
+    (worker,) = stalled["activity"]["workers"]
+    assert stalled["activity"]["idle"] > worker["still"] - 5
+    assert stalled["job"]["stall"]["rank"] == 1

@@ -62,7 +62,9 @@ def test_a_save_on_rank_0_holds_all_hosts_work_up_to_the_bound(tmp_path, hosts, 
     if bits > 2:
         assert (marks[:, :, : steps - bound] - 1).abs().max() < 0.01 * 4 ** (8 // bits - 1)
     shares = marks[:, :, : steps - 3 * bound].mean(dim=(0, 2)).tolist()
-    assert shares == pytest.approx([1] * len(hosts), 0.05 if bits > 2 else 0.15)  # Two bits send spikes slowly.
+    assert shares == pytest.approx(
+        [1] * len(hosts), 0.05 if bits > 2 else 0.15
+    )  # Two bits send spikes slowly.
     assert marks[:, hosts.index("b"), -1].abs().mean() < 0.2  # So the hosts did train apart.
     for host, state in zip(hosts, saved, strict=True):
         assert torch.equal(state["module.marks"], saved[hosts.index(host)]["module.marks"])

@@ -66,6 +66,12 @@ def endpoint(launch: Launch, nodes: Nodes) -> str:
     return f"{nodes[host]['address']}:{launch['store_port']}" if host else str(launch["rdzv_endpoint"])
 
 
+def store_ports(launch: Launch) -> list[int]:
+    """On which launchers may keep asking each other whether all is well."""
+    own = (launch["rdzv_endpoint"] or "").rpartition(":")[2]
+    return [launch["store_port"], COMMAND_PORT, *([int(own)] if own.isdecimal() else [])]
+
+
 def torchrun_arguments(launch: Launch, nodes: Nodes, host: str, *, attempt: int) -> list[str]:
     node, backend, meeting = nodes[host], launch["rendezvous"], endpoint(launch, nodes)
     patience = launch["join_timeout"] + TORCHRUN_PATIENCE_SECONDS

@@ -258,10 +258,13 @@ class Runner:
         self._measured_at = now
         if monitor.is_moving(period + 1, now):
             return
-        # Beside the training, the mirror's work is no sign that the workers are getting on.
-        mirror = self._children.get(MIRROR) if self.phase == "running" else None
-        pids = [pid for pid in self._processes() if not mirror or pid != mirror.pid]
-        sockets = usage.of_sockets(but=(rpc.PORT, MIRROR_PORT, CONVENER_PORT))
+        # Beside the training, the work of the mirror and the rendezvous is no sign that it is getting on.
+        helpers = [child.pid for name, child in self._children.items() if name in (TORCHRUN, *self._services)]
+        aside = {*helpers, *self._told.launchers} if self.phase == "running" else set()
+        pids = [pid for pid in self._processes() if pid not in aside]
+        sockets = usage.of_sockets(
+            but=(rpc.PORT, MIRROR_PORT, CONVENER_PORT, *world.store_ports(self._launch))
+        )
         monitor.measure(usage.of_processes(pids, self._account), sockets, now)
         _signal(filter(None, [monitor.next_dump(now)]), signal.SIGURG)
 
