@@ -10,6 +10,8 @@ from wiretrain_node.launch.postmortem import TRACEBACK, Trail
 from wiretrain_node.launch.strikes import Strikes
 from wiretrain_node.process.usage import Use
 
+from .test_leader import Scene, suspect
+
 LIMIT = 30
 
 
@@ -119,3 +121,43 @@ def test_each_way_to_run_out_or_lose_a_gpu_has_its_own_message(line, status, out
     trail.extend([line], 0)
 
     assert words in trail.suspect(host="a", name="rank 0", rank=0)["failure"]["message"]
+
+
+def test_a_gpu_job_that_works_with_the_gil_held_is_no_stall():
+    assert stalls.in_training({"a": node(0, **OWN, on_gpu=True, silent=True, idle=0)}, LIMIT) is None
+
+
+def test_a_stopped_rank_is_noticed_while_its_peers_spin():
+    nodes = {"a": node(0, **OWN, on_gpu=True, idle=0), "b": node(1, **OWN, silent=True, collectives=7)}
+
+    assert stalls.in_training(nodes, LIMIT).failure["host"] == "b"
+
+
+def test_long_work_still_counts_once_it_ends_in_a_collective():
+    monitor = Monitor(0)
+    for now in range(2 * LIMIT):
+        monitor.hear(vitals(), now)
+        monitor.measure({7: Use(1, now, 0)}, {}, now)
+    monitor.hear(vitals(where="collective"), now)
+
+    assert stalls.in_training({"a": monitor.activity(now, has_trained=False)}, LIMIT) is None
+
+
+def test_a_rank_that_times_out_on_a_hung_one_is_not_blamed():
+    scene, waits = Scene().running(), "RuntimeError: Timed out waiting 1800000ms for recv operation"
+    for now in range(2, 200):
+        for rank, host in enumerate("abc"):
+            activity = node(rank, idle=999, still=999, **(OWN if host == "c" else {})) | {"idle": 999}
+            scene.at(now, "running", host, activity=activity)
+
+    scene.at(now, "ready", "a", suspect=suspect("a", [TRACEBACK, waits]))
+
+    assert scene.at(now, "ready", "bc")["failure"]["host"] == "c"
+
+
+def test_a_like_failure_days_later_does_not_clear_a_host():
+    strikes = Strikes({})
+    for host, now in (("a", 0), ("a", 1), ("b", 10**6)):
+        strikes.note(failure(host), [], now, may_spare=True)
+
+    assert list(strikes.left_out) == ["a"]

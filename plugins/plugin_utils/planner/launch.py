@@ -19,6 +19,7 @@ from .tenants import best_record
 
 LEAST_FREE_BYTES = 256 << 20
 ELASTIC_RESTARTS = 3
+MOST_ISLANDS = 32
 TERMS = (
     *("job_rendezvous", "job_rdzv_endpoint", "job_rdzv_conf", "job_min_nodes", "job_max_restarts"),
     *("job_peer_timeout", "job_checkpoint_dir", "job_resume_args"),
@@ -196,6 +197,10 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
     if settings.job_notify:
         launch["notify"] = settings.job_notify
     if settings.job_islands:
+        if (settings.job_hosts if isinstance(settings.job_hosts, int) else len(trainers)) > MOST_ISLANDS:
+            raise WiretrainError(
+                f"job_islands is for up to {MOST_ISLANDS} hosts. Choose some with job_hosts."
+            )
         launch["islands"] = IslandTerms(
             every=settings.job_diloco_every,
             bits=settings.job_diloco_bits,

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from .settings import Settings
 
 USES_ARGUMENTS = re.compile(r"\$\{?[@*]")
-MOST_ISLANDS = 32
 RENDEZVOUS_KEYS = {
     "c10d": (
         *("store_type", "read_timeout", "join_timeout", "last_call_timeout", "close_timeout"),
@@ -45,8 +44,6 @@ def mistakes(settings: Settings, *, trainers: int) -> Iterator[str]:
             yield "job_resume_from must know its host. With job_queue, name the hosts in job_hosts."
     if settings.job_islands and settings.job_compression not in ("none", "diloco"):
         yield f"job_islands uses DiLoCo, so job_compression={settings.job_compression} cannot apply."
-    if settings.job_islands and trainers > MOST_ISLANDS and settings.job_hosts is None:
-        yield f"job_islands is for up to {MOST_ISLANDS} hosts, as each fetches all updates. Set job_hosts."
     if settings.job_queue and settings.job_replace:
         yield "job_queue waits for a running job, and job_replace stops it. Keep one."
     if settings.job_resume_args and not settings.job_checkpoint_dir:

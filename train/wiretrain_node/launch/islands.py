@@ -39,6 +39,7 @@ class IslandLeader(Leader):
     def __init__(self, launch: Launch, record: JobRecord, now: float, *, clock: float) -> None:
         self._convener = Convener(launch, f"{clock:.3f}", now)
         self._states: dict[str, str] = {}
+        self._fetched_at: dict[str, float] = {}
         self._failures: Counter[str] = Counter()
         self._last_failure: Failure | None = None
         self._quorate_at = now
@@ -166,7 +167,9 @@ class IslandLeader(Leader):
             if not is_current or report["phase"] in (*IDLE_PHASES, "preparing", "stopping"):
                 continue
             nodes = self._hearing.activities([host], now, steady_for=0)
-            if not nodes or self._convener.is_fetching(host):
+            if self._convener.is_fetching(host):
+                self._fetched_at[host] = now
+            if not nodes or now - self._fetched_at.get(host, -math.inf) < (timeout or stalls.WARNING_SECONDS):
                 continue
             if timeout and (stall := stalls.in_training(nodes, timeout)):
                 self._restart(stall.failure, now)

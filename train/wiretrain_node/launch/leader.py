@@ -52,6 +52,7 @@ class Leader:
         self._reports, self._silence = self._hearing.reports, self._hearing.silence
         self._strikes = Strikes(record.get("left_out", {}))
         self._stall: Failure | None = None
+        self._is_stall_clear = False
         self._suspects: dict[str, Suspect] = {}
         self._epoch, self._started_at = clock - now, record["started_at"]
         self._progressed = now  # Deadlines count from the last progress, as a large fleet is slow.
@@ -203,7 +204,7 @@ class Leader:
 
     def _watch_progress(self, trainers: list[str], now: float) -> None:
         warning, timeout = stalls.warning_seconds(self.launch), self.launch.get("stall_timeout")
-        nodes = self._hearing.activities(trainers, now, steady_for=timeout or warning)
+        nodes = self._hearing.activities(trainers, now, steady_for=warning)
         if all(node["has_trained"] for node in nodes.values()):
             self._stall = None
             if nodes and (stuck := self._stuck_copy(trainers, now)):
@@ -212,7 +213,8 @@ class Leader:
             self._cause, self._is_hosts_own = stall
             self._halt("failed", describe(stall.failure))
         elif stall := stalls.in_training(nodes, warning):
-            self._stall = self._stall or stall.failure
+            if self._stall is None:
+                self._stall, self._is_stall_clear = stall
             self.verdict["detail"] = f"stalled. {describe(self._stall)}"
         else:
             self._stall = None
@@ -325,6 +327,9 @@ class Leader:
         silent = [host for host in self.verdict["nodes"] if self._silence(host, now) >= FRESH_SECONDS]
         if silent and first["doubt"] >= REACTION:
             hosts, message = self._hearing.account_for(silent, f"went silent. {ADVICE}")
+        elif self._stall and first["doubt"] >= REACTION:  # A rank has given up waiting for that one.
+            self._is_hosts_own = self._is_stall_clear
+            return self._stall
         elif first["failure"]["message"].startswith(LOST_LEADER):
             hosts, message = self._hearing.account_for(
                 [first["failure"]["host"]], first["failure"]["message"]

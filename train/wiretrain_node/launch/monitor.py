@@ -48,6 +48,8 @@ class Worker:
         has_stepped = vitals["steps"] != self.vitals["steps"]
         if has_stepped or vitals["all_collectives"] != self.vitals["all_collectives"]:
             self.moved_at = now
+        elif self.vitals["where"] == "own" != vitals["where"]:  # Its work until now still counts.
+            self.moved_at = max(self.moved_at, self.effort.at)
         if has_stepped:
             self.at_last_step = vitals
         if vitals["seconds"]:

@@ -15,10 +15,10 @@ SHOWN_WITHOUT_TRACEBACK = 20
 LONGEST_SHOWN_LINE = 2000
 REACTION = 2  # The doubt of a failure that is only the reaction to a lost peer.
 TRACEBACK = "Traceback (most recent call last)"
-# What the other ranks say when one has died.
+# What the other ranks say when one has died or hangs.
 PEER_LOSS = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|remote process exited"
-    r"|Failed to recv, got 0 bytes"
+    r"|Failed to recv, got 0 bytes|Timed out waiting \d+ms for|Watchdog caught collective operation timeout"
 )
 GPU_TROUBLES = {
     r"CUDA out of memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure 2 ": (

@@ -34,7 +34,7 @@ def chore_seconds(launch: Launch) -> int:
 def in_training(nodes: Mapping[str, Activity], seconds: float) -> Stall | None:
     """No worker has made a step or a collective for so long, and nothing else has shown a sign of work."""
     workers = [(host, work) for host, node in nodes.items() for work in node["workers"]]
-    fewest = min((work["collectives"] for _, work in workers if not work["silent"]), default=0)
+    fewest = min((work["collectives"] for _, work in workers), default=0)
 
     def is_working(work: Work) -> bool:
         spins = work["on_gpu"] and work["collectives"] > fewest  # Waiting for a GPU keeps a core busy.

@@ -26,7 +26,7 @@ class Strikes:
         self.left_out = dict(left_out)
         self._last: deque[tuple[str | None, float]] = deque(maxlen=OF_LAST)
         self._bugs: set[str] = set()  # The signatures that are the job's own.
-        self._on_trial: tuple[str, str] | None = None  # The host just left out, and its signature.
+        self._on_trial: tuple[str, str, float] | None = None  # The host just left out, why and when.
 
     def note(
         self, cause: Failure | None, others: Collection[Failure], now: float, *, may_spare: bool
@@ -37,7 +37,9 @@ class Strikes:
         """
         trial, self._on_trial = self._on_trial, None
         mark = signature(cause) if cause else ""
-        if trial and trial[1] == mark:  # The failure has followed the job.
+        if (
+            trial and trial[1] == mark and now - trial[2] < WITHIN_SECONDS
+        ):  # The failure has followed the job.
             self.readmit([trial[0]])
             self._bugs.add(mark)
         if cause is None or mark in self._bugs or any(signature(other) == mark for other in others):
@@ -49,7 +51,7 @@ class Strikes:
             may_spare
             and sum(name == host and now - at < WITHIN_SECONDS for name, at in self._last) >= STRIKES
         ):
-            self.left_out[host], self._on_trial = cause["message"], (host, mark)
+            self.left_out[host], self._on_trial = cause["message"], (host, mark, now)
 
     def readmit(self, hosts: Collection[str]) -> None:
         self.left_out = {host: why for host, why in self.left_out.items() if host not in hosts}

@@ -79,5 +79,5 @@ def _read_times(model: Any, last: int, looked_at: float) -> None:
             model._set_ddp_runtime_logging_sample_rate(max(fewest, int(steps / (now - looked_at))))
         if iteration > last or not looked_at:
             _models[model] = iteration, now
-    except (AttributeError, KeyError):
+    except (AssertionError, AttributeError, KeyError):  # Some kinds of DDP have no logger.
         del _models[model]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import _thread
 import atexit
 import faulthandler
+import gc
 import json
 import os
 import signal
@@ -57,7 +58,7 @@ def _watch(thread: int, busy: _thread.LockType) -> None:
         time.sleep(SAMPLE_SECONDS)
         now = time.monotonic()
         with busy:
-            frame = sys._current_frames().get(thread)
+            frame = _frame_of(thread)
             if CLOCK.began and _where(frame) == "collective":
                 CLOCK.collectives += now - max(sampled_at, CLOCK.began)
             if now - told_at >= TELL_SECONDS:
@@ -65,6 +66,17 @@ def _watch(thread: int, busy: _thread.LockType) -> None:
                 tell(vitals=_vitals(frame))
             del frame  # It holds the script's tensors.
         sampled_at = now
+
+
+def _frame_of(thread: int) -> FrameType | None:
+    """These Pythons can deadlock if they collect garbage inside that call."""
+    if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
+        return sys._current_frames().get(thread)
+    gc.disable()
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        gc.enable()
 
 
 def _where(frame: FrameType | None) -> str:
