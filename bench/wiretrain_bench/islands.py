@@ -10,6 +10,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from statistics import mean, median
 from typing import Any, NamedTuple
 
@@ -93,7 +94,9 @@ class Trial:
         if method == "each alone":  # The slower ones need not finish.
             self.rig.wait_for(lambda: len(metrics()[0]) == steps)
             self.rig.play("stop")
-        self.rig.play("train", **job)
+        self.rig.wait_for(lambda: self.rig.record()["ended_at"])  # Following it would take a core.
+        if (record := self.rig.record())["state"] == "failed":
+            raise RuntimeError(f"{method} failed: {record['failure']}")
         return Run(
             metrics(), hosts[-1].run(f"cat {STATE}/data/jobs/{name}/logs/*/output-*.log", check=False).stdout
         )
@@ -113,9 +116,9 @@ def part(lab: Lab, repeats: int) -> Iterator[Row]:
 
 
 def _unequal(trial: Trial, seeds: range) -> Iterator[Row]:
-    runs = {
-        m: [trial.run(m, seed, UNEQUAL_STEPS, UNEQUAL) for seed in seeds] for m in ("islands", "each alone")
-    }
+    runs: dict[str, list[Run]] = {"islands": [], "each alone": []}
+    for seed, method in product(seeds, runs):
+        runs[method].append(trial.run(method, seed, UNEQUAL_STEPS, UNEQUAL))
     alone = runs["each alone"]
     # In about the same time, as these go at the slowest host's pace.
     runs |= {m: [trial.run(m, 0, UNEQUAL_STEPS // 4, UNEQUAL)] for m in ("DDP", "torchft")}
@@ -147,9 +150,9 @@ def _killed(trial: Trial, seeds: range) -> Iterator[Row]:
             r"weights of round (\d+)\.(?:(?!weights of).)*?from round (\d+)", killed.last_log, re.S
         )
         rounds += [float(first) - float(taken) for taken, first in pairs]
-    for method in ("DDP", "torchft"):
-        calm = trial.run(method, 0, EQUAL_STEPS // 7, EQUAL)
-        kept[method].append(100 * trial.run(method, 0, EQUAL_STEPS, EQUAL, KILLS_AT).speed(2) / calm.speed(2))
+    for method in ("DDP", "torchft"):  # One minute's steps, and so one kill.
+        calm, killed = trial.run(method, 0, 200, EQUAL), trial.run(method, 0, 600, EQUAL, KILLS_AT[:1])
+        kept[method].append(100 * killed.speed(2) / calm.speed(2))
     target = Target(median(kept["islands"]), "%", at_least=95)
     yield Row("A kill each minute: throughput that the survivors keep, %", kept, target)
     gap = 100 * (mean(losses["islands"]) / mean(losses["without faults"]) - 1)
