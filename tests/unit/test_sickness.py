@@ -98,6 +98,12 @@ def test_a_host_is_left_out_after_its_second_failure_in_an_hour():
     assert (left_out(twice[0]), left_out(*twice), left_out(*twice, apart=4000)) == ([], ["b"], [])
 
 
+def test_failures_that_differ_count_from_the_third():
+    attempts = [[failure("b", error)] for error in ("OSError: a", "KeyError: b", "ValueError: c")]
+
+    assert (left_out(*attempts[:2]), left_out(*attempts)) == ([], ["b"])
+
+
 def test_a_bug_on_all_hosts_blames_none():
     assert left_out(*[[failure("b"), failure("a")]] * 3) == []
 

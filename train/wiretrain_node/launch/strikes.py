@@ -10,7 +10,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
 
 from .postmortem import TRACEBACK
 
-STRIKES, OF_LAST = 2, 3
+LIKE_STRIKES, STRIKES = 2, 3  # Among the last three failures. Two that differ may be chance.
 WITHIN_SECONDS = 3600
 ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", re.M)
 
@@ -24,7 +24,7 @@ def signature(failure: Failure) -> str:
 class Strikes:
     def __init__(self, left_out: Mapping[str, str]) -> None:
         self.left_out = dict(left_out)
-        self._last: deque[tuple[str | None, float]] = deque(maxlen=OF_LAST)
+        self._last: deque[tuple[str | None, str, float]] = deque(maxlen=STRIKES)
         self._bugs: set[str] = set()  # The signatures that are the job's own.
         self._on_trial: tuple[str, str, float] | None = None  # The host just left out, why and when.
 
@@ -43,16 +43,14 @@ class Strikes:
             self.readmit([trial[0]])
             self._bugs.add(mark)
         if cause is None or mark in self._bugs or any(signature(other) == mark for other in others):
-            self._last.append((None, now))
+            self._last.append((None, mark, now))
             return
         host = cause["host"]
-        self._last.append((host, now))
-        if (
-            may_spare
-            and sum(name == host and now - at < WITHIN_SECONDS for name, at in self._last) >= STRIKES
-        ):
+        self._last.append((host, mark, now))
+        own = [each for name, each, at in self._last if name == host and now - at < WITHIN_SECONDS]
+        if may_spare and (len(own) >= STRIKES or own.count(mark) >= LIKE_STRIKES):
             self.left_out[host], self._on_trial = cause["message"], (host, mark, now)
 
     def readmit(self, hosts: Collection[str]) -> None:
         self.left_out = {host: why for host, why in self.left_out.items() if host not in hosts}
-        self._last = deque((each for each in self._last if each[0] not in hosts), maxlen=OF_LAST)
+        self._last = deque((each for each in self._last if each[0] not in hosts), maxlen=STRIKES)
