@@ -3,10 +3,10 @@
 import pytest
 
 from wiretrain_node.launch import stalls, updates
+from wiretrain_node.launch.convener import Convener
 from wiretrain_node.launch.follower import Follower
 from wiretrain_node.launch.job import Job
 from wiretrain_node.launch.leader import Leader
-from wiretrain_node.patches.islands import duties
 from wiretrain_node.programs.mirror import rules
 from wiretrain_node.programs.mirror.doubts import Judge
 from wiretrain_node.queueing.holder import Holder
@@ -37,7 +37,7 @@ def test_a_broken_rule_is_found(monkeypatch, owner, rule, answer, finding):
 OTHER_BUGS = {
     "a dead launch blocks the queue": ("queue", Holder, "_blocks", True, "waits for ever"),
     "no update is wild": ("islands", updates, "wild", [], "wild update"),
-    "an island is never behind": ("islands", duties, "is_behind", False, "diverged|never used|contribute"),
+    "no round is committed": ("islands", Convener, "_conclude", None, "never used"),
     "no stall is noticed": ("sickness", stalls, "in_training", None, "neither ends"),
 }
 

@@ -73,7 +73,7 @@ def chosen(*rounds):
 
 def test_auto_takes_the_fewest_steps_that_hide_the_link_and_the_work():
     assert chosen([(0.1, 1, 0.001)] * 2) == 96
-    assert chosen([(0.1, 0.01, 0.006)] * 2) == 16
+    assert chosen([(0.1, 0.01, 0.0135)] * 2) == 16
     assert chosen([(10, 0.01, 0.001)] * 2) == 1
 
 
