@@ -95,7 +95,7 @@ def test_a_preparation_without_progress_has_a_deadline(pair):
 
 def test_so_has_the_copy_of_a_checkpoint(pair):
     script = "import os, time\nprint('training')\nwhile not os.path.exists('go'): time.sleep(0.1), print()"
-    pair.launch(script, checkpoint_dir="/job/src/out", stall_timeout=8)
+    pair.launch(script, checkpoint_dir="/job/src/out", stall_timeout=8, stop_grace=1)
     for each in pair:
         each.await_log("training")
 
@@ -124,6 +124,7 @@ def test_a_leader_that_returns_to_a_job_that_has_moved_on_stops(pair):
     assert (old["detail"], old["attempt"]) == ("replaced by launch 0002-test", 1)
 
 
+@pytest.mark.long
 def test_a_real_torchruns_chatter_is_no_sign_of_work(tmp_path):
     script = """
         import time, torch, torch.distributed as dist
