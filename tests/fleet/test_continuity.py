@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from .harness import JOBS, STATE, wipe
 
 COUNTS = {
@@ -19,7 +17,6 @@ def said(outcome):
     return " ".join(outcome.text.split())
 
 
-@pytest.mark.journey
 def test_a_checkpoint_follows_the_job_to_other_members_and_to_a_new_fleet(fleet):
     results = fleet.folder / "results/counts"
     fleet.play("provision")
