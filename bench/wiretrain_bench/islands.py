@@ -91,8 +91,8 @@ class Trial:
             for at in kills:
                 time.sleep(max(0, began + at - time.time()))
                 signal_workers(hosts[-1], "KILL", "paced_gpt.py")
-        if method == "each alone":  # The slower ones need not finish.
-            self.rig.wait_for(lambda: len(metrics()[0]) == steps)
+        if "job_command" in variables:  # The others need not finish, and a late one of torchft's cannot.
+            self.rig.wait_for(lambda: any(line["step"] >= steps for line in metrics()[0]))
             self.rig.play("stop")
         self.rig.wait_for(lambda: self.rig.record()["ended_at"])  # Following it would take a core.
         if (record := self.rig.record())["state"] == "failed":
