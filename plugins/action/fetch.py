@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ..module_utils.contract.errors import listed
+from ..module_utils.contract.jobs import Islands, authority
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.transfers import Listing, Packed, Watch
 from ..plugin_utils.adapter.action import Action, Arguments, Result
@@ -49,13 +50,15 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
             and find_spec("matplotlib")  # The collection can be installed without the wheel.
             and draw_metrics(folder / METRICS, picture, title=watch["job_name"])
         )
+        islands = listing["job"] or Islands()
         fetched = Fetched(
             folder=str(job_folder),
             fetched=len(done),
             bytes=sum(artifact["size"] for artifact in done),
             left={reason: listed(names) for each in downloads for reason, names in each.left.items()},
             picture=str(picture) if drawn else None,
-            result=listing["job"].get("result") if listing["job"] else None,
+            result=islands.get("result"),
+            term=authority(islands)[0],
             checkpoint=str(job_folder / checkpoint.NAME)
             if saved_download and saved_download.is_whole
             else None,
@@ -78,8 +81,11 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
 
 
 def _rank(listing: Listing, host: str) -> list[int] | None:
-    """Of this host's snapshot. Another island's than the result's counts last, and only without a success."""
+    """Of this host's snapshot. An island's counts after the result's, and only without a success."""
     job, snapshot = listing["job"], listing["snapshot"]
-    if job is None or "lives" not in job or job.get("result") == host:
+    if snapshot is None or job is None or "lives" not in job:
         return snapshot
-    return [0, *snapshot] if snapshot and job["state"] != "succeeded" else None
+    is_result = job.get("result") == host
+    return (
+        [authority(job)[0], int(is_result), *snapshot] if is_result or job["state"] != "succeeded" else None
+    )

@@ -45,20 +45,20 @@ def fill_disk(fleet, host):
 
 
 def isolate(fleet, host):
-    _spoil(fleet, fleet.network.cuts, [(host, other) for other in fleet.hosts.values() if other is not host])
+    spoil(fleet, fleet.network.cuts, [(host, other) for other in fleet.hosts.values() if other is not host])
 
 
 def cut_link(fleet, host):
-    _spoil(fleet, fleet.network.cuts, [_link_of(fleet, host)])
+    spoil(fleet, fleet.network.cuts, [_link_of(fleet, host)])
 
 
 def deafen(fleet, host):
     """Its messages arrive, and the answers do not."""
-    _spoil(fleet, fleet.network.cuts, [_link_of(fleet, host)[::-1]], both_ways=False)
+    spoil(fleet, fleet.network.cuts, [_link_of(fleet, host)[::-1]], both_ways=False)
 
 
 def delay(fleet, host):
-    _spoil(fleet, fleet.network.slow, [_link_of(fleet, host)])
+    spoil(fleet, fleet.network.slow, [_link_of(fleet, host)])
 
 
 def stop(fleet, host):
@@ -70,7 +70,7 @@ def _link_of(fleet, host):
     return host, fleet.random.choice(others if host is fleet.leader else [fleet.leader, *others])
 
 
-def _spoil(fleet, counter, links, *, both_ways=True):
+def spoil(fleet, counter, links, *, both_ways=True):
     """No one can tell which end of a link is at fault."""
     pairs = [(one.name, other.name) for one, other in links]
     for pair in pairs:

@@ -53,7 +53,9 @@ class StandInHost:
         self.workers = self.fleet.workers_for(self)
         self.job = Job(order, self.stored, self, self.workers)
         self._tick(self.job)
-        if self.job and not self.job.leads:
+        if self.job and "islands" in self.fleet.launch:
+            self._canvass(self.job)
+        if self.job and (not self.job.leads or "islands" in self.fleet.launch):
             self._report(self.job)
 
     def crash(self, seconds):
@@ -113,11 +115,24 @@ class StandInHost:
         """One call at a time, as in the Driver. A request may still arrive after its caller has given up."""
         if not self._is_awake(job, self._report) or job.ended:
             return
-        network, leader = self.fleet.network, self.fleet.leader
+        network, leader = self.fleet.network, self.fleet.hosts[job.leaders_address]
         call = {"heartbeat": job.heartbeat(), "open": True}
-        if leader.job and network.carries(self, leader):
+        if leader is not self and leader.job and network.carries(self, leader):
             self._timeline.after(network.delay(self, leader), leader._answer, leader.job, self, job, call)
         self._timeline.after(CALL_SECONDS, self._hang_up, job, call, None)
+
+    def _canvass(self, job, stances=None):
+        """The answers are old by the time that a silent host is given up."""
+        if not self._is_awake(job, self._canvass, stances) or job.ended:
+            return
+        if stances is not None:
+            job.hear_stances(stances)
+        elif asked := [self.fleet.hosts[name] for name in job.to_canvass()]:
+            reached = [host for host in asked if self.fleet.network.joins(self, host)]
+            stances = {host.name: deepcopy(host.job.stance({"launch": "simulated"})) for host in reached}
+            self._timeline.after(0.05 if reached == asked else CALL_SECONDS, self._canvass, job, stances)
+            return
+        self._timeline.after(1, self._canvass, job)
 
     def _answer(self, job, caller, callers_job, call):
         if self._is_awake(job, self._answer, caller, callers_job, call):

@@ -3,10 +3,12 @@
 Weights are the list of what has gone into them, so two islands hold the same ones only by the same history.
 """
 
+import math
 from contextlib import suppress
 from copy import deepcopy
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.tenants import best_record
 from wiretrain_node.launch.verdicts import IDLE_PHASES, blame
 from wiretrain_node.patches.islands import duties
 
@@ -16,7 +18,7 @@ from .schedule import FAULTS_WITHIN_SECONDS, Schedule
 from .workers import StandInWorkers
 
 TICK_SECONDS = (0.1, 0.4)
-STEPS = 220  # The fastest island outlasts the faults.
+STEPS = 300  # The fastest island outlasts the faults.
 
 
 class StandInIsland:
@@ -42,8 +44,9 @@ class StandInIsland:
             self._fleet.timeline.after(self._fleet.random.uniform(*TICK_SECONDS), self._tick)
 
     def _call(self):
-        host, leader, network = self._host, self._fleet.leader, self._fleet.network
-        if leader.runs and not leader.job.ended and network.carries(host, leader):
+        host, network = self._host, self._fleet.network
+        leader = self._fleet.hosts[host.job.leaders_address]
+        if leader.runs and network.carries(host, leader):
             who = {
                 "launch": "simulated",
                 "host": host.name,
@@ -156,6 +159,7 @@ class IslandChecks(Checks):
         super().__init__(fleet)
         self._weights, self._struck, self._started, self._lags = {}, set(), set(), {}
         self._moved_at = {}  # When the shared weights first went on from each state.
+        self.lost_at = None
 
     def strikes(self, name):
         self._struck.add(name)
@@ -187,13 +191,28 @@ class IslandChecks(Checks):
 
     def records(self, host, record):
         self.progress()
-        if record["state"] == "succeeded":
-            lag, limit = self._lags[record["result"]], self._fleet.launch["peer_timeout"]
-            require(lag < 2 * limit, "a diverged model is the result", f"{lag:.0f} s behind")
 
     def ends(self):
-        record = self._fleet.leader.job.record if self._fleet.leader.job else {"state": "leaderless"}
+        """By the record that a controller would believe."""
+        hosts, limit = self._fleet.hosts, self._fleet.launch["peer_timeout"]
+        record = best_record({name: host.stored for name, host in hosts.items() if host.runs})
+        if record is None:
+            return
         self.seen[record["state"]] += 1
+        self.seen["new leader"] += "office" in record
+        if record["state"] == "succeeded":
+            lag, rule = self._lags[record["result"]], "a diverged model is the result"
+            require(lag < 2 * limit, rule, f"{lag:.0f} s behind")
+        if self.faults.keys() <= {"kill_worker", "go_wild"}:
+            require("office" not in record, "a healthy leader is replaced", record["leader"])
+        if self.lost_at:
+            rounds = [at for at in self._moved_at.values() if 5 < at - self.lost_at < limit + 20]
+            require(
+                rounds and record["state"] == "succeeded", "a lost leader stops the others", record["detail"]
+            )
+            require(
+                record["result"] != self._fleet.leader.name, "a diverged model is the result", "the leader's"
+            )
         kills = self.faults["kill_worker"]
         if self.faults.keys() <= {"kill_worker", "go_wild"} and kills <= self._fleet.launch["max_restarts"]:
             require(record["state"] == "succeeded", "a job that could go on fails", record["detail"])
@@ -218,7 +237,40 @@ def go_wild(fleet, host):
         fleet.is_calm = True
 
 
-FAULTS = (kill_worker, crash, faults.freeze, faults.isolate, faults.cut_link, faults.deafen, go_wild)
+def lose_leader(fleet, _):
+    """For good, as the only fault, where enough others are left to go on."""
+    others = [host for host in fleet.hosts.values() if host is not fleet.leader]
+    is_alone = fleet.checks.faults.total() == 1 and fleet.timeline.now > 8
+    if is_alone and len(others) >= 2:
+        fleet.is_calm, fleet.checks.lost_at = True, fleet.timeline.now
+        if fleet.random.random() < 0.5:
+            fleet.leader.crash(math.inf)
+        else:
+            links = [(fleet.leader.name, host.name) for host in others]
+            fleet.network.cuts.update([*links, *(link[::-1] for link in links)])
+
+
+def split(fleet, host):
+    """The network falls into two sides."""
+    side = {host, fleet.random.choice(list(fleet.hosts.values()))}
+    faults.spoil(
+        fleet,
+        fleet.network.cuts,
+        [(a, b) for a in fleet.hosts.values() for b in fleet.hosts.values() if a in side and b not in side],
+    )
+
+
+FAULTS = (
+    kill_worker,
+    crash,
+    faults.freeze,
+    faults.isolate,
+    faults.cut_link,
+    faults.deafen,
+    go_wild,
+    *(lose_leader,) * 3,
+    split,
+)
 
 
 class IslandSchedule(Schedule):

@@ -4,6 +4,7 @@ import pytest
 
 from wiretrain_node.launch import stalls, updates
 from wiretrain_node.launch.convener import Convener
+from wiretrain_node.launch.election import IslandFollower
 from wiretrain_node.launch.follower import Follower
 from wiretrain_node.launch.job import Job
 from wiretrain_node.launch.leader import Leader
@@ -38,6 +39,7 @@ OTHER_BUGS = {
     "a dead launch blocks the queue": ("queue", Holder, "_blocks", True, "waits for ever"),
     "no update is wild": ("islands", updates, "wild", [], "wild update"),
     "no round is committed": ("islands", Convener, "_conclude", None, "never used"),
+    "no one takes over": ("islands", IslandFollower, "weigh", None, "lost leader|diverged"),
     "no stall is noticed": ("sickness", stalls, "in_training", None, "neither ends"),
 }
 

@@ -18,7 +18,7 @@ BATCHES, LONG_BATCHES = 4, 200
 OTHERS = {
     "sickness": (300, sickness.KINDS),
     "queue": (300, ("ran", "dead")),
-    "islands": (150, ("succeeded", "failed", "restart", "round")),
+    "islands": (150, ("succeeded", "failed", "restart", "round", "new leader")),
 }
 
 

@@ -76,12 +76,59 @@ def test_rounds_lose_no_work_and_keep_the_steps_that_were_made_meanwhile(bits):
     assert (models["b"] - made).norm() < {8: 1e-4, 2: 0.1}[bits] * made.norm()
 
 
-def founder(presences, *, lead=None, at=0):
+def head(term, number):
+    credit = {"work": 10, "round": number, "progress": 7}
+    return {"term": term, "round": number, "ballot": f"{term}-{number}", "credits": {"c": credit}}
+
+
+def convener_of_three(*, lead=None, term=0):
     nodes = {host: {"address": host, "procs": 1} for host in "abc"}
     terms = {"peer_timeout": 20, "join_timeout": 90, "min_nodes": 1, "islands": {"every": None, "lead": lead}}
-    convener = Convener({"nodes": nodes, **terms}, "test", 0)
-    quiet = {**duties.empty(), "life": 1, "rests": False, "step_seconds": 0}
-    calls = [quiet | {"host": h, "progress": n, "has_resumed": n > 1} for h, n in presences.items()]
+    return Convener({"nodes": nodes, **terms}, "test", 0, term=term)
+
+
+def presence(host, **facts):
+    quiet = {"life": 1, "rests": False, "step_seconds": 0, "progress": 1, "has_resumed": False}
+    return {**duties.empty(), **quiet, "host": host, **facts}
+
+
+def test_the_many_rounds_of_a_leader_that_was_cut_off_do_not_undo_the_others():
+    convener = convener_of_three(term=1)
+    convener.hear(presence("b", head=head(1, 20)), 0)
+
+    guidance = convener.hear(presence("a", head=head(0, 500)), 0)
+
+    assert (guidance["head"], guidance["is_behind"]) == (head(1, 20), True)
+
+
+def test_a_new_convener_holds_no_ballot_before_it_has_heard_of_later_weights():
+    convener = convener_of_three(term=1)
+    convener.expected = ["b", "c"]
+
+    assert [convener.hear(presence("b", head=head(0, 3)), at)["ballot"] for at in (0, 15)] == [None, None]
+    assert convener.hear(presence("c", head=head(0, 50)), 16)["head"] == head(0, 50)
+
+
+def test_weights_that_a_new_convener_has_founded_give_way_to_trained_ones():
+    convener = convener_of_three(term=1)
+    convener.awaited = ["b"]
+    assert convener.hear(presence("b"), 0)["founds"]
+
+    assert convener.hear(presence("a", head=head(0, 500)), 1)["head"] == head(0, 500)
+
+
+def test_a_lost_islands_share_outlives_the_convener():
+    convener = convener_of_three(term=1)
+    convener.hear(presence("b", head=head(0, 3)), 0)
+
+    island = convener.standing("c", "silent")
+
+    assert (island["share"], island["last_round"], island["steps"]) == (1, 3, 7)
+
+
+def founder(presences, *, lead=None, at=0):
+    convener = convener_of_three(lead=lead)
+    calls = [presence(host, progress=steps, has_resumed=steps > 1) for host, steps in presences.items()]
     return [call["host"] for call in calls * 2 if convener.hear(call, at)["founds"]][:1]
 
 

@@ -130,7 +130,7 @@ def serve_host(path: Path, routes: Routes) -> None:
 
 @contextmanager
 def serving_workers(port: int, routes: Routes) -> Iterator[None]:
-    with _OpenServer(("", port), _handler(routes)) as server:
+    with _OpenServer(("127.0.0.1", port), _handler(routes)) as server:
         _start(server, poll_seconds=0.25)
         try:
             yield

@@ -16,6 +16,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
     ACCEPTS,
     BANDWIDTH,
+    CANVASS,
     DRAIN,
     ECHO,
     EXPORT,
@@ -37,13 +38,14 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
     Status,
     StatusRequest,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Heartbeat, Lease
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import CONVENE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
 from . import rpc
 from .launch import commands, handover, notifier
 from .launch.collective import Collective
 from .launch.driver import Driver
+from .launch.job import Job
 from .launch.standby import Standby
 from .mesh import probe
 from .mesh.tunnel import Tunnel
@@ -96,12 +98,19 @@ class Supervisor:
     def _record(self) -> JobRecord | None:
         return self._driver.job.record if self._driver else None
 
+    def _job(self) -> Job:
+        if self._driver is None:
+            raise Refused("it has no launch")
+        return self._driver.job
+
     def _routes_for_peers(self) -> rpc.Routes:
         routes = rpc.Routes()
         routes.add(ECHO, probe.echo)
         routes.add(ACCEPTS, self._tunnel.accepts)
         routes.add(SIGHTINGS, self._tunnel.sightings)
-        routes.add(REPORT, self._report)
+        routes.add(REPORT, lambda heartbeat: self._job().answer(heartbeat))
+        routes.add(CANVASS, lambda canvass: self._job().stance(canvass))
+        routes.add(CONVENE, lambda presence: self._job().convene(presence))
         routes.add(HOLDING, lambda request: handover.holding(request, self._tunnel.host))
         routes.add(TENANCY, lambda request: handover.tenancy(request, self._record))
         routes.add_transfer(EXPORT, handover.export)
@@ -133,15 +142,8 @@ class Supervisor:
         self._driver = Driver(order, record, self._tunnel, self._standby)
         return True
 
-    def _report(self, heartbeat: Heartbeat) -> Lease:
-        if self._driver is None:
-            raise Refused("it has no launch")
-        return self._driver.job.answer(heartbeat)
-
     def _readmit(self, request: Hosts) -> Empty:
-        if self._driver is None:
-            raise Refused("it has no launch")
-        self._driver.job.readmit(request["hosts"])
+        self._job().readmit(request["hosts"])
         return {}
 
     def _status(self, request: StatusRequest) -> Status:
@@ -178,7 +180,8 @@ def _stored_record(order: Order) -> JobRecord | None:
 
 def _is_recalled(record: JobRecord, order: Order) -> bool:
     """Whether this is a follower that gave up on its leader, and has been handed the launch again."""
-    return not is_active(record) and record["issued"] != order["issued"] and order["host"] != record["leader"]
+    follows = order["host"] != order["launch"]["leader"]
+    return follows and not is_active(record) and record["issued"] != order["issued"]
 
 
 def _keep(loop: Callable[[], None]) -> None:

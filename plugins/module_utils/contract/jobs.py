@@ -121,7 +121,17 @@ class Island(TypedDict):
     dropped: int  # Its updates that were too wild to use.
 
 
+class Office(TypedDict):
+    """Who leads a job of islands in place of the launch's own leader."""
+
+    term: int  # From 1.
+    leader: str
+    address: str
+
+
 class Islands(TypedDict, total=False):
+    office: Office
+    present: list[str]  # The nodes that the leader is in touch with, and itself.
     lives: dict[str, int]  # For each island that is to run, the attempt in which it was last started.
     islands: dict[str, Island]  # At the end, and in the leader's status.
     result: str  # At the end: the island whose output and checkpoint are the job's.
@@ -175,6 +185,11 @@ SECRETS = Format(Secrets)
 
 def is_active(job: Optional[JobRecord]) -> bool:
     return job is not None and job["state"] not in (*FINAL_STATES, "unknown")
+
+
+def authority(job: Islands) -> tuple[int, str]:
+    """Of two accounts of one launch, the one for which this is higher counts. It begins with the term."""
+    return (job["office"]["term"], job["office"]["leader"]) if "office" in job else (0, "")
 
 
 def describe_job(job: JobRecord) -> str:

@@ -15,7 +15,7 @@ from .holdings import Holding
 from .jobs import JobRecord
 from .mesh import Sighting, TunnelStatus
 from .nodes import Software
-from .reports import Heartbeat, Lease
+from .reports import Canvass, Heartbeat, Lease, Stance
 from .schema import Invalid, parse, validate
 
 PROTOCOL = 1
@@ -117,6 +117,7 @@ ECHO = Call("echo", Echo, Echoed)
 ACCEPTS = Call("accepts", Key, Accepts)
 SIGHTINGS = Call("sightings", LostPeers, Sightings)
 REPORT = Call("report", Heartbeat, Lease)
+CANVASS = Call("canvass", Canvass, Stance)
 HOLDING = Call("holding", JobName, Holding)
 TENANCY = Call("tenancy", JobName, Tenancy)
 # These are followed by a stream of bytes in place of an answer.

@@ -3,7 +3,7 @@
 from typing import Literal, Optional, TypedDict
 
 from .activity import Activity
-from .jobs import Failure, Islands, JobState, Participant, Restart, Sickness
+from .jobs import Failure, Islands, JobState, Office, Participant, Restart, Sickness
 
 # A node prepares once, and is then ready or unfit. In each attempt it restores the checkpoint, joins the
 # rendezvous, runs and stops, after which it is ready again or has finished.
@@ -59,3 +59,16 @@ class Heartbeat(TypedDict):
 class Lease(TypedDict):
     verdict: Optional[Verdict]  # None if the follower already holds it.
     digest: str
+
+
+class Canvass(TypedDict):
+    launch: str
+
+
+class Stance(TypedDict):
+    """What a node of a job with islands tells another that misses it or its leader."""
+
+    office: Optional[Office]
+    leads: bool
+    last_heard: Optional[Verdict]  # Only if it has lost its leader, and would have another.
+    stop: Optional[str]

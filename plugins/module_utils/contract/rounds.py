@@ -1,6 +1,7 @@
 """What each island tells the convener of the rounds, in the leader's supervisor, and what it hears back.
 
-Only these messages pass through the convener. The islands fetch weights and updates from each other.
+Its own supervisor passes that on, so an island need not know who leads. Only these messages pass through the
+convener. The islands fetch weights and updates from each other.
 """
 
 from typing import Optional, TypedDict
@@ -11,8 +12,7 @@ from .messages import Call, Envelope
 class Terms(TypedDict):
     """What an island's workers find in WIRETRAIN_ROUNDS."""
 
-    convener: str
-    port: int
+    port: int  # Of its supervisor, on the loopback address.
     address: str  # Its own.
     patience: int
     bits: int
@@ -22,11 +22,21 @@ class Terms(TypedDict):
     life: int
 
 
+class Credit(TypedDict):
+    """What an island has put into the shared weights."""
+
+    work: int  # Steps times workers.
+    round: int  # Its last.
+    progress: int  # Its script's steps by then.
+
+
 class Head(TypedDict):
     """Names one state of the weights that the islands share."""
 
+    term: int  # Of the last leader that has added to them.
     round: int
     ballot: str  # That has brought it about. No two are the same.
+    credits: dict[str, Credit]
 
 
 class Offer(TypedDict):

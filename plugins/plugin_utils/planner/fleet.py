@@ -33,6 +33,7 @@ class Host:
 @dataclass(frozen=True)
 class Fleet:
     hosts: dict[str, Host]  # The trainers in inventory order, then the coordinator.
+    successor: str | None = None  # The host that has taken over the lead of a running job with islands.
 
     @cached_property
     def trainers(self) -> list[Host]:
@@ -44,6 +45,8 @@ class Fleet:
 
     @property
     def leader(self) -> Host:
+        if self.successor in self.hosts:
+            return self.hosts[self.successor]
         return next((host for host in self.hosts.values() if not host.trains), self.trainers[0])
 
     @property

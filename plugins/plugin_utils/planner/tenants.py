@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from ...module_utils.contract.allocation import Wish
 from ...module_utils.contract.errors import WiretrainError, listed
-from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, describe_job, is_active
+from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, authority, describe_job, is_active
 from ...module_utils.contract.messages import Standing
 from ...module_utils.contract.published import QueuedJob
 from ...module_utils.contract.survey import Survey
@@ -16,9 +16,9 @@ from ...module_utils.contract.tickets import Waiting
 def best_record(records: Mapping[str, JobRecord | None]) -> JobRecord | None:
     """The launch that is running, or else the newest, as the host that knows best has recorded it."""
 
-    def trust(item: tuple[str, JobRecord]) -> tuple[bool, bool, bool]:
+    def trust(item: tuple[str, JobRecord]) -> tuple[bool, tuple[int, str], bool, bool]:
         host, job = item
-        return job["state"] != "unknown", host == job["leader"], job["state"] in FINAL_STATES
+        return job["state"] != "unknown", authority(job), host == job["leader"], job["state"] in FINAL_STATES
 
     known = [(host, job) for host, job in records.items() if job]
     launches = {job["launch"]: job for _, job in sorted(known, key=trust)}
@@ -37,6 +37,11 @@ def running(surveys: Mapping[str, Survey]) -> list[JobRecord]:
             records.setdefault(job["launch"], {})[name] = job
     jobs = (job for job in map(best_record, records.values()) if job and is_active(job))
     return sorted(jobs, key=lambda job: (job["number"], job["launch"]))
+
+
+def successor(surveys: Mapping[str, Survey], name: str) -> str | None:
+    """The host that leads the running job of this name, if it has taken over from another."""
+    return next((job["leader"] for job in running(surveys) if job["name"] == name and "office" in job), None)
 
 
 def waiting(surveys: Mapping[str, Survey]) -> list[Waiting]:

@@ -46,7 +46,8 @@ class Fetched(TypedDict):
     bytes: int
     left: dict[str, str]  # A reason -> the files that stay on the host for it.
     picture: str | None
-    result: str | None  # The island whose output is the job's.
+    result: str | None  # The island whose output is the job's, as this host has it.
+    term: int  # Of the leader that has told it so.
     checkpoint: str | None
     earlier: str | None  # Where files of another launch were moved, to make way.
 

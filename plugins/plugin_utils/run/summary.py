@@ -44,7 +44,7 @@ def summarize(run: Run) -> Outcome:
         size = sum(each["bytes"] for each in fetched.values())
         folder = next(iter(fetched.values()))["folder"]
         lines.append(f"Results are in {folder}: {count} new file(s), {size / 1e6:.1f} MB.")
-        for island in sorted({each["result"] for each in fetched.values() if each["result"]}):
+        if island := max(fetched.values(), key=lambda each: (each["term"], each["result"] or ""))["result"]:
             lines.append(f"The job's result is that of {island}. What the other islands wrote is unfinished.")
     for folder in sorted({each["earlier"] for each in fetched.values() if each["earlier"]}):
         lines.append(f"Files that an earlier launch had left there were moved to {folder}.")

@@ -31,8 +31,8 @@ def knows(half):
 
 
 for step in range(10**5):
-    torch.manual_seed(step)
-    tokens = torch.randint(TOKENS, (8,)) + TOKENS * (0 if "SAME" in os.environ else island)
+    torch.manual_seed(step + 10**6 * (island // 2))
+    tokens = torch.randint(TOKENS, (8,)) + TOKENS * (0 if "SAME" in os.environ else island % 2)
     torch.nn.functional.cross_entropy(ddp(tokens), tokens * 7 % (2 * TOKENS)).backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -46,5 +46,6 @@ for step in range(10**5):
     time.sleep(0.03 * (1 + island))
 if dist.get_rank() == 0:
     torch.save(model.state_dict(), "out/model.pt")
+    Path("out/island").write_text(str(island))
 print(f"ends knowing {knows(0)} and {knows(1)} with {float(model[1].weight.detach().sum())}")
 dist.destroy_process_group()

@@ -185,7 +185,6 @@ def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]
 def island_environment(launch: Launch, verdict: Verdict, host: str) -> dict[str, str]:
     nodes = verdict["nodes"]
     terms = Terms(
-        convener=nodes[launch["leader"]]["address"],
         port=CONVENER_PORT,
         address=nodes[host]["address"],
         patience=launch["peer_timeout"],
@@ -217,6 +216,7 @@ def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> 
             epoch=[launch["number"], attempt],
             cut_short=attempt > 1 or not launch["follows_success"],
             is_island="islands" in launch,
+            record=str(NODE_DATA.last(launch["name"]).path),
             folder=launch["checkpoint_dir"],
             store=str(NODE_DATA.snapshots(launch["name"])),
             channels=str(CHANNELS.root),

@@ -4,7 +4,7 @@ A round has three stages. While it is open, islands that lack the shared weights
 asks the others for their updates, and they fetch those from each other. Only what has arrived is committed,
 so an island that is lost midway splits no one. All the while, the islands go on training.
 
-Nothing here is stored. A new convener goes on from the highest round that an island holds.
+Nothing here is stored. A new convener goes on from the latest weights that an island holds.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors im
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Failure, Island, Launch
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import (
     Commit,
+    Credit,
     Guidance,
     Head,
     Offer,
@@ -33,6 +34,7 @@ FEWEST_STEPS = 8
 EXCHANGES_A_ROUND = 3  # An update is out of date by the time that its exchange takes.
 WORK_SHARE = 0.03
 BUSY_PAUSE, LONGEST_PAUSE = 0.05, 1.0
+NO_CREDIT = Credit(work=0, round=0, progress=0)
 SAME_BATCHES = (
     "these islands read the same batches, as the script is rank 0 on each. Put $WIRETRAIN_ISLAND into its "
     "seed or its shard. If that is meant, set WIRETRAIN_SAME_BATCHES=1 in job_env."
@@ -49,14 +51,17 @@ class Ballot:
 
 
 class Convener:
-    def __init__(self, launch: Launch, name: str, now: float) -> None:
+    def __init__(self, launch: Launch, name: str, now: float, *, term: int = 0) -> None:
         """No earlier convener of this launch has had this `name`."""
         self.head: Head | None = None
+        self.nodes = launch["nodes"]
+        self.expected: Collection[str] = ()  # Each of these may hold later weights, from another convener.
         # The islands that will call once they have made a step, and those that may come back.
         self.awaited: Collection[str] = list(launch["nodes"])
         self.silent: Collection[str] = ()
         self._lead, self._peak_lr = launch["islands"]["lead"], 0.0
         self._launch, self._names = launch, (f"{name}-{number}" for number in count())
+        self._term, self._born = term, now
         self._last: dict[str, Presence] = {}
         self._heard: dict[str, float] = {}
         self._commit: Commit | None = None
@@ -67,9 +72,7 @@ class Convener:
         self._opened_at, self._headless_at = now, math.inf
         self._exchanges: deque[float] = deque(maxlen=5)
         self._usual: dict[str, Offer] = {}
-        self._work: Counter[str] = Counter()
         self._dropped: Counter[str] = Counter()
-        self._last_rounds: dict[str, int] = {}
 
     def hear(self, presence: Presence, now: float) -> Guidance:
         host = presence["host"]
@@ -112,13 +115,14 @@ class Convener:
         return host in self._heard and self._joins(self._last[host])
 
     def standing(self, host: str, state: str) -> Island:
-        last = self._last.get(host)
+        last, credits = self._last.get(host), self.head["credits"] if self.head else {}
+        credit = credits.get(host, NO_CREDIT)
         return Island(
             state="fetching the weights" if state == "training" and self.is_fetching(host) else state,
-            steps=last["progress"] if last else 0,
+            steps=(last or credit)["progress"],
             steps_per_second=1 / last["step_seconds"] if last and last["step_seconds"] else None,
-            share=self._work[host] / max(1, sum(self._work.values())),
-            last_round=self._last_rounds.get(host),
+            share=credit["work"] / max(1, sum(each["work"] for each in credits.values())),
+            last_round=credit["round"] or None,
             dropped=self._dropped[host],
         )
 
@@ -142,9 +146,13 @@ class Convener:
         return not (presence["rests"] or self._holds(presence))
 
     def _choose_head(self, live: dict[str, Presence], now: float) -> None:
-        """The highest round wins. Only if no island holds any does one give its own weights."""
+        """The latest weights win. Only if no island holds any does one give its own."""
         held = [self.head if self._holds(each) else each["head"] for each in live.values()]
-        best = max(filter(None, held), key=lambda head: (head["round"], head == self.head), default=None)
+        best = max(
+            filter(None, held),
+            key=lambda head: (head["term"], head["round"], head == self.head),
+            default=None,
+        )
         if best and best != self.head:
             self._go_on_from(best, None, now)
         elif live and not best:
@@ -158,7 +166,8 @@ class Convener:
         founder = max(
             sorted(live), key=lambda h: (live[h]["has_resumed"], h == self._lead, live[h]["progress"])
         )
-        self._go_on_from(Head(round=0, ballot=next(self._names)), None, now)
+        self._term = 0  # Or these weights would outrank the trained ones of an island that comes back.
+        self._go_on_from(Head(term=0, round=0, ballot=next(self._names), credits={}), None, now)
         self._founder = founder, live[founder]["life"]
 
     def _go_on_from(self, head: Head, commit: Commit | None, now: float) -> None:
@@ -188,6 +197,9 @@ class Convener:
         elif self._lender not in holders:
             self._lender = holders[self.head["round"] % len(holders)]
         is_held = any(live[host]["missed"] != self.head for host, _ in joiners & self._admitted)
+        is_held |= now - self._born < self._launch["peer_timeout"] and not self._last.keys() >= {
+            *self.expected
+        }
         if is_due and not is_held and all(live[host]["head"] == self.head for host in holders):
             self._ballot, self._opened_at, self._lender = Ballot(next(self._names), now), now, None
 
@@ -209,7 +221,7 @@ class Convener:
         assert self.head
         arrived = set.intersection(*fetched.values()) or max(fetched.values(), key=len)
         used = {h: offer for h, offer in ballot.offers.items() if h in arrived and h not in ballot.wild}
-        workers = {host: self._launch["nodes"][host]["procs"] for host in used}
+        workers = {host: self.nodes[host]["procs"] for host in used}
         lead = max(ballot.offers, key=lambda host: (host in used, ballot.offers[host]["progress"]))
         commit = Commit(
             parent=self.head,
@@ -217,13 +229,17 @@ class Convener:
             wild=ballot.wild,
             progress=ballot.offers[lead]["progress"],
         )
-        head = Head(round=self.head["round"] + 1, ballot=ballot.name)
+        number, credits = self.head["round"] + 1, dict(self.head["credits"])
+        for host, offer in used.items():
+            work = credits.get(host, NO_CREDIT)["work"] + workers[host] * offer["steps"]
+            credits[host] = Credit(work=work, round=number, progress=offer["progress"])
+        head = Head(
+            term=max(self._term, self.head["term"]), round=number, ballot=ballot.name, credits=credits
+        )
         self._usual.update(used)
         self._lead = lead if used else self._lead
         self._peak_lr = max([self._peak_lr, *(offer["lr"] for offer in used.values())])
         self._dropped.update(ballot.wild)
-        self._work.update({host: workers[host] * offer["steps"] for host, offer in used.items()})
-        self._last_rounds.update(dict.fromkeys(used, head["round"]))
         self._exchanges.append(now - ballot.closed_at)
         self._go_on_from(head, commit, now)
 
@@ -239,7 +255,7 @@ class Convener:
         return sum(map(self._holds, live.values())) >= (self._launch["min_nodes"] or 1)
 
     def _guide(self, presence: Presence, live: dict[str, Presence], now: float) -> Guidance:
-        nodes, ballot, holds = self._launch["nodes"], self._ballot, self._holds(presence)
+        nodes, ballot, holds = self.nodes, self._ballot, self._holds(presence)
         lender = self._lender if self._lender in live and live[self._lender]["lends"] == self.head else None
         sources = [h for h in ballot.offers if h in self._heard and h not in ballot.wild] if ballot else []
         is_busy = (ballot or self._lender) and not presence["rests"]

@@ -15,12 +15,18 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     Order,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
+    CANVASS,
     REPORT,
     TENANCY,
     JobName,
     Refused,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import CONVENE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Canvass
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import (
+    CONVENE,
+    Guidance,
+    Presence,
+)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import CONVENER_PORT
 
@@ -54,14 +60,16 @@ class Driver:
         notifier = self._session.notifier(self.job.record)
         with suppress(OSError):  # If the disk is full already, saving the record will name it.
             write_atomically(NODE_STATE.reserve, os.urandom(RESERVE_BYTES))  # Zeros might be compressed.
-        threading.Thread(
-            target=self._keep_asking if self.job.leads else self._keep_reporting, daemon=True
-        ).start()
+        loops = [self._keep_asking if self.job.leads else self._keep_reporting]
+        if "islands" in self._launch:  # Any node may come to lead.
+            loops = [self._keep_asking, self._keep_reporting, self._keep_canvassing]
+        for loop in loops:
+            threading.Thread(target=loop, daemon=True).start()
         with self._convening():
             while not self.job.ended:
                 self._step()
                 if notifier:
-                    notifier.notice(self.job.record)
+                    notifier.notice(self.job.record, speaks=self.job.leads)
         self._mesh.admit(None)
         self._session.end(stands_by=self.job.record["state"] != "stopped")
 
@@ -91,11 +99,13 @@ class Driver:
         record = self.job.record
         if self.job.leads and record.get("stall") != before.get("stall"):
             self._log_stall()
+        if record["leader"] != before["leader"]:
+            self._session.journal.write(
+                "wiretrain", [f"{record['leader']} leads in place of {before['leader']}."]
+            )
         if self.job.leads and "lives" in record and record["detail"] != before["detail"]:
             self._session.journal.write("wiretrain", [f"Islands: {record['detail']}."])
-        if (
-            "lives" in record and record["nodes"] != before["nodes"]
-        ):  # An island may be added under the others.
+        if "lives" in record and record["nodes"] != before["nodes"]:  # An island has been added.
             self._runner.admit(record["nodes"])
         if self._runner.phase != phase:
             self._news.set()
@@ -103,11 +113,16 @@ class Driver:
             time.sleep(TICK_SECONDS)
 
     def _convening(self) -> AbstractContextManager[None]:
-        if not (self.job.leads and "islands" in self._launch):
+        if "islands" not in self._launch:
             return nullcontext()
         routes = rpc.Routes()
-        routes.add(CONVENE, self.job.convene)
+        routes.add(CONVENE, self._convene)
         return rpc.serving_workers(CONVENER_PORT, routes)
+
+    def _convene(self, presence: Presence) -> Guidance:
+        if self.job.leads:
+            return self.job.convene(presence)
+        return rpc.ask(self.job.leaders_address, CONVENE, presence, timeout=self._launch["peer_timeout"] / 2)
 
     def _read_orders(self) -> None:
         if (stop := NODE_STATE.stop.salvage()) and stop["launch"] == self._launch["id"]:
@@ -132,13 +147,19 @@ class Driver:
                 self.job.hear_of(host, tenancy)
             time.sleep(HEARTBEAT_SECONDS)
 
+    def _keep_canvassing(self) -> None:
+        while not self.job.ended:
+            if addresses := self.job.to_canvass():
+                self.job.hear_stances(rpc.ask_all(addresses, CANVASS, Canvass(launch=self._launch["id"])))
+            time.sleep(HEARTBEAT_SECONDS)
+
     def _keep_reporting(self) -> None:
-        address = self._launch["nodes"][self._launch["leader"]]["address"]
         while not self.job.ended:
             self._news.clear()
             heartbeat = self.job.heartbeat()
             try:
-                self.job.renew(heartbeat, rpc.ask(address, REPORT, heartbeat))
+                if not self.job.leads:
+                    self.job.renew(heartbeat, rpc.ask(self.job.leaders_address, REPORT, heartbeat))
             except Refused as refusal:
                 self.job.refused(str(refusal))
             except OSError:

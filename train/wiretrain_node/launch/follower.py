@@ -15,6 +15,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     JobRecord,
     JobState,
     Launch,
+    authority,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import (
     Phase,
@@ -63,8 +64,19 @@ class Follower:
         self._suspect = self._blame(NODE_RESTARTED, now) if self._attempt else None
 
     @property
+    def leader(self) -> str:
+        return self._heard["office"]["leader"] if "office" in self._heard else self._launch["leader"]
+
+    @property
+    def leaders_address(self) -> str:
+        return (self._heard.get("office") or self._launch["nodes"][self.leader])["address"]
+
+    @property
     def is_idle(self) -> bool:
         return self._phase in IDLE_PHASES
+
+    def heeds(self, verdict: Verdict) -> bool:
+        return authority(verdict) >= authority(self._heard)
 
     def hear(self, verdict: Verdict | None, *, asked_at: float) -> None:
         """None confirms the last verdict.
@@ -113,7 +125,7 @@ class Follower:
 
     def verdict(self, now: float) -> Verdict:
         """The leader's last verdict, or this node's own while the leader is silent."""
-        heard, leader, silence = self._heard, self._launch["leader"], self._silence(now)
+        heard, leader, silence = self._heard, self.leader, self._silence(now)
         if heard["state"] in FINAL_STATES:
             return heard
         if self._stop:

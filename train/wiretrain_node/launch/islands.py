@@ -1,7 +1,6 @@
-"""The leader's and the followers' decisions when each host trains in a world of its own. Pure.
+"""The leader's decisions when each host trains in a world of its own. Pure.
 
-No failure halts the others. An attempt starts only the islands whose life it is, and a follower that has lost
-its leader goes on training. Both are safe, as only a round can bring one island's work to another.
+No failure halts the others: an attempt starts only the islands whose life it is.
 """
 
 from __future__ import annotations
@@ -18,6 +17,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     JobRecord,
     Launch,
     Restart,
+    authority,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Verdict
@@ -25,9 +25,9 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds im
 
 from . import stalls
 from .convener import Convener
-from .follower import Follower, Halt
+from .hearing import FRESH_SECONDS
 from .leader import KEPT_RESTARTS, Leader
-from .verdicts import ADVICE, IDLE_PHASES, NODE_RESTARTED, SHORT_GRACE_SECONDS, blame, describe
+from .verdicts import ADVICE, IDLE_PHASES, NODE_RESTARTED, blame, describe
 
 STARTING, TRAINING, FINISHED = "starting", "training", "finished"
 SILENT, UNFIT, LEFT_OUT = "silent", "unfit", "left out"
@@ -37,7 +37,11 @@ NO_STEPS = "all workers finished, but none stepped a torch optimizer, so job_isl
 
 class IslandLeader(Leader):
     def __init__(self, launch: Launch, record: JobRecord, now: float, *, clock: float) -> None:
-        self._convener = Convener(launch, f"{clock:.3f}", now)
+        self._host, (term, _) = record["leader"], authority(record)
+        self._convener = Convener(launch, f"{self._host}-{clock:.3f}", now, term=term)
+        self._convener.expected = [
+            host for host in world.trainers(record["nodes"]) if host in record.get("present", ())
+        ]
         self._states: dict[str, str] = {}
         self._fetched_at: dict[str, float] = {}
         self._failures: Counter[str] = Counter()
@@ -49,7 +53,16 @@ class IslandLeader(Leader):
         life = self.verdict.get("lives", {}).get(presence["host"], math.inf)
         if presence["launch"] != self.launch["id"] or presence["life"] < life:
             raise Refused("that island is not meant to run")
+        self._convener.nodes = self.verdict["nodes"]
         return self._convener.hear(presence, now)
+
+    def to_canvass(self, now: float) -> dict[str, str]:
+        """The addresses of the nodes that do not report to it, and so may follow another."""
+        return {
+            host: node["address"]
+            for host, node in self.verdict["nodes"].items()
+            if host not in self._reports or self._silence(host, now) > FRESH_SECONDS
+        }
 
     def standings(self) -> dict[str, Island]:
         return {host: self._convener.standing(host, state) for host, state in self._states.items()}
@@ -77,7 +90,7 @@ class IslandLeader(Leader):
         self.verdict["lives"] = dict.fromkeys(world.trainers(self.verdict["nodes"]), self.verdict["attempt"])
 
     def _watch(self, now: float) -> None:
-        self._enrol()
+        self._enrol(now)
         self._states = {host: self._tend(host, now) for host in world.trainers(self.verdict["nodes"])}
         self._convener.awaited, self._convener.silent = self._in(STARTING, TRAINING), self._in(SILENT)
         hopes = self._in(STARTING, TRAINING, SILENT)
@@ -89,7 +102,7 @@ class IslandLeader(Leader):
             self._end("failed", problem["message"] if ": " in problem["message"] else describe(problem))
         elif finished := self._in(FINISHED):
             self.verdict["result"] = finished[0]
-            self._end("succeeded", f"the island {finished[0]} has finished")
+            self._end("succeeded", f"the island {finished[0]} has finished{self._doubt()}")
         elif len(self._in(STEPLESS)) == len(self._states):
             self._end("succeeded", NO_STEPS)
         elif len(hopes) < needed and not (hopes and len(hopes + self._in(STEPLESS)) == len(self._states)):
@@ -105,12 +118,22 @@ class IslandLeader(Leader):
             training = f"{len(self._in(TRAINING))} of {len(self._states)} island(s) train"
             self.verdict["detail"] = "; ".join([training, *self._describe_the_others(), *stalled])
 
-    def _enrol(self) -> None:
+    def _enrol(self, now: float) -> None:
         """A host that a later run has added gets the next number, so that no island's number changes."""
         for host, node in self.launch["nodes"].items():
             if node["procs"] and host not in (nodes := self.verdict["nodes"]):
                 seat = node | {"node_rank": len(world.trainers(nodes)), "first_rank": world.size(nodes)}
                 self.verdict["nodes"] = {**nodes, host: seat}
+        limit, verdict = self.launch["peer_timeout"], self.verdict
+        verdict["present"] = [host for host in verdict["nodes"] if self._silence(host, now) <= limit]
+        # Another leader may have counted further.
+        verdict["attempt"] = max([verdict["attempt"], *(each["attempt"] for each in self._reports.values())])
+
+    def _doubt(self) -> str:
+        """Nothing here can tell whether silent nodes are dead, or have chosen another leader."""
+        away = [host for host in self.verdict["nodes"] if host not in self.verdict["present"]]
+        doubt = f", out of touch with {listed(away)}. If those have trained on, theirs is the job's result"
+        return doubt if len(away) > len(self.verdict["present"]) else ""
 
     def _tend(self, host: str, now: float) -> str:
         """Start the island again if that is due, and return its state."""
@@ -190,19 +213,3 @@ class IslandLeader(Leader):
 
     def _in(self, *states: str) -> list[str]:
         return [host for host, state in self._states.items() if state in states]
-
-
-class IslandFollower(Follower):
-    def halt(self, verdict: Verdict, now: float) -> Halt | None:
-        if self._phase == "preparing" or self.is_ending(verdict):
-            return super().halt(verdict, now)
-        is_over = verdict.get("lives", {}).get(self._host, math.inf) > self._attempt
-        return Halt(SHORT_GRACE_SECONDS) if is_over else None
-
-    def may_begin(self, verdict: Verdict, now: float) -> bool:
-        return verdict.get("lives", {}).get(self._host, 0) > self._attempt and super().may_begin(verdict, now)
-
-    def _patience(self) -> tuple[int, str]:
-        if not self._heard["attempt"]:
-            return super()._patience()
-        return self._launch["peer_timeout"] + self._launch["recovery_timeout"], "silent for"

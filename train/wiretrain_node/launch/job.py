@@ -20,16 +20,19 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused, Tenancy
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import (
+    Canvass,
     Heartbeat,
     Lease,
     Phase,
+    Stance,
     Suspect,
     Verdict,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import Guidance, Presence
 
+from .election import IslandFollower
 from .follower import Follower, Halt
-from .islands import IslandFollower, IslandLeader
+from .islands import IslandLeader
 from .leader import Leader
 from .verdicts import first_record, updated, verdict_of
 
@@ -92,8 +95,9 @@ class Job:
         self._lock = threading.Lock()
         follower, leader = (IslandFollower, IslandLeader) if "islands" in self.launch else (Follower, Leader)
         self._follower = follower(self.launch, order["host"], self.record, node.now())
-        self._leader = None
-        if self.launch["leader"] == order["host"]:
+        self._host, self._leader = order["host"], None
+        self._stances: dict[str, Stance] | None = None  # Of a canvass that has not been weighed yet.
+        if self._follower.leader == self._host:
             self._leader = leader(self.launch, self.record, node.now(), clock=node.time_of_day())
             if stored:
                 self._leader.note_restart(node.now())
@@ -106,6 +110,11 @@ class Job:
     @property
     def leads(self) -> bool:
         return self._leader is not None
+
+    @property
+    def leaders_address(self) -> str:
+        with self._lock:
+            return self._follower.leaders_address
 
     @property
     def ended(self) -> bool:
@@ -129,9 +138,28 @@ class Job:
         return self.record
 
     def convene(self, presence: Presence) -> Guidance:
-        assert isinstance(self._leader, IslandLeader)
         with self._lock:
+            if not isinstance(self._leader, IslandLeader) or self.ended:
+                raise Refused("it leads no islands")
             return self._leader.convene(presence, self._node.now())
+
+    def to_canvass(self) -> dict[str, str]:
+        """The addresses of the nodes to ask for their stances."""
+        with self._lock:
+            side = self._leader or self._follower
+            return (
+                side.to_canvass(self._node.now()) if isinstance(side, (IslandLeader, IslandFollower)) else {}
+            )
+
+    def stance(self, canvass: Canvass) -> Stance:
+        if canvass["launch"] != self.launch["id"] or not isinstance(self._follower, IslandFollower):
+            raise Refused("it has no part in that launch")
+        with self._lock:
+            return self._follower.stance(self._node.now())
+
+    def hear_stances(self, stances: dict[str, Stance]) -> None:
+        with self._lock:
+            self._stances = stances
 
     def amend(self, order: Order) -> None:
         """Take in the hosts that a later run has added."""
@@ -143,24 +171,24 @@ class Job:
             self._follower.ask_to_stop(reason)
 
     def readmit(self, hosts: list[str]) -> None:
-        if self._leader is None or self.ended:
-            raise Refused("it leads no running job. Run the same command again.")
         with self._lock:
+            if self._leader is None or self.ended:
+                raise Refused("it leads no running job. Run the same command again.")
             self._leader.readmit(hosts)
 
     def unheard(self) -> dict[str, str]:
         """The addresses of the nodes that should report to this one, and do not."""
         with self._lock:
             hosts = self._leader.unheard(self._node.now()) if self._leader else []
-            return {h: self.launch["nodes"][h]["address"] for h in hosts if h != self.launch["leader"]}
+            return {h: self.launch["nodes"][h]["address"] for h in hosts if h != self._host}
 
     def hear_of(self, host: str, tenancy: Tenancy) -> None:
         """What such a node is doing instead."""
         if tenancy["last_number"] > self.launch["number"] and self.record["attempt"]:
             self.stop(f"{REPLACED} {tenancy['last']}")
-        elif self._leader and tenancy["job"] and tenancy["launch"] != self.launch["id"]:
+        elif (leader := self._leader) and tenancy["job"] and tenancy["launch"] != self.launch["id"]:
             with self._lock:
-                self._leader.note_taken(host, tenancy["job"])
+                leader.note_taken(host, tenancy["job"])
 
     def heartbeat(self) -> Heartbeat:
         unreached, cut = (self._node.out_of_reach(seconds) for seconds in (0, self.launch["peer_timeout"]))
@@ -170,18 +198,21 @@ class Job:
 
     def answer(self, heartbeat: Heartbeat) -> Lease:
         """The leader's side. The verdict stays available after the end, until the next launch."""
-        if self._leader is None or heartbeat["report"]["launch"] != self.launch["id"]:
-            raise Refused("it does not lead this launch")
         with self._lock:
+            if self._leader is None or heartbeat["report"]["launch"] != self.launch["id"]:
+                raise Refused("it does not lead this launch")
             lease = self._announced
             holding = lease["verdict"] if heartbeat["has"] == lease["digest"] else None
             self._leader.hear(heartbeat["report"], self._node.now(), holding=holding)
         return Lease(verdict=None, digest=lease["digest"]) if holding else lease
 
     def renew(self, heartbeat: Heartbeat, lease: Lease) -> None:
+        """A lease that comes late, from an earlier leader, renews nothing."""
         with self._lock:
-            self._follower.hear(lease["verdict"], asked_at=heartbeat["report"]["clock"])
-            self._held_digest = lease["digest"]
+            is_held = lease["verdict"] is None and lease["digest"] == self._held_digest
+            if is_held or (lease["verdict"] and self._follower.heeds(lease["verdict"])):
+                self._follower.hear(lease["verdict"], asked_at=heartbeat["report"]["clock"])
+                self._held_digest = lease["digest"]
 
     def refused(self, reason: str) -> None:
         with self._lock:
@@ -205,6 +236,8 @@ class Job:
 
     def _consult(self) -> Verdict:
         self._notice_pause()
+        with self._lock:
+            self._weigh_stances()
         if self._leader:
             report = self.heartbeat()["report"]
             with self._lock:
@@ -212,6 +245,18 @@ class Job:
                 self._follower.hear(self._leader.decide(report["clock"]), asked_at=report["clock"])
         with self._lock:
             return self._follower.verdict(self._node.now())
+
+    def _weigh_stances(self) -> None:
+        follower, stances, self._stances = self._follower, self._stances, None
+        if stances is None or not isinstance(follower, IslandFollower):
+            return
+        now, leader = self._node.now(), follower.leader
+        if verdict := follower.weigh(stances, now):
+            record = updated(self.record, verdict)
+            self._leader = IslandLeader(self.launch, record, now, clock=self._node.time_of_day())
+        if follower.leader != leader:
+            self._held_digest = None
+            self._leader = self._leader if verdict else None
 
     def _notice_pause(self) -> None:
         now = self._node.now()

@@ -36,11 +36,13 @@ class Notifier:
         self._command, self._account, self._env, self._log = command, account, env, log
         self._told, self._is_stalled = _news(record), False
 
-    def notice(self, record: JobRecord) -> None:
+    def notice(self, record: JobRecord, *, speaks: bool = True) -> None:
+        """A node that may come to lead keeps up in silence, so that it then repeats nothing."""
         if (news := _news(record)) != self._told and news:
             self._told = news
-            self._send(record, *news[:2])
-        if "stall" in record and not self._is_stalled:
+            if speaks:
+                self._send(record, *news[:2])
+        if speaks and "stall" in record and not self._is_stalled:
             self._send(record, "stalled", describe(record["stall"]))
         self._is_stalled = "stall" in record
 

@@ -35,7 +35,8 @@ class Session:
             )
 
     def notifier(self, record: JobRecord) -> Notifier | None:
-        if "notify" not in self._launch or self._launch["leader"] != self._order["host"]:
+        may_lead = "islands" in self._launch or self._launch["leader"] == self._order["host"]
+        if "notify" not in self._launch or not may_lead:
             return None
         env = self._environment(None, with_packages=True)
         return Notifier(

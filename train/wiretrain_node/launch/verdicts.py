@@ -74,10 +74,16 @@ def updated(record: JobRecord, verdict: Verdict) -> JobRecord:
     stall = verdict.get("stall") if verdict["state"] == "running" else None
     set_sickness(record, stall, verdict.get("left_out", {}))
     _copy_islands(record, verdict)
+    if "office" in verdict:
+        record["leader"] = verdict["office"]["leader"]
     return record
 
 
 def _copy_islands(target: Islands, source: Islands) -> None:
+    if "office" in source:
+        target["office"] = source["office"]
+    if "present" in source:
+        target["present"] = source["present"]
     if "lives" in source:
         target["lives"] = source["lives"]
     if "islands" in source:

@@ -23,7 +23,7 @@ def next_duty(stock: Stock, guidance: Guidance) -> Duty | None:
     if stock["head"] != head:
         if guidance["is_behind"]:
             return "borrow" if guidance["lender"] else None
-        return "found" if guidance["founds"] else "apply"
+        return "found" if guidance["founds"] else "apply" if _can_apply(stock, guidance) else None
     if guidance["lends"] and not stock["lends"]:
         return "lend"
     if guidance["ballot"] and stock["ballot"] != guidance["ballot"]:
@@ -43,3 +43,9 @@ def is_in_step(stock: Stock, guidance: Guidance) -> bool:
 
 def is_behind(stock: Stock, guidance: Guidance) -> bool:
     return stock["head"] is None or (guidance["is_behind"] and stock["head"] != guidance["head"])
+
+
+def _can_apply(stock: Stock, guidance: Guidance) -> bool:
+    """The stock may have changed since the convener saw it, on the word of an earlier convener."""
+    head, commit = guidance["head"], guidance["commit"]
+    return bool(head and commit and (stock["head"], stock["ballot"]) == (commit["parent"], head["ballot"]))

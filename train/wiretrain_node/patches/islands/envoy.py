@@ -97,12 +97,11 @@ class Envoy:
             is_stuck = asked_at - self.at_work_since > STUCK * terms["patience"]
             rests = is_last or is_stuck or self.stepless_rounds >= ROUNDS_BEFORE_REST
             who = {"launch": terms["launch"], "host": self._host, "life": terms["life"], "rests": rests}
-            presence, convener = (
-                {**terms["envelope"], **who, **self.stock, **self._facts()},
-                (terms["convener"], terms["port"]),
-            )
+            presence = {**terms["envelope"], **who, **self.stock, **self._facts()}
             with suppress(OSError, ValueError):
-                with socket.create_connection(convener, terms["patience"] / 2) as connection:
+                with socket.create_connection(
+                    ("127.0.0.1", terms["port"]), terms["patience"] / 2
+                ) as connection:
                     connection.sendall(json.dumps(presence).encode() + b"\n")
                     with connection.makefile("rb") as replies:
                         answer = json.loads(replies.readline())

@@ -133,7 +133,7 @@ class Conductor:
             return any(state.get("trains") for state in (yield from self._ask(STATE, Nothing())).values())
         return False
 
-    def finish(self, *, cut_short: bool) -> Steps[None]:
+    def finish(self, *, cut_short: bool, term: int = 0) -> Steps[None]:
         """Copy the last save, now that the workers have ended."""
         try:
             self._motion.settle((yield from self._ask(LOOK, Nothing())))
@@ -141,7 +141,7 @@ class Conductor:
                 yield from self._take(trusts=lambda _: not cut_short)
             if self._plan["is_island"] and not cut_short:
                 last = _newest((yield from self._ask(STATE, Nothing())))
-                last["id"] = [self._plan["epoch"][0], RESULT_ATTEMPT, 0]
+                last["id"] = [self._plan["epoch"][0], RESULT_ATTEMPT, term]
                 yield from self._ask(KEEP, Keep(snapshot=last, seen={}))
         except ReplicaFailed as error:
             self._tell(

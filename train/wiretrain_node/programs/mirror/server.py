@@ -23,6 +23,11 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors im
     LISTED_NAMES,
     WiretrainError,
 )
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    JOB_RECORD,
+    Islands,
+    authority,
+)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import OTHER_RELEASE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import parse
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
@@ -183,7 +188,8 @@ def main() -> None:
         if time.monotonic() - looked_at > QUIET_SECONDS:  # The grace may end before the others do.
             carry_out(conductor.watch(), plan)
             looked_at = time.monotonic()
-    carry_out(conductor.finish(cut_short=told.si_signo == MIRROR_IS_CUT_SHORT), plan)
+    term, _ = authority(JOB_RECORD.at(Path(plan["record"])).salvage() or Islands())
+    carry_out(conductor.finish(cut_short=told.si_signo == MIRROR_IS_CUT_SHORT, term=term), plan)
 
 
 def _is_serving(address: str) -> bool:
