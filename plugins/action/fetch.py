@@ -29,16 +29,21 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
         folder = job_folder / (quote(self.host, safe="") if "/" in self.host else self.host)
         listing = self.call_in_bulk("job_info", Listing, {}, **question, query="files")
         earlier = Earlier.of(job_folder, listing["job"]) if listing["job"] else None
+        islands = listing["job"] or Islands()
         saved = [artifact for artifact in listing["files"] if "blob" in artifact]
         own = [artifact for artifact in listing["files"] if "blob" not in artifact]
         download, saved_download = Download(folder, own, args.get("patterns"), earlier), None
         if not self.check_mode:
             self._transfer(question, download)
-            if earlier and (snapshot := _rank(listing, self.host)) and args.get("checkpoint"):
+            if earlier and (snapshot := checkpoint.rank(listing, self.host)) and args.get("checkpoint"):
                 with self.record.fetched_snapshot() as newest:
                     if not newest.exists() or newest.read() < snapshot:
                         saved_download = checkpoint.fetch(
-                            job_folder, saved, earlier, partial(self._transfer, question)
+                            job_folder,
+                            saved,
+                            earlier,
+                            partial(self._transfer, question),
+                            is_result=islands.get("result") == self.host,
                         )
                         if saved_download and saved_download.is_whole:
                             newest.write(snapshot)
@@ -50,7 +55,6 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
             and find_spec("matplotlib")  # The collection can be installed without the wheel.
             and draw_metrics(folder / METRICS, picture, title=watch["job_name"])
         )
-        islands = listing["job"] or Islands()
         fetched = Fetched(
             folder=str(job_folder),
             fetched=len(done),
@@ -78,14 +82,3 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
                 self.receive(remote, Path(local.name))
                 with open(local.name, "rb") as stream:
                     download.unpack(pieces, answer["packed"], stream)
-
-
-def _rank(listing: Listing, host: str) -> list[int] | None:
-    """Of this host's snapshot. An island's counts after the result's, and only without a success."""
-    job, snapshot = listing["job"], listing["snapshot"]
-    if snapshot is None or job is None or "lives" not in job:
-        return snapshot
-    is_result = job.get("result") == host
-    return (
-        [authority(job)[0], int(is_result), *snapshot] if is_result or job["state"] != "succeeded" else None
-    )

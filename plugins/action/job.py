@@ -6,7 +6,7 @@ import base64
 import tempfile
 from pathlib import Path
 
-from ..module_utils.contract.jobs import Order
+from ..module_utils.contract.jobs import Order, may_lead
 from ..module_utils.contract.messages import Empty
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.transfers import Code, Seed, Staged
@@ -23,7 +23,7 @@ class ActionModule(Action):
         if args["state"] in ("started", "queued"):
             order = expect(Order, {**args["order"], "launch": args["launch"]}, "the order")
             trains = order["launch"]["nodes"][self.host]["procs"]
-            notifies = "notify" in order["launch"] and order["launch"]["leader"] == self.host
+            notifies = "notify" in order["launch"] and may_lead(order["launch"], self.host)
             secrets = seal(self.own_settings().job_secrets if trains or notifies else {})
             code = self._enclosed(self._contents(args)) if args.get("source") else {}
             others = without(args, "order", "launch", "source")

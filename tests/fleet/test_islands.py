@@ -49,7 +49,6 @@ def test_a_script_that_draws_by_rank_is_stopped_with_advice(mesh):
 
 
 def test_the_others_finish_without_a_leader_that_is_cut_off_and_its_model_is_not_the_result(fleet):
-    """The leader is the fastest, so it finishes first."""
     source = fleet.folder / "cut-off"
     source.mkdir()
     shutil.copy(PROGRAMS / "island.py", source)

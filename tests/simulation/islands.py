@@ -29,7 +29,7 @@ class StandInIsland:
         self.stock, self.guidance, self.heard_at = duties.empty(), None, 0
         self.weights, self.shelf, self._updates = None, {}, {}
         self.steps = self._unshared = self._credit = 0
-        self.in_step, self.is_wild, self.joined_in, self.alive = None, False, None, True
+        self.told, self.is_wild, self.joined_in, self.alive = {}, False, None, True
         self._transfer = iter(())
         self._tick()
 
@@ -83,7 +83,10 @@ class StandInIsland:
             update = {"from": self.weights, "is_wild": self.is_wild}
             self.shelf["update"], self._updates = (stock["ballot"], update), {self._host.name: update}
             self.stock = {**stock, "offer": offer}
-        self.in_step = bool(in_touch and duties.is_in_step(stock, guidance))
+        self.told = {
+            "in_step": bool(in_touch and duties.is_in_step(stock, guidance)),
+            "term": stock["head"]["term"],
+        }
 
     def _do(self, duty, guidance):
         head, name = guidance["head"], self._host.name
@@ -141,8 +144,7 @@ class StandInIslandWorkers(StandInWorkers):
             self.close()
 
     def activity(self):
-        told = {"in_step": self.last.in_step} if self.last and self.last.in_step is not None else {}
-        return super().activity() | told
+        return super().activity() | (self.last.told if self.last else {})
 
     def close(self):
         if self.island:

@@ -1,6 +1,7 @@
 """A checkpoint on its way between launches: to other hosts, to the controller, and back."""
 
 import io
+import os
 import shutil
 import time
 from functools import partial
@@ -39,7 +40,7 @@ def give(trainers, host, parcel):
     take_in(io.BytesIO(parcel), RealDisk(store, folder), str(folder))
 
 
-def fetch(trainers, results, *, started_at=0, host="b", meanwhile=lambda: None):
+def fetch(trainers, results, *, started_at=0, host="b", meanwhile=lambda: None, is_result=False):
     data = data_of(trainers, host)
 
     def transfer(download):
@@ -50,7 +51,7 @@ def fetch(trainers, results, *, started_at=0, host="b", meanwhile=lambda: None):
             download.unpack(pieces, packed, io.BytesIO(stream.getvalue()))
 
     earlier = Earlier.of(results, factories.job(started_at=started_at))
-    checkpoint.fetch(results, artifacts.listing(data, "job")["files"], earlier, transfer)
+    checkpoint.fetch(results, artifacts.listing(data, "job")["files"], earlier, transfer, is_result=is_result)
     return {
         str(path.relative_to(results)): path.read_bytes() for path in results.rglob("*") if path.is_file()
     }
@@ -174,6 +175,19 @@ def test_a_host_that_is_behind_or_has_a_damaged_copy_costs_no_fetched_checkpoint
 
     assert fetched(host="a") == {}
     assert fetched(host="b") == fetched(host="c") == {"checkpoint/ckpt.pt": archive("late")}
+
+
+def test_the_result_of_islands_takes_the_place_of_a_checkpoint_that_was_saved_later(trainers, tmp_path):
+    trainers.write("a", "ckpt.pt", archive("the result"))
+    trainers.snapshot()
+    later = tmp_path / "results/checkpoint/ckpt.pt"
+    later.parent.mkdir(parents=True)
+    later.write_text("another island's")
+    os.utime(later, (2**32, 2**32))
+
+    assert fetch(trainers, tmp_path / "results", is_result=True) == {
+        "checkpoint/ckpt.pt": archive("the result")
+    }
 
 
 def test_a_supervisor_that_would_ignore_the_checkpoints_source_is_named():

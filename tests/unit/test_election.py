@@ -1,10 +1,16 @@
 """Who leads a job with islands once its leader is lost, and whose record then counts."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.tenants import best_record
-from wiretrain_node.launch.election import TURN_SECONDS, IslandFollower
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import checkpoint
+from wiretrain_node.launch.election import OUTLIVED, TURN_SECONDS, IslandFollower
+from wiretrain_node.launch.islands import IslandLeader
+from wiretrain_node.launch.job import Job
 from wiretrain_node.launch.verdicts import first_record, updated, verdict_of
+from wiretrain_node.patches.islands import duties
 
 LOST = 30
 NODES = {
@@ -17,6 +23,7 @@ LAUNCH = {
     "nodes": NODES,
     "leader": "a",
     "max_restarts": 3,
+    "stop_grace": 30,
     "peer_timeout": 20,
     "recovery_timeout": 600,
     "join_timeout": 90,
@@ -97,3 +104,62 @@ def test_the_success_of_a_leader_that_was_cut_off_is_not_believed():
 
     assert best_record({"a": alone, "c": others}) == others
     assert others["leader"] == "b"
+
+
+def test_a_success_stands_although_its_leader_is_lost_before_the_end():
+    b = follower("b", verdict(ending=True, result="c", islands={"c": {"state": "finished"}}))
+
+    assert [b.verdict(at)["state"] for at in (1, LOST)] == ["running", "succeeded"]
+
+
+def successor(present):
+    """b, which has led for some rounds."""
+    launch = LAUNCH | {"islands": {"every": None, "lead": None}, "min_nodes": 1, "timeout": None}
+    leader = IslandLeader(launch, updated(FIRST, verdict(present, office=office("b"))), 0, clock=0)
+    head = {"term": 1, "round": 9, "ballot": "ninth", "credits": {}}
+    facts = {"launch": "test", "host": "b", "life": 1, "model": "m", "batches": None, "progress": 1}
+    leader.convene(duties.empty() | facts | {"head": head, "rests": False, "step_seconds": 1}, 0)
+    return leader
+
+
+def test_a_new_leader_counts_no_one_as_present_who_was_lost_before():
+    assert successor("bcd").decide(1)["present"] == list("bcd")
+
+
+@pytest.mark.parametrize(("term", "state"), [(0, "ended out of touch"), (1, "finished")])
+def test_an_island_that_has_finished_under_the_old_leader_is_not_the_new_ones_result(term, state):
+    leader, report = successor("bcd"), follower("a", verdict()).report(0, unreached=[], cut=[])
+
+    leader.hear(report | {"phase": "finished", "attempt": 1, "activity": {"in_step": True, "term": term}}, 0)
+    leader.decide(1)
+
+    assert leader.standings()["a"]["state"] == state
+
+
+def test_an_old_leader_that_returns_after_the_end_stops_and_stops_no_other():
+    node = SimpleNamespace(now=lambda: 0, time_of_day=lambda: 0, out_of_reach=lambda _: [])
+    order = {"launch": LAUNCH | {"islands": {"lead": None}}, "host": "a", "issued": "once"}
+    job = Job(order, updated(FIRST, verdict()), node, None)
+
+    job.hear_of(
+        "b", {"job": "another", "launch": "next", "last": "test", "last_number": 1, "ended_in_term": 1}
+    )
+
+    assert (job.heartbeat()["report"]["stop"], job.stance({"launch": "test"})["stop"]) == (OUTLIVED, None)
+
+
+def test_the_results_checkpoint_ranks_by_launch_and_then_by_term():
+    def rank(snapshot, **changes):
+        job = updated(FIRST, verdict(**changes)) if changes else FIRST
+        return checkpoint.rank({"job": job, "snapshot": snapshot}, "a")
+
+    ranks = [
+        rank([1, 5, 5]),
+        rank([2, 1, 99], state="stopped", result="b"),
+        rank([2, 1, 3], state="stopped", result="a"),
+        rank([2, 1, 1], office=office("b")),
+        rank([3, 1, 1]),
+    ]
+
+    assert ranks == sorted(ranks)
+    assert rank([2, 1, 1], state="succeeded", result="b") is None

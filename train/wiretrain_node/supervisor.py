@@ -112,7 +112,7 @@ class Supervisor:
         routes.add(CANVASS, lambda canvass: self._job().stance(canvass))
         routes.add(CONVENE, lambda presence: self._job().convene(presence))
         routes.add(HOLDING, lambda request: handover.holding(request, self._tunnel.host))
-        routes.add(TENANCY, lambda request: handover.tenancy(request, self._record))
+        routes.add(TENANCY, lambda request: handover.tenancy(request, self._record, self._tunnel.host))
         routes.add_transfer(EXPORT, handover.export)
         routes.add_transfer(DRAIN, probe.drain)
         routes.add_transfer(FLOOD, probe.flood)

@@ -46,6 +46,7 @@ class Work(TypedDict):
 
 class _ActivityExtras(TypedDict, total=False):
     in_step: bool  # Whether an island's weights followed the others' at its last step.
+    term: int  # Of the shared weights that it had then.
 
 
 class Activity(_ActivityExtras):

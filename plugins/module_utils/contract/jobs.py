@@ -187,6 +187,10 @@ def is_active(job: Optional[JobRecord]) -> bool:
     return job is not None and job["state"] not in (*FINAL_STATES, "unknown")
 
 
+def may_lead(launch: Launch, host: str) -> bool:
+    return "islands" in launch or launch["leader"] == host
+
+
 def authority(job: Islands) -> tuple[int, str]:
     """Of two accounts of one launch, the one for which this is higher counts. It begins with the term."""
     return (job["office"]["term"], job["office"]["leader"]) if "office" in job else (0, "")

@@ -99,7 +99,11 @@ class JobName(TypedDict):
     job: str
 
 
-class Tenancy(TypedDict):
+class _TenancyExtras(TypedDict, total=False):
+    ended_in_term: int  # If it has taken over the lead of that last launch, and has ended it.
+
+
+class Tenancy(_TenancyExtras):
     """What a node is taken up with."""
 
     job: Optional[str]  # Names the job that holds it, for a message.

@@ -11,7 +11,7 @@ Stamps = dict[str, list[int]]  # A file's name -> its size and modification time
 # Where job_checkpoint_dir is one file, its name in a snapshot is this prefix and the file's own name.
 SINGLE_FILE = "./"
 # In the id of the last snapshot of an island that has finished, so that it outranks the other islands'.
-# The leader's term follows it.
+# The term of its shared weights follows it.
 RESULT_ATTEMPT = 1 << 30
 
 Q = TypeVar("Q")
@@ -73,7 +73,6 @@ class Plan(TypedDict):
     epoch: list[int]
     cut_short: bool  # Whether the last attempt, of any launch, may have ended in mid-save.
     is_island: bool
-    record: str  # Where the supervisor keeps the launch's record.
     folder: str
     store: str
     channels: str

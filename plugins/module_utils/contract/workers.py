@@ -46,6 +46,7 @@ class Event(TypedDict, total=False):
     joined: bool  # A process of the job is in a group with other hosts.
     compressed: bool  # job_compression has taken effect on a model.
     in_step: bool  # Whether the island's weights follow the others'.
+    term: int  # With that, of the shared weights that it has.
     problem: str  # Why the program that tells this is about to fail.
     failed_on: str  # The host on which the restore has failed.
 
@@ -58,6 +59,7 @@ class Channels:
         self.root = root
         self.brief = BRIEF.at(root / "brief.json")
         self.events = root / "events"
+        self.term = root / "term"  # Of an island's weights once it has finished, for its mirror.
         self.dumps = root / "dumps"  # Gets the stacks of a worker that is sent SIGURG.
 
     def output(self, source: str) -> Path:

@@ -67,7 +67,8 @@ def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int)
     problems = Problems()
     away = [name for name in fleet.hosts if name not in surveys]
     needed = fleet.settings.fewest_trainers or len(fleet.trainers)
-    if sum(host.name in surveys for host in fleet.trainers) < needed or fleet.leader.name in away:
+    leader = placement.led(fleet, surveys).leader
+    if sum(host.name in surveys for host in fleet.trainers) < needed or leader.name in away:
         remedy = placement.going_on_without(fleet, fleet.hosts, away)
         problems.add(away, f"the job needs it, and it is not available. Bring it back. {remedy}".strip())
     tables = {name: survey["membership"]["table"] for name, survey in surveys.items() if survey["membership"]}

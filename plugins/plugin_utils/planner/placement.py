@@ -34,6 +34,13 @@ def part_of(fleet: Fleet, hosts: Collection[str]) -> Fleet:
     return Fleet({name: host for name, host in fleet.hosts.items() if name in wanted})
 
 
+def led(fleet: Fleet, surveys: Mapping[str, Survey]) -> Fleet:
+    """If its leader is away, and the job's islands have chosen another, a run goes by that one."""
+    jobs = [job for job in tenants.running(surveys) if job["name"] == fleet.settings.job_name]
+    is_replaced = fleet.leader.name not in surveys and jobs and "office" in jobs[-1]
+    return Fleet(fleet.hosts, successor=jobs[-1]["leader"]) if is_replaced else fleet
+
+
 def by_number(fleet: Fleet, surveys: Mapping[str, Survey], count: int) -> Fleet:
     """For a queued job, all the trainers that it may get. Otherwise those that it gets."""
     settings = fleet.settings

@@ -39,7 +39,7 @@ def decide(
 ) -> tuple[Action, JobRecord | None]:
     """Return what to do, and the earlier launch that this rests on."""
     current = next((job for job in reversed(tenants.running(surveys)) if job["name"] == launch["name"]), None)
-    if current and current["identity"] == launch["identity"] and not _is_orphaned(launch, current):
+    if current and current["identity"] == launch["identity"] and not _is_orphaned(launch, current, settings):
         changed = unapplied(launch, current, surveys, settings)
         if not (changed and settings.job_replace):
             nodes = joinable(launch, current, surveys, settings)["nodes"]
@@ -54,7 +54,9 @@ def decide(
                 )
             if action != "launch":
                 return action, current
-    elif current and not (settings.job_replace or settings.job_queue or _is_orphaned(launch, current)):
+    elif current and not (
+        settings.job_replace or settings.job_queue or _is_orphaned(launch, current, settings)
+    ):
         raise WiretrainError(
             f"{describe_job(current)} is running, and this one differs from it. Wait for it, stop it, give "
             "this one another job_name, or set job_queue=true or job_replace=true."
@@ -100,8 +102,10 @@ def joinable(launch: Launch, current: JobRecord, surveys: Mapping[str, Survey], 
     return launch | {"nodes": nodes}
 
 
-def _is_orphaned(launch: Launch, current: JobRecord) -> bool:
-    """Its nodes wait for a leader that this run has left out."""
+def _is_orphaned(launch: Launch, current: JobRecord, settings: Settings) -> bool:
+    """Its nodes wait for a leader that this run has left out. One that has taken over may just be away."""
+    if "office" in current and not settings.job_hosts:
+        return False
     return current["detail"].startswith(LEADERLESS) and current["leader"] not in launch["nodes"]
 
 

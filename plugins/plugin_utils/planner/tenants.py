@@ -39,11 +39,6 @@ def running(surveys: Mapping[str, Survey]) -> list[JobRecord]:
     return sorted(jobs, key=lambda job: (job["number"], job["launch"]))
 
 
-def successor(surveys: Mapping[str, Survey], name: str) -> str | None:
-    """The host that leads the running job of this name, if it has taken over from another."""
-    return next((job["leader"] for job in running(surveys) if job["name"] == name and "office" in job), None)
-
-
 def waiting(surveys: Mapping[str, Survey]) -> list[Waiting]:
     """In order. A ticket that its keeper no longer has is only waiting to be deleted."""
     begun = {job["launch"] for survey in surveys.values() if (job := survey["job"])}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import secrets
 import shlex
-from dataclasses import replace
 from pathlib import Path
 from textwrap import shorten
 
@@ -64,10 +63,7 @@ def plan(run: Run) -> JobOrders:
     if run.check_mode and any(node["changed"] for node in run.record.nodes.read(run.fleet.hosts).values()):
         run.console.say(f"The job '{settings.job_name}' would be launched on the new nodes.")
         return {"changed": True, "action": "nothing", "watch": {}, "active": {}}
-    part, token = (
-        replace(_part(run), successor=tenants.successor(surveys, settings.job_name)),
-        secrets.token_hex(3),
-    )
+    part, token = placement.led(_part(run), surveys), secrets.token_hex(3)
     new = _launch(run, part, token)
     action, earlier = succession.decide(new, settings, surveys)
     result: JobOrders = {"action": action, "wait": settings.job_wait, "active": {}}

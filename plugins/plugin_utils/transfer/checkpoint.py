@@ -7,18 +7,34 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from ...module_utils.contract.transfers import Artifact, decode_name
+from ...module_utils.contract.jobs import Islands, authority
+from ...module_utils.contract.transfers import Artifact, Listing, decode_name
 from .download import Download, Earlier, is_copy
 
 NAME = "checkpoint"
 
 
+def rank(listing: Listing, host: str) -> list[int] | None:
+    """Of this host's snapshot. An island's counts after the result's, and only without a success."""
+    job, snapshot = listing["job"], listing["snapshot"]
+    is_result = bool(job and job.get("result") == host)
+    if not snapshot or (job and "lives" in job and job["state"] == "succeeded" and not is_result):
+        return None
+    return [snapshot[0], authority(job or Islands())[0], int(is_result), *snapshot[1:]]
+
+
 def fetch(
-    job_folder: Path, artifacts: list[Artifact], earlier: Earlier, transfer: Callable[[Download], None]
+    job_folder: Path,
+    artifacts: list[Artifact],
+    earlier: Earlier,
+    transfer: Callable[[Download], None],
+    *,
+    is_result: bool = False,
 ) -> Download | None:
     """It is put together beside the one that is there, which gives way only to a whole successor.
 
-    None if that one is newer, as when this host dropped out of the job early.
+    None if that one is newer, as when this host dropped out of the job early. An island that `is_result`
+    counts although another has saved later.
     """
     present, staging = job_folder / NAME, job_folder / ".fetching"
     wanted = {decode_name(artifact["name"]): artifact for artifact in artifacts if artifact["regular"]}
@@ -27,7 +43,7 @@ def fetch(
     if kept == held.keys() == wanted.keys():
         return Download(job_folder, artifacts, None)
     newest = max((artifact["mtime_ns"] for artifact in wanted.values()), default=0)
-    if any(held[name].stat().st_mtime_ns > newest for name in held.keys() - kept):
+    if not is_result and any(held[name].stat().st_mtime_ns > newest for name in held.keys() - kept):
         return None
     shutil.rmtree(staging, ignore_errors=True)
     (staging / NAME).mkdir(parents=True)

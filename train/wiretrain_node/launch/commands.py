@@ -216,7 +216,6 @@ def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> 
             epoch=[launch["number"], attempt],
             cut_short=attempt > 1 or not launch["follows_success"],
             is_island="islands" in launch,
-            record=str(NODE_DATA.last(launch["name"]).path),
             folder=launch["checkpoint_dir"],
             store=str(NODE_DATA.snapshots(launch["name"])),
             channels=str(CHANNELS.root),

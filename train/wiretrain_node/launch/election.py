@@ -12,6 +12,7 @@ import math
 from collections.abc import Mapping
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    FINAL_STATES,
     Islands,
     JobRecord,
     Launch,
@@ -22,9 +23,11 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
 
 from .follower import Follower, Halt
 from .hearing import FRESH_SECONDS
+from .islands import FINISHED
 from .verdicts import SHORT_GRACE_SECONDS
 
 TURN_SECONDS = 9  # For which a node leaves the lead to each one before it. Two canvasses fit in that.
+OUTLIVED = "another leader has taken the job over, and has ended it"  # A stop that is not passed on.
 
 
 class IslandFollower(Follower):
@@ -35,6 +38,17 @@ class IslandFollower(Follower):
     def hear(self, verdict: Verdict | None, *, asked_at: float) -> None:
         self._backed_at = math.inf
         super().hear(verdict, asked_at=asked_at)
+
+    def verdict(self, now: float) -> Verdict:
+        """A success that the leader has announced stands, although the leader is lost before the end."""
+        islands = self._heard.get("islands", {}).values()
+        is_won = (
+            any(island["state"] == FINISHED for island in islands)
+            and self._heard["state"] not in FINAL_STATES
+        )
+        if is_won and not self._has_lease(now):
+            self._heard = {**self._heard, "state": "succeeded"}
+        return super().verdict(now)
 
     def halt(self, verdict: Verdict, now: float) -> Halt | None:
         """An island trains on without a lease, as only a round can bring its work to another."""
@@ -56,11 +70,12 @@ class IslandFollower(Follower):
     def stance(self, now: float) -> Stance:
         heard = self._heard
         is_lost = min(self._silence(now), now - self._deaf_until) > self._launch["peer_timeout"]
+        stop = self._stop or (heard["detail"] if heard["state"] == "stopped" else None)
         return Stance(
             office=heard.get("office"),
             leads=self.leader == self._host,
             last_heard=heard if is_lost and "lives" in heard and not self.is_ending(heard) else None,
-            stop=self._stop or (heard["detail"] if heard["state"] == "stopped" else None),
+            stop=None if stop == OUTLIVED else stop,
         )
 
     def weigh(self, stances: Mapping[str, Stance], now: float) -> Verdict | None:
@@ -70,7 +85,7 @@ class IslandFollower(Follower):
                 self.ask_to_stop(stance["stop"])
             office = stance["office"]
             is_higher = office and authority(Islands(office=office)) > authority(self._heard)
-            if office and is_higher and office["leader"] != self._host and not self._is_concluding():
+            if office and is_higher and office["leader"] != self._host and not self._heard["ending"]:
                 self._heard, self._deaf_until = {**self._heard, "office": office}, now
         backers = self._backers({**stances, self._host: self.stance(now)})
         self._backed_at = min(self._backed_at, now) if backers else math.inf
@@ -97,9 +112,6 @@ class IslandFollower(Follower):
         )
         is_most = len(backers) > max(1, len(counted) / 2)
         return backers if self._host in backers and is_most and not is_led else {}
-
-    def _is_concluding(self) -> bool:
-        return self.leader == self._host and self._heard["ending"]
 
     def _patience(self) -> tuple[int, str]:
         if not self._heard["attempt"]:

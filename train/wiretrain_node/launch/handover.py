@@ -29,14 +29,17 @@ def inquire(request: Inquiry) -> Holdings:
     return Holdings(holdings={host: answers.get(host) for host in request["addresses"]})
 
 
-def tenancy(request: JobName, current: JobRecord | None) -> Tenancy:
+def tenancy(request: JobName, current: JobRecord | None, host: str) -> Tenancy:
     last, active = NODE_DATA.last(_name(request)).salvage(), current if is_active(current) else None
-    return Tenancy(
+    found = Tenancy(
         job=describe_job(active) if active else None,
         launch=active["launch"] if active else None,
         last=last["launch"] if last else None,
         last_number=last["number"] if last else 0,
     )
+    if last and "office" in last and last["leader"] == host and not is_active(last):
+        found["ended_in_term"] = last["office"]["term"]
+    return found
 
 
 def holding(request: JobName, host: str) -> Holding:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.activity import Activity
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import listed
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     Failure,
@@ -90,7 +91,8 @@ class IslandLeader(Leader):
         self.verdict["lives"] = dict.fromkeys(world.trainers(self.verdict["nodes"]), self.verdict["attempt"])
 
     def _watch(self, now: float) -> None:
-        self._enrol(now)
+        self._enrol()
+        self._take_stock(now)
         self._states = {host: self._tend(host, now) for host in world.trainers(self.verdict["nodes"])}
         self._convener.awaited, self._convener.silent = self._in(STARTING, TRAINING), self._in(SILENT)
         hopes = self._in(STARTING, TRAINING, SILENT)
@@ -118,14 +120,17 @@ class IslandLeader(Leader):
             training = f"{len(self._in(TRAINING))} of {len(self._states)} island(s) train"
             self.verdict["detail"] = "; ".join([training, *self._describe_the_others(), *stalled])
 
-    def _enrol(self, now: float) -> None:
+    def _enrol(self) -> None:
         """A host that a later run has added gets the next number, so that no island's number changes."""
         for host, node in self.launch["nodes"].items():
             if node["procs"] and host not in (nodes := self.verdict["nodes"]):
                 seat = node | {"node_rank": len(world.trainers(nodes)), "first_rank": world.size(nodes)}
                 self.verdict["nodes"] = {**nodes, host: seat}
+
+    def _take_stock(self, now: float) -> None:
         limit, verdict = self.launch["peer_timeout"], self.verdict
-        verdict["present"] = [host for host in verdict["nodes"] if self._silence(host, now) <= limit]
+        known = {*verdict.get("present", verdict["nodes"]), *self._reports}
+        verdict["present"] = [h for h in verdict["nodes"] if h in known and self._silence(h, now) <= limit]
         # Another leader may have counted further.
         verdict["attempt"] = max([verdict["attempt"], *(each["attempt"] for each in self._reports.values())])
 
@@ -153,8 +158,7 @@ class IslandLeader(Leader):
             pass
         elif phase == "finished":
             self._convener.forget(host)
-            in_step = report["activity"].get("in_step")
-            return STEPLESS if in_step is None else FINISHED if in_step else ASTRAY
+            return self._judge_end(report["activity"])
         elif phase == "ready":
             self._restart(suspect["failure"] if suspect else blame(host, NODE_RESTARTED), now)
         elif suspect:
@@ -162,6 +166,15 @@ class IslandLeader(Leader):
         elif phase in ("running", "stopping"):
             return TRAINING
         return LEFT_OUT if host in self._strikes.left_out else STARTING
+
+    def _judge_end(self, activity: Activity) -> str:
+        """It may have been in step with an earlier leader, whose rounds have been given up."""
+        if "in_step" not in activity:
+            return STEPLESS
+        head = self._convener.head
+        return (
+            FINISHED if activity["in_step"] and activity["term"] >= (head["term"] if head else 0) else ASTRAY
+        )
 
     def _restart(self, failure: Failure, now: float) -> None:
         """A host that comes and goes is what islands are for, so only its workers' failures count."""

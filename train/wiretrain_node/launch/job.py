@@ -17,6 +17,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     REPLACED,
     JobRecord,
     Order,
+    authority,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused, Tenancy
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import (
@@ -30,7 +31,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import Guidance, Presence
 
-from .election import IslandFollower
+from .election import OUTLIVED, IslandFollower
 from .follower import Follower, Halt
 from .islands import IslandLeader
 from .leader import Leader
@@ -186,6 +187,11 @@ class Job:
         """What such a node is doing instead."""
         if tenancy["last_number"] > self.launch["number"] and self.record["attempt"]:
             self.stop(f"{REPLACED} {tenancy['last']}")
+        elif (
+            tenancy["last"] == self.launch["id"]
+            and tenancy.get("ended_in_term", 0) > authority(self.record)[0]
+        ):
+            self.stop(OUTLIVED)
         elif (leader := self._leader) and tenancy["job"] and tenancy["launch"] != self.launch["id"]:
             with self._lock:
                 leader.note_taken(host, tenancy["job"])

@@ -179,7 +179,9 @@ class Runner:
     def activity(self) -> Activity:
         has_trained = self.phase in ("stopping", "finished") and self._after_stop == "finished"
         activity = self._told.monitor.activity(time.monotonic(), has_trained=has_trained)
-        return activity if self._told.in_step is None else {**activity, "in_step": self._told.in_step}
+        if self._told.in_step is not None:
+            return {**activity, "in_step": self._told.in_step, "term": self._told.term}
+        return activity
 
     def pace(self) -> Pace | None:
         return self._told.monitor.pace()
@@ -311,6 +313,8 @@ class Runner:
         if copies and self._told.restored and MIRROR in self._children:
             is_result = then == "finished" and (self._told.in_step or "islands" not in self._launch)
             self._mirror_signal = MIRROR_FINISHES if is_result else MIRROR_IS_CUT_SHORT
+            if self._told.term:
+                CHANNELS.term.write_text(str(self._told.term))
         own = {name: self._children[name] for name in self._children.keys() & {TORCHRUN, *self._services}}
         others = set(self._processes()) - {child.pid for child in own.values()}
         _signal(others - self._told.launchers, signal.SIGTERM)

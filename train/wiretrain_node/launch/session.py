@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import subprocess
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, Order
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, Order, may_lead
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE, LaunchDir
 
 from ..process.account import Account, proxy_passwords
@@ -35,8 +35,7 @@ class Session:
             )
 
     def notifier(self, record: JobRecord) -> Notifier | None:
-        may_lead = "islands" in self._launch or self._launch["leader"] == self._order["host"]
-        if "notify" not in self._launch or not may_lead:
+        if "notify" not in self._launch or not may_lead(self._launch, self._order["host"]):
             return None
         env = self._environment(None, with_packages=True)
         return Notifier(

@@ -28,6 +28,7 @@ class Transcript:
         self.failed_on: str | None = None
         self.problem: str | None = None
         self.in_step: bool | None = None
+        self.term = 0
         self.launchers: set[int] = set()
         self.seen: set[str] = set()
         self._seat, self._journal, self._notes, self._takes_notes = seat, journal, notes, takes_notes
@@ -81,7 +82,7 @@ class Transcript:
         elif "warning" in event:
             self._notes.warn(event["warning"])
         elif "in_step" in event:
-            self.in_step = event["in_step"]
+            self.in_step, self.term = event["in_step"], event.get("term", 0)
         elif "launcher" in event:
             self.launchers.add(event["launcher"])
         elif "joined" in event or "compressed" in event:

@@ -94,7 +94,7 @@ class Speaker:
         self._step_times: deque[float] = deque(maxlen=15)
         self._step_seconds, self._left_at = 0.0, math.inf
         self._unbooked = 0  # Steps that the envoy has not been told of, as it was busy.
-        self._in_step: bool | None = None
+        self._told: tuple[bool, int] | None = None
         self._batches, self._ledger = FirstBatches(), Ledger(weights, terms["bits"])
         self._envoy, self._pid = Envoy(self._ledger, terms, self._facts), os.getpid()
 
@@ -121,7 +121,7 @@ class Speaker:
             finally:
                 envoy.at_work_since = math.inf
                 envoy.lock.release()
-        self._tell(envoy.is_in_step)
+        self._tell_standing()
         self._left_at = time.perf_counter()
         return has_changed
 
@@ -155,10 +155,11 @@ class Speaker:
     def _is_finite(self) -> bool:
         return all(bool(parameter.isfinite().all()) for parameter in self._weights.parameters)
 
-    def _tell(self, in_step: bool) -> None:
-        if in_step != self._in_step:
-            self._in_step = in_step
-            tell(in_step=in_step)
+    def _tell_standing(self) -> None:
+        head = self._envoy.stock["head"]
+        if (standing := (self._envoy.is_in_step, head["term"] if head else 0)) != self._told:
+            self._told = standing
+            tell(in_step=standing[0], term=standing[1])
 
     def _facts(self) -> dict[str, object]:
         return {

@@ -23,11 +23,6 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors im
     LISTED_NAMES,
     WiretrainError,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
-    JOB_RECORD,
-    Islands,
-    authority,
-)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import OTHER_RELEASE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import parse
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
@@ -168,7 +163,8 @@ def main() -> None:
         while _is_serving(first):
             time.sleep(0.1)
         return
-    tell = Channels(Path(plan["channels"])).tell
+    channels = Channels(Path(plan["channels"]))
+    tell = channels.tell
     conductor, deadline = Conductor(plan, say=say, tell=tell), time.monotonic() + START_SECONDS
     for host, address in plan["addresses"].items():
         tell(Event(awaits=[host]))
@@ -188,7 +184,7 @@ def main() -> None:
         if time.monotonic() - looked_at > QUIET_SECONDS:  # The grace may end before the others do.
             carry_out(conductor.watch(), plan)
             looked_at = time.monotonic()
-    term, _ = authority(JOB_RECORD.at(Path(plan["record"])).salvage() or Islands())
+    term = int(channels.term.read_text()) if channels.term.exists() else 0
     carry_out(conductor.finish(cut_short=told.si_signo == MIRROR_IS_CUT_SHORT, term=term), plan)
 
 
