@@ -76,6 +76,21 @@ def test_rounds_lose_no_work_and_keep_the_steps_that_were_made_meanwhile(bits):
     assert (models["b"] - made).norm() < {8: 1e-4, 2: 0.1}[bits] * made.norm()
 
 
+def test_a_model_of_16_bits_keeps_changes_that_are_too_small_for_it_in_any_one_round():
+    models = {host: torch.ones(8, dtype=torch.bfloat16) for host in "abcd"}
+    ledgers = {host: Ledger(Weights([model]), 8) for host, model in models.items()}
+    for ledger in ledgers.values():
+        ledger.found()
+    for _ in range(40):
+        models["a"] += 2**-7  # The least that it can.
+        codes = {host: ledger.update()[0] for host, ledger in ledgers.items()}
+        for host, ledger in ledgers.items():
+            ledger.step(codes, dict.fromkeys(models, 0.25), host, progress=0)
+            ledger.settle()
+
+    assert [model[0].item() for model in models.values()] == [1 + 10 * 2**-7] * 4
+
+
 def head(term, number):
     credit = {"work": 10, "round": number, "progress": 7}
     return {"term": term, "round": number, "ballot": f"{term}-{number}", "credits": {"c": credit}}

@@ -45,6 +45,19 @@ def test_ranges_of_the_vector_reach_into_any_layout():
     assert checksum(tensors[0]) == checksum(values[:120]) != checksum(values[1:121])
 
 
+def test_what_a_model_of_16_bits_cannot_hold_is_not_sent_as_its_own_move():
+    model, span = torch.ones(8, dtype=torch.bfloat16), slice(0, 8)
+    own = outer.Outer(Weights([model]), outer.UNCHANGED_SCRIPT, model.device)
+    own.rebase()
+    others = encode(torch.full((8,), -(2**-7)), 8)
+
+    for _ in range(40):
+        sent = own.send(span, 8)
+        own.write(span, own.land(span, [(sent.codes, 0.75), (others, 0.25)], sent, plain=True))
+
+    assert model.tolist() == [1 + 10 * 2**-7] * 8
+
+
 @given(st.integers(1, 5 * outer.CHUNK), st.integers(1, 9))
 def test_chunks_cover_the_model_and_none_is_large(count, parts):
     chunks = [chunk for part in outer.split(count, parts) for chunk in part]

@@ -49,9 +49,24 @@ class Outer:
         self._weights, self._method = weights, method
         self.shared = torch.zeros(weights.count, dtype=torch.float32, device=device)
         self.velocity = torch.zeros_like(self.shared)
+        # What a model of 16 bits could not hold of the last write. If that counted as a move of its own,
+        # each round would take back the small changes of the one before.
+        is_coarse = any(parameter.element_size() < 4 for parameter in weights.parameters)
+        self._remainder = torch.zeros_like(self.shared, dtype=torch.bfloat16) if is_coarse else None
+
+    def read(self, span: slice) -> Tensor:
+        values = self._weights.read(span)
+        return values if self._remainder is None else values.add_(self._remainder[span].to(values.device))
+
+    def write(self, span: slice, values: Tensor) -> None:
+        self._weights.write(span, values)
+        if self._remainder is not None:
+            self._remainder[span] = self._weights.read(span).neg_().add_(values.to(self._weights.device))
 
     def rebase(self) -> None:
         """Take the model's weights as those that the hosts share."""
+        if self._remainder is not None:
+            self._remainder.zero_()
         for span in split(self._weights.count, 1)[0]:
             self.shared[span] = self._weights.read(span)
 
@@ -82,7 +97,7 @@ class Outer:
         return descent
 
     def _moved(self, span: slice, shared: Tensor) -> Tensor:
-        return self._weights.read(span).neg_().add_(shared)
+        return self.read(span).neg_().add_(shared)
 
 
 def total(terms: Terms, device: torch.device) -> Tensor:

@@ -148,7 +148,7 @@ class Rounds:
                         if jumped:
                             self.outer.velocity[span] = 0
                         values = self.outer.land(span, mean.chunks[index], sent, plain=plain)
-                        self._weights.write(span, values)
+                        self.outer.write(span, values)
                 self._hand_round(span, values, guard)
         self._link, self._work = mean.seconds if mean else 0, flight.work + self.worked - worked
         self._landed[flight.part] = flight.began

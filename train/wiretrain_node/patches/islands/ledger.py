@@ -64,13 +64,13 @@ class Ledger:
 
     def settle(self) -> bool:
         """Bring the model up to date, and return whether that has changed it."""
-        weights, owed, replaces = self._weights, self._owed, self.replaces
+        outer, owed, replaces = self._outer, self._owed, self.replaces
         if not replaces and owed is None:
             return False
         for span in self._spans:
             if replaces:
-                weights.write(span, self._outer.shared[span])
+                outer.write(span, outer.shared[span])
             elif owed is not None:
-                weights.write(span, weights.read(span).add_(owed[span].to(weights.device)))
+                outer.write(span, outer.read(span).add_(owed[span].to(self._weights.device)))
         self._owed, self.replaces = None, False
         return True
