@@ -79,7 +79,7 @@ class StandInIsland:
         self._fleet.checks.progress()
         if duties.owes_offer(stock, guidance):
             offer = {"steps": self._unshared, "size": 1e6 if self.is_wild else 1.0, "lr": 1.0, "seconds": 0}
-            offer["progress"] = self.steps
+            offer |= {"progress": self.steps, "trained": 1}
             update = {"from": self.weights, "is_wild": self.is_wild}
             self.shelf["update"], self._updates = (stock["ballot"], update), {self._host.name: update}
             self.stock = {**stock, "offer": offer}

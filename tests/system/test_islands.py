@@ -9,6 +9,8 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import ho
 from .pair import PROGRAMS, supervised
 
 SCRIPT = (PROGRAMS / "island.py").read_text()
+ADAM = "torch.optim.AdamW(model.parameters(),"
+ZERO = "ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW,"
 ISLANDS = {
     "islands": {"every": None, "bits": 8, "lead": None},
     "min_nodes": 1,
@@ -99,10 +101,26 @@ def test_an_island_that_ends_while_it_is_cut_off_is_not_the_result(real):
     assert real.outcome()["result"] == "a"
 
 
+def with_two_workers_on_b(pair):
+    nodes = {host: node | {"procs": 1 + (host == "b")} for host, node in pair.plan.launch["nodes"].items()}
+    return ISLANDS | {"nodes": world.seat(nodes, nodes)}
+
+
 @pytest.mark.long
-def test_an_islands_workers_stay_equal(real):
-    nodes = {host: node | {"procs": 1 + (host == "b")} for host, node in real.plan.launch["nodes"].items()}
-    real.launch(SCRIPT, **ISLANDS, nodes=world.seat(nodes, nodes))
+def test_workers_with_parts_of_one_model_are_refused(real):
+    script = SCRIPT.replace(
+        "optimizer =", "torch.nn.init.constant_(model[1].weight, dist.get_rank())\noptimizer ="
+    )
+    real.launch(script, **with_two_workers_on_b(real) | {"min_nodes": 2, "max_restarts": 0})
+
+    assert "b: job_islands needs the whole model on each worker" in real.outcome()["detail"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("optimizer", [ADAM, ZERO], ids=["AdamW", "ZeroRedundancyOptimizer"])
+def test_an_islands_workers_stay_equal(real, optimizer):
+    script = "from torch.distributed.optim import ZeroRedundancyOptimizer\n" + SCRIPT.replace(ADAM, optimizer)
+    real.launch(script, **with_two_workers_on_b(real))
     await_rounds(real, 25)
 
     tell(real.b, "end")

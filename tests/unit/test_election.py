@@ -136,6 +136,23 @@ def test_an_island_that_has_finished_under_the_old_leader_is_not_the_new_ones_re
     assert leader.standings()["a"]["state"] == state
 
 
+def test_a_result_without_any_other_islands_work_says_so():
+    leader, report = successor("bcd"), follower("c", verdict()).report(0, unreached=[], cut=[])
+
+    leader.hear(report | {"phase": "finished", "attempt": 1, "activity": {"in_step": True, "term": 1}}, 0)
+
+    assert leader.decide(1)["detail"].endswith("no round has brought it the work of another")
+
+
+def test_a_finished_job_that_is_run_again_keeps_its_result():
+    leader, report = successor("bcd"), follower("c", verdict()).report(0, unreached=[], cut=[])
+    leader.launch |= {"follows_success": True, "islands": {"lead": "c"}}
+
+    leader.hear(report | {"phase": "finished", "attempt": 1, "activity": {}}, 0)
+
+    assert (leader.decide(1)["state"], leader.verdict["result"]) == ("succeeded", "c")
+
+
 def test_an_old_leader_that_returns_after_the_end_stops_and_stops_no_other():
     node = SimpleNamespace(now=lambda: 0, time_of_day=lambda: 0, out_of_reach=lambda _: [])
     order = {"launch": LAUNCH | {"islands": {"lead": None}}, "host": "a", "issued": "once"}

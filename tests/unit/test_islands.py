@@ -13,8 +13,8 @@ from wiretrain_node.patches.islands.ledger import Ledger
 from wiretrain_torch.weights import Weights
 
 
-def offer(steps=8, size=1.0, lr=1.0, progress=100):
-    return {"progress": progress, "steps": steps, "size": size, "lr": lr, "seconds": 0}
+def offer(steps=8, size=1.0, lr=1.0, progress=100, trained=1):
+    return {"trained": trained, "progress": progress, "steps": steps, "size": size, "lr": lr, "seconds": 0}
 
 
 def test_updates_are_weighed_by_steps_and_workers():
@@ -44,10 +44,12 @@ def test_an_island_whose_learning_rate_has_not_fallen_yet_counts_for_less():
         ({"a": offer(), "b": offer(size=0.01, lr=0.01, progress=8)}, {}, []),
         ({"a": offer(size=0.01, lr=0.01), "b": offer(progress=60)}, {"a": offer(size=0.01, lr=0.01)}, []),
         ({"a": offer(), "b": offer(size=50, lr=50)}, {}, ["b"]),
+        ({"a": offer(size=50, trained=100), "b": offer()}, {"a": offer(), "b": offer()}, []),
     ],
     ids=[
         *("at once", "while its peer is late", "only faster", "all jump", "a peer slows", "alone"),
         *("resumed beside a new one", "new beside one that has cooled down", "a rate that is set wrongly"),
+        "the first to unfreeze",
     ],
 )
 def test_what_is_wild(offers, usual, wild):

@@ -16,6 +16,7 @@ class Terms(TypedDict):
     address: str  # Its own.
     patience: int
     bits: int
+    is_even: bool  # All islands have equally many workers.
     envelope: Envelope
     launch: str
     host: str
@@ -46,6 +47,7 @@ class Offer(TypedDict):
     size: float
     lr: float
     progress: int
+    trained: int  # How many of the numbers are not frozen.
     seconds: float  # For which making it has kept the island from training.
 
 

@@ -37,7 +37,7 @@ BUSY_PAUSE, LONGEST_PAUSE = 0.05, 1.0
 NO_CREDIT = Credit(work=0, round=0, progress=0)
 SAME_BATCHES = (
     "these islands read the same batches, as the script is rank 0 on each. Put $WIRETRAIN_ISLAND into its "
-    "seed or its shard. If that is meant, set WIRETRAIN_SAME_BATCHES=1 in job_env."
+    "batches' seed or its shard. If that is meant, set WIRETRAIN_SAME_BATCHES=1 in job_env."
 )
 
 
@@ -110,6 +110,10 @@ class Convener:
             return self._holds(presence), host == self._lead, presence["progress"]
 
         return max(self._last, key=advance, default=None)
+
+    def has_merged(self, host: str) -> bool:
+        """Whether the shared weights hold the work of any other island."""
+        return bool(self.head and self.head["credits"].keys() - {host})
 
     def is_fetching(self, host: str) -> bool:
         return host in self._heard and self._joins(self._last[host])

@@ -104,7 +104,10 @@ class IslandLeader(Leader):
             self._end("failed", problem["message"] if ": " in problem["message"] else describe(problem))
         elif finished := self._in(FINISHED):
             self.verdict["result"] = finished[0]
-            self._end("succeeded", f"the island {finished[0]} has finished{self._doubt()}")
+            self._end("succeeded", f"the island {finished[0]} has finished{self._doubt(finished[0])}")
+        elif lead := self._done_before():
+            self.verdict["result"] = lead  # The others would train on, as they had been stopped midway.
+            self._end("succeeded", f"the island {lead} had finished before, and found nothing left to do")
         elif len(self._in(STEPLESS)) == len(self._states):
             self._end("succeeded", NO_STEPS)
         elif len(hopes) < needed and not (hopes and len(hopes + self._in(STEPLESS)) == len(self._states)):
@@ -134,11 +137,19 @@ class IslandLeader(Leader):
         # Another leader may have counted further.
         verdict["attempt"] = max([verdict["attempt"], *(each["attempt"] for each in self._reports.values())])
 
-    def _doubt(self) -> str:
+    def _done_before(self) -> str | None:
+        """The last launch's result, if it has resumed at its end while the others make steps."""
+        lead = self.launch["islands"]["lead"]
+        is_done = lead in self._in(STEPLESS) and self._convener.furthest() and self.launch["follows_success"]
+        return lead if is_done else None
+
+    def _doubt(self, result: str) -> str:
         """Nothing here can tell whether silent nodes are dead, or have chosen another leader."""
         away = [host for host in self.verdict["nodes"] if host not in self.verdict["present"]]
-        doubt = f", out of touch with {listed(away)}. If those have trained on, theirs is the job's result"
-        return doubt if len(away) > len(self.verdict["present"]) else ""
+        if len(away) > len(self.verdict["present"]):
+            return f", out of touch with {listed(away)}. If those have trained on, theirs is the job's result"
+        is_alone = len(self._states) > 1 and self._convener.head and not self._convener.has_merged(result)
+        return ", but no round has brought it the work of another" if is_alone else ""
 
     def _tend(self, host: str, now: float) -> str:
         """Start the island again if that is due, and return its state."""

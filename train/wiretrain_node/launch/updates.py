@@ -17,7 +17,7 @@ LONGEST_STRETCH = 1.4
 def wild(offers: Mapping[str, Offer], usual: Mapping[str, Offer], peak_lr: float) -> list[str]:
     """`usual` has each island's last update that was used, and `peak_lr` the highest rate of any such.
 
-    An island that has no peer is never wild.
+    An island that has no peer is never wild. Only those count that train as many of the weights.
     """
 
     def is_wild(host: str, offer: Offer) -> bool:
@@ -29,7 +29,8 @@ def wild(offers: Mapping[str, Offer], usual: Mapping[str, Offer], peak_lr: float
 
         # At the start, an island with twice the steps has also got twice as far in its warm-up.
         power = 1 if host in usual else 2
-        peers = [allows(each, power) for name, each in {**usual, **offers}.items() if name != host]
+        others = (each for name, each in {**usual, **offers}.items() if name != host)
+        peers = [allows(each, power) for each in others if each["trained"] == offer["trained"]]
         limit = median(list(filter(None, peers)) or [math.inf])
         return offer["size"] > max(limit, allows(usual[host]) if host in usual else 0)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from wiretrain_torch.exchange import Hosts
 from wiretrain_torch.outer import UNCHANGED_SCRIPT, split
@@ -20,6 +20,7 @@ from wiretrain_torch.rounds import Rounds
 from wiretrain_torch.schedule import Schedule
 from wiretrain_torch.weights import Weights, differing, take_from_rank_0
 
+from .copies import check_for_copies
 from .diloco import OTHER_WAY
 from .events import refuse, say, tell
 from .timing import CLOCK
@@ -70,7 +71,7 @@ class Model:
         self._optimizers: set[int] = set()
         for parameter in weights.parameters:
             parameter.register_post_accumulate_grad_hook(self._note_gradient)  # type: ignore[no-untyped-call]
-        register_optimizer_step_pre_hook(self._check_optimizer)
+        register_optimizer_step_post_hook(self._check_optimizer)
         CLOCK.exchanges.append(lambda: rounds.waited)
         atexit.register(self._sum_up)
 
@@ -118,6 +119,7 @@ class Model:
         self._optimizers.add(id(optimizer))
         if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
             refuse(f"job_compression=diloco does not work with ZeroRedundancyOptimizer. {OTHER_WAY}")
+        check_for_copies(optimizer, "job_compression=diloco")
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         are_copies = not any(isinstance(parameter, nn.Parameter) for parameter in held) or len(held) == 1
         is_whole = sum(parameter.numel() for parameter in held) == self._weights.count

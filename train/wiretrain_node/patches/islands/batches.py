@@ -4,39 +4,62 @@ from __future__ import annotations
 
 import os
 import zlib
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from wiretrain_torch.weights import checksum
 
+from ..events import tell
+from .hooks import RESEEDED
+
 STEPS, TENSORS_A_STEP = 5, 8
+UNCHECKED = (
+    "wiretrain cannot tell whether the islands read different batches. If the script draws them by "
+    "$WIRETRAIN_ISLAND, set WIRETRAIN_SAME_BATCHES=1 in job_env, which turns this check off."
+)
 
 
 class FirstBatches:
     """Of a step's inputs, it takes the integers and the first floats. Later ones differ from GPU to GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_comparable: bool) -> None:
+        """With other numbers of workers, islands cut the same rows into other batches."""
+        self._is_comparable = is_comparable
         self.digest: str | None = None
         self._sums: list[list[int]] = []
         self._has_floats, self._is_done = False, os.environ.get("WIRETRAIN_SAME_BATCHES") == "1"
-        self._hook: RemovableHandle | None = None
+        self._hooks: list[RemovableHandle] = []
 
     def end_step(self) -> None:
         if self._is_done:
             return
-        self._hook = self._hook or register_module_forward_pre_hook(self._note)
+        self._hooks = self._hooks or [
+            register_module_forward_pre_hook(self._note),
+            register_module_forward_hook(self._note_named, with_kwargs=True),
+        ]
         if len(self._sums) < STEPS:
             self._sums.append([])
             self._has_floats = False
         else:
-            self._hook.remove()
+            for hook in self._hooks:
+                hook.remove()
             self._is_done = True
             self.digest = str(zlib.crc32(repr(self._sums).encode())) if any(self._sums) else None
+            if not (
+                RESEEDED or (self.digest and self._is_comparable) or os.environ["WIRETRAIN_ISLAND"] == "0"
+            ):
+                tell(warning=UNCHECKED)
 
-    def _note(self, _: object, arguments: tuple[object, ...]) -> None:
+    def _note_named(self, module: object, _: object, named: Mapping[str, object], __: object) -> None:
+        """Of a compiled model, the layers that would get these by position are out of sight."""
+        if not torch.compiler.is_compiling() and not self._sums[-1]:
+            self._note(module, named.values())
+
+    def _note(self, _: object, arguments: Iterable[object]) -> None:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return
         for each in arguments:

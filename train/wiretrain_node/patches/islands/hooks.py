@@ -16,6 +16,7 @@ from ..diloco import check_torch
 from ..events import refuse
 
 SEED_STRIDE = 1_000_003  # A sampler adds its epoch to its seed.
+RESEEDED: set[type] = set()  # The samplers from which this island has drawn an order of its own.
 
 
 def watch_optimizers(module: ModuleType) -> None:
@@ -43,6 +44,8 @@ def _stepper(made: WeakValueDictionary[int, Any]) -> Callable[[Any], None]:
     islands: list[Any] = []
 
     def step(optimizer: Any) -> None:
+        if any(vars(each).get("optim") is optimizer for each in made.values()):
+            return  # ZeroRedundancyOptimizer has yet to hand this part of its step to the other workers.
         if not islands:
             check_torch("job_islands")
             from .island import Island
@@ -84,6 +87,8 @@ def _reseed(kind: Any) -> None:
 
     @functools.wraps(iterate)
     def __iter__(sampler: Any) -> Iterator[int]:
+        if getattr(sampler, "shuffle", True):
+            RESEEDED.add(kind)
         torch, own = sys.modules["torch"], copy.copy(sampler)
         if isinstance(sampler, torch.utils.data.DistributedSampler):
             own.seed += offset

@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.optim import Optimizer
 
 from wiretrain_torch.outer import split
 from wiretrain_torch.weights import Weights
 
+from ..copies import check_for_copies
 from ..events import refuse, tell
-from . import duties
+from . import duties, sharing
 from .batches import FirstBatches
 from .envoy import Envoy
 from .ledger import Ledger
@@ -32,30 +32,24 @@ if TYPE_CHECKING:
     from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import Offer
 
 WAIT_SECONDS = 0.02
-SHARDED = "job_islands needs the whole model on each worker, as under DDP. It does not work with FSDP."
+CAPTURED = "job_islands does not work with an optimizer's step inside a CUDA graph. Capture only the passes."
 NOT_FINITE = "its weights are no longer finite, and were kept from the other islands."
-
-
-def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return list({id(each): each for group in groups for each in group["params"]}.values())
 
 
 class Island:
     """In every worker. The first one speaks for the island, and hands the others what changes."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        parameters = parameters_of(optimizers)
+        parameters = sharing.parameters_of(optimizers)
         self._weights = Weights(parameters)
         self._known = {id(parameter) for parameter in parameters}
         self._stepped: set[int] = set()
+        self._checked: set[int] = set()
         self._crew = None
-        if any(type(parameter).__name__ == "DTensor" for parameter in parameters):
-            refuse(SHARDED)
+        with torch.no_grad():
+            sharing.check(self._weights)
         if dist.is_initialized() and dist.get_world_size() > 1:
             self._crew = dist.new_group(backend="gloo", timeout=timedelta(days=20))
-            if any(getattr(parameter, "_fsdp_flattened", False) for parameter in parameters):
-                refuse(SHARDED)
         is_first = self._crew is None or dist.get_rank() == 0
         self._speaker = Speaker(self._weights, optimizers) if is_first else None
 
@@ -75,6 +69,11 @@ class Island:
     def _check(self, optimizer: Optimizer) -> None:
         if not all(id(each) in self._known for group in optimizer.param_groups for each in group["params"]):
             refuse("job_islands needs all that the script trains to be in its optimizers by the first step.")
+        if self._weights.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            refuse(CAPTURED)
+        if id(optimizer) not in self._checked:
+            self._checked.add(id(optimizer))
+            check_for_copies(optimizer, "job_islands")
 
     def _hand_round(self, has_changed: bool) -> None:
         flag, weights = torch.tensor([has_changed], dtype=torch.uint8, device="cpu"), self._weights
@@ -89,13 +88,18 @@ class Speaker:
         terms = json.loads(os.environ["WIRETRAIN_ROUNDS"])
         shapes = [(tuple(parameter.shape), parameter.dtype) for parameter in weights.parameters]
         self._weights, self._model = weights, str(zlib.crc32(repr(shapes).encode()))
-        self._progress = _steps_before(optimizers)
+        counted, resumes = _steps_before(optimizers), int(os.environ.get("WIRETRAIN_RESUMES", "0"))
+        self._progress, self._host = counted or resumes, terms["host"]
+        self._is_uncounted = counted is None and bool(resumes)
         self._has_resumed = bool(self._progress)
         self._step_times: deque[float] = deque(maxlen=15)
         self._step_seconds, self._left_at = 0.0, math.inf
         self._unbooked = 0  # Steps that the envoy has not been told of, as it was busy.
         self._told: tuple[bool, int] | None = None
-        self._batches, self._ledger = FirstBatches(), Ledger(weights, terms["bits"])
+        self._batches, self._ledger = (
+            FirstBatches(is_comparable=terms["is_even"]),
+            Ledger(weights, terms["bits"]),
+        )
         self._envoy, self._pid = Envoy(self._ledger, terms, self._facts), os.getpid()
 
     def after_step(self, optimizer: Optimizer) -> bool:
@@ -114,6 +118,9 @@ class Speaker:
         envoy.stepless_rounds = 0
         self._await_weights()
         self._unbooked += 1
+        if self._is_uncounted and (head := envoy.stock["head"]):  # Its checkpoint is about where it left off.
+            self._is_uncounted = False
+            self._progress += head["credits"][self._host]["progress"] if self._host in head["credits"] else 0
         if envoy.lock.acquire(blocking=self._ledger.replaces):
             try:
                 envoy.at_work_since = time.monotonic()
@@ -147,6 +154,7 @@ class Speaker:
                 "size": size,
                 "lr": float(optimizer.param_groups[0].get("lr") or 0),
                 "progress": self._progress,
+                "trained": sharing.count_trained(self._weights),
                 "seconds": time.perf_counter() - began,
             }
             envoy.offer(codes, offer)
@@ -177,8 +185,7 @@ class Speaker:
                 tell(problem=NOT_FINITE)
 
 
-def _steps_before(optimizers: Sequence[Optimizer]) -> int:
-    """SGD counts none, so its checkpoint stands for one."""
+def _steps_before(optimizers: Sequence[Optimizer]) -> int | None:
+    """None if they count no steps, as SGD does not. A GradScaler may have skipped the first."""
     states = (state for optimizer in optimizers for state in list(optimizer.state.values())[:1])
-    counted = max((int(state.get("step", 1)) - 1 for state in states), default=0)
-    return counted or int(os.environ.get("WIRETRAIN_RESUMES", "0"))
+    return max((max(0, int(state["step"]) - 1) for state in states if "step" in state), default=None)
