@@ -37,7 +37,7 @@ class Row:
     def document(self) -> dict[str, Any]:
         medians = {name: median(runs) for name, runs in self.runs.items()}
         target = self.target and {**asdict(self.target), "met": self.target.met}
-        return dict(_finite({**asdict(self), "medians": medians, "target": target}))
+        return dict(_finite({**vars(self), "medians": medians, "target": target}))
 
 
 def alternate(contenders: Mapping[str, Callable[[], T]], *, repeats: int) -> dict[str, list[T]]:

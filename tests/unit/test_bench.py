@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 
 from wiretrain_bench.results import Row, Target, alternate, ratio
 
@@ -16,7 +17,7 @@ def test_contenders_take_turns_and_are_compared_by_medians():
 
 
 def test_a_miss_is_shown_and_what_never_happened_is_null():
-    row = Row("time", {"wiretrain": [math.inf, 3, math.inf]}, Target(3.5, "x", at_least=4))
+    row = Row("time", defaultdict(list, wiretrain=[math.inf, 3, math.inf]), Target(3.5, "x", at_least=4))
 
     document = json.loads(json.dumps(row.document(), allow_nan=False))
 
