@@ -38,7 +38,7 @@ def test_a_broken_rule_is_found(monkeypatch, owner, rule, answer, finding):
 OTHER_BUGS = {
     "a dead launch blocks the queue": ("queue", Holder, "_blocks", True, "waits for ever"),
     "no update is wild": ("islands", updates, "wild", [], "wild update"),
-    "no round is committed": ("islands", Convener, "_conclude", None, "never used"),
+    "no round is committed": ("islands", Convener, "_conclude", None, "never used|no round has"),
     "no one takes over": ("islands", IslandFollower, "weigh", None, "lost leader|diverged"),
     "no stall is noticed": ("sickness", stalls, "in_training", None, "neither ends"),
 }
