@@ -16,8 +16,8 @@ from typing import Any, cast
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Order
 from wiretrain_lab import Lab
-from wiretrain_node.launch.leader import Leader
-from wiretrain_node.launch.verdicts import first_record
+from wiretrain_node.control.leader import Leader
+from wiretrain_node.control.verdicts import first_record
 
 from .results import Row, Target, alternate, ratio
 from .rig import JOBS, Rig, timed

@@ -57,12 +57,12 @@ def forward(target: Target, host: str, ports: str) -> None:
             f"Cannot serve on port {local}: {reason}. Name another: LOCAL:{port}."
         ) from error
     access = _access(target.setting(wiretrain_port=port), host)
-    assert access["door"]
-    if not access["door"]["is_answered"]:
+    assert access["port_forward"]
+    if not access["port_forward"]["is_answered"]:
         click.secho(f"Warning: nothing listens on port {port} in {host}'s node yet.", fg="yellow", err=True)
     ssh, *options = access["ssh"]
     # ssh runs LocalCommand once it listens.
     ready = shlex.quote(f"http://127.0.0.1:{local} leads to port {port} of {host}. Ctrl-C ends that.")
-    own = ["-N", f"-L127.0.0.1:{local}:{access['door']['path']}", "-oClearAllForwardings=no"]
+    own = ["-N", f"-L127.0.0.1:{local}:{access['port_forward']['path']}", "-oClearAllForwardings=no"]
     own += ["-oPermitLocalCommand=yes", f"-oLocalCommand=echo {ready.replace('%', '%%')}"]
     os.execvp(ssh, [ssh, *own, *options])

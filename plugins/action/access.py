@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..module_utils.contract.errors import WiretrainError
-from ..module_utils.contract.published import Access, Door
+from ..module_utils.contract.published import Access, PortForward
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import NODE_STATE
 from ..module_utils.contract.survey import Survey
@@ -23,6 +23,8 @@ class ActionModule(Action, options=("name", "survey", "port")):
             become=f"{self.become_method} " if self.become_method and survey["login_user"] else "",
             container=args["name"],
             as_worker=["python3", "-I", "-S", str(NODE_STATE.supervisor), "exec", survey["node"]["user"]],
-            door=self.call("door", Door, name=args["name"], port=args["port"]) if args.get("port") else None,
+            port_forward=self.call("port_forward", PortForward, name=args["name"], port=args["port"])
+            if args.get("port")
+            else None,
         )
         return publishing({"wiretrain_access": access})

@@ -26,7 +26,9 @@ class ActionModule(Action, options=("name", "dataset", "state", "source")):
         if args["state"] == "uploaded":
             self.call("dataset", Empty, **common, state="unfinished")
             ssh = self.ssh_command("-o", "ControlPath=none", "-o", "BatchMode=yes") if self.uses_ssh else None
-            transfer = upload.send(dataset, room.read()["door"], ssh, checksum=checksum, show=self._show)
+            transfer = upload.send(
+                dataset, room.read()["port_forward"], ssh, checksum=checksum, show=self._show
+            )
             self.call("dataset", Empty, **common, state="whole")
         else:
             transfer = self.call("dataset", Transfer, **args, checksum=checksum)

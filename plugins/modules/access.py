@@ -12,7 +12,7 @@ attributes:
   diff_mode: {description: Changes nothing., support: none}
 options:
   survey: {description: What M(wiretrain.fleet.facts) returned., type: dict, required: true}
-  port: {description: A port in the node to open a door to., type: int}
+  port: {description: A port in the node to open a port forward to., type: int}
 """
 
 EXAMPLES = r"""

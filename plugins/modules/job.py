@@ -34,7 +34,7 @@ options:
   content: {description: "For V(started), an archive of them all in base64.", type: str}
   launch: {description: "For V(started), the launch, from the planner.", type: dict}
   order: {description: "For V(started), this node's part in it.", type: dict}
-  wish: {description: "For V(queued), which hosts it may get.", type: dict}
+  resources: {description: "For V(queued), which hosts it may get.", type: dict}
   launches:
     description: For V(stopped), the only ones to stop or to take out of the queue.
     type: list
@@ -60,9 +60,9 @@ from pathlib import Path
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils.contract.jobs import Order
+from ..module_utils.contract.queue_entries import QueueEntry
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import StateDir
-from ..module_utils.contract.tickets import Ticket
 from ..module_utils.host import launches
 from ..module_utils.host.module import Result, locked, run_module, unseal
 
@@ -78,7 +78,7 @@ OPTIONS = {
     "offset": {"type": "int", "default": 0},
     "content": {"type": "str", "no_log": True},  # Or the code would be in the host's system log.
     "order": {"type": "dict"},
-    "wish": {"type": "dict"},
+    "resources": {"type": "dict"},
     "launches": {"type": "list", "elements": "str"},
     "hosts": {"type": "list", "elements": "str"},
     "secrets": {"type": "str", "no_log": True},
@@ -98,11 +98,15 @@ def converge(module: AnsibleModule, state: StateDir) -> Result:
         return {"changed": True}
     with locked(state, check_mode=check_mode):
         if params["state"] == "queued":
-            given = {"order": params["order"], "wish": params["wish"], "secrets": unseal(params["secrets"])}
-            ticket = expect(
-                Ticket, {**given, "queued_at": time.time(), "round": 0, "chosen": None}, "the ticket"
+            given = {
+                "order": params["order"],
+                "wish": params["resources"],
+                "secrets": unseal(params["secrets"]),
+            }
+            entry = expect(
+                QueueEntry, {**given, "queued_at": time.time(), "round": 0, "chosen": None}, "the entry"
             )
-            return {"changed": launches.enqueue(state, ticket, check_mode=check_mode)}
+            return {"changed": launches.enqueue(state, entry, check_mode=check_mode)}
         if params["state"] == "started":
             order = expect(Order, params["order"], "the order")
             if params["content"] and not check_mode:

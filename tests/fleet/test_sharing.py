@@ -90,7 +90,7 @@ def test_a_run_waits_for_its_turn_and_then_follows_its_job(mesh):
     command = mesh.cli_command("train", "--name=behind", "--queue", job_src=src, job_script="short.py")
 
     with mesh.background(command) as (process, log):
-        wait_for(lambda: status(mesh)["queue"], "the ticket")
+        wait_for(lambda: status(mesh)["queue"], "the entry")
         release(mesh, "node1", "node2", "node3")
         assert process.wait(120) == 0, log.read_text()
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
-from wiretrain_node.launch.verdicts import SHORT_GRACE_SECONDS
+from wiretrain_node.control.verdicts import SHORT_GRACE_SECONDS
 
 from .disk import Content
 from .scripts import Unusable

@@ -96,7 +96,7 @@ class StandInDisk:
         self.aside[*epoch, name] = self.files[name]
         self.remove(name)
 
-    def set_aside_husks(self, epoch):
+    def set_aside_empty_step_folders(self, epoch):
         """There are none, as a folder here is only part of a file's name."""
 
     def prune_aside(self, **_):

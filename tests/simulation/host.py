@@ -6,7 +6,7 @@ from copy import deepcopy
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import FINAL_STATES
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
-from wiretrain_node.launch.job import Job
+from wiretrain_node.control.job import Job
 
 from .disk import PowerCut, StandInDisk
 

@@ -7,9 +7,10 @@ import math
 from contextlib import suppress
 from copy import deepcopy
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import blame
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.tenants import best_record
-from wiretrain_node.launch.verdicts import IDLE_PHASES, blame
+from wiretrain_node.control.verdicts import IDLE_PHASES
 from wiretrain_node.patches.islands import duties
 
 from . import faults

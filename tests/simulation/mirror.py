@@ -3,9 +3,9 @@
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import KEEP
-from wiretrain_node.programs.mirror.conductor import QUIET_SECONDS, Conductor, ReplicaFailed
-from wiretrain_node.programs.mirror.replica import Replica
-from wiretrain_node.programs.mirror.server import SILENT_SECONDS
+from wiretrain_node.checkpoints.coordinator import QUIET_SECONDS, ReplicaFailed, SnapshotCoordinator
+from wiretrain_node.checkpoints.mirror import SILENT_SECONDS
+from wiretrain_node.checkpoints.replica import Replica
 
 WAIT = "wait"
 
@@ -28,7 +28,9 @@ class StandInMirror:
         self.replica = Replica(plan, host.disk, fetch=self._fetch, say=host.note, tell=self._hear)
         conducts = host is self._trainers[0]
         self._life = (
-            self._conduct(Conductor(plan, say=host.note, tell=host.note)) if conducts else self._serve()
+            self._conduct(SnapshotCoordinator(plan, say=host.note, tell=host.note))
+            if conducts
+            else self._serve()
         )
 
     def advance(self):

@@ -1,4 +1,4 @@
-"""Schedules of the queue: real keepers and holders, on stand-in nodes that crash and lose messages."""
+"""Schedules of the queue: real schedulers and holders, on stand-in nodes that crash and lose messages."""
 
 import math
 from collections import Counter
@@ -7,9 +7,9 @@ from copy import deepcopy
 from random import Random
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.tickets import id_of
-from wiretrain_node.queueing.holder import Holder, Tenant
-from wiretrain_node.queueing.keeper import Keeper
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.queue_entries import id_of
+from wiretrain_node.queue.holder import Holder, Tenant
+from wiretrain_node.queue.scheduler import Scheduler
 
 from .checks import require
 from .timeline import Timeline
@@ -28,31 +28,31 @@ class StandInDesk:
         self.boot()
 
     def boot(self):
-        self.is_up, self.holder, self.keeper = True, Holder(self), Keeper(self)
-        self._tick(self.keeper)
+        self.is_up, self.holder, self.scheduler = True, Holder(self), Scheduler(self)
+        self._tick(self.scheduler)
 
     def crash(self, seconds):
         if self.is_up:
             self._fleet.timeline.note(self.host, f"FAULT down for {seconds:.0f} s")
-            self.is_up = self.keeper = False
+            self.is_up = self.scheduler = False
             self._fleet.timeline.after(seconds, self.boot)
 
-    def _tick(self, keeper):
-        if keeper is self.keeper:
+    def _tick(self, scheduler):
+        if scheduler is self.scheduler:
             with suppress(Crashed):
-                keeper.step()
+                scheduler.step()
                 self.holder.tidy()
-            self._fleet.timeline.after(self._fleet.random.uniform(1, 1.2), self._tick, keeper)
+            self._fleet.timeline.after(self._fleet.random.uniform(1, 1.2), self._tick, scheduler)
 
     def now(self):
         return self._fleet.timeline.now
 
-    def tickets(self):
+    def entries(self):
         return [{**self.held[launch]} for launch in sorted(self.held)]
 
-    def update(self, ticket):
-        if is_held := id_of(ticket) in self.held:
-            self.held[id_of(ticket)] = deepcopy(ticket)
+    def update(self, entry):
+        if is_held := id_of(entry) in self.held:
+            self.held[id_of(entry)] = deepcopy(entry)
         return is_held
 
     def delete(self, launch):
@@ -92,7 +92,7 @@ class StandInDesk:
     def answer(self, call, request):
         if not self.is_up:
             return None
-        handlers = {"claim": self.holder.offer, "begin": self.holder.begin, "kept": self.keeper.kept}
+        handlers = {"claim": self.holder.offer, "begin": self.holder.begin, "kept": self.scheduler.kept}
         return handlers.get(call.op, lambda _: {"launch": None, "checkpoint": None})(request)
 
 
@@ -103,7 +103,7 @@ class QueueSchedule:
         self.losses, self.crashes = random.choice((0, 0, 0.05, 0.2)), random.choice((0, 0, 0.01))
         self.desks = {}
         self.desks.update({name: StandInDesk(name, self) for name in "abcde"[: random.randint(2, 5)]})
-        self._wishes, self._runs, self._present = {}, {}, {}
+        self._requests, self._runs, self._present = {}, {}, {}
         self._withdrawn, self._dead = set(), set()
 
     def happens(self, chance):
@@ -117,7 +117,7 @@ class QueueSchedule:
         for _ in range(0 if self._is_calm else random.randint(1, 3)):
             timeline.after(random.uniform(0, TROUBLE_SECONDS), self._strike)
         while timeline.now < TROUBLE_SECONDS or self._unserved() or self._is_untidy():
-            require(timeline.now < DEADLINE_SECONDS, "a job waits for ever", self._unserved() or "a ticket")
+            require(timeline.now < DEADLINE_SECONDS, "a job waits for ever", self._unserved() or "an entry")
             until = timeline.now + 5
             while timeline.now < until:
                 timeline.advance()
@@ -133,9 +133,9 @@ class QueueSchedule:
             self.seen["started"] += 1
             self.timeline.after(JOIN_SECONDS, self._end, launch, True)
             if self._is_calm:
-                wanted = (each for each in self._wishes if each < name and each not in self._runs)
+                wanted = (each for each in self._requests if each < name and each not in self._runs)
                 passed = [
-                    each for each in wanted if set(self._wishes[each]["hosts"]) & launch["nodes"].keys()
+                    each for each in wanted if set(self._requests[each]["hosts"]) & launch["nodes"].keys()
                 ]
                 require(not passed, "a job overtakes another", f"{name} before {passed}")
         if self._present[name] == launch["nodes"].keys():
@@ -153,21 +153,23 @@ class QueueSchedule:
         random, up = self.random, [name for name, desk in self.desks.items() if desk.is_up]
         hosts = sorted(random.sample(up, random.randint(1, len(up)))) if up else []
         count, name = random.choice((None, random.randint(1, len(hosts) or 1))), f"{number:04d}"
-        wish = {"hosts": hosts, "count": count, "kinds": dict.fromkeys(hosts, "gpu")}
-        wish |= {"costs": {}, "unknown_cost": 0, "favoured": []}
+        resources = {"hosts": hosts, "count": count, "kinds": dict.fromkeys(hosts, "gpu")}
+        resources |= {"costs": {}, "unknown_cost": 0, "favoured": []}
         nodes = {h: {"address": h, "node_rank": rank, "procs": 1} for rank, h in enumerate(hosts)}
         for host in hosts:
             launch = {"id": name, "name": name, "number": number, "leader": hosts[0], "min_nodes": None}
             launch |= {"nodes": world.seat(nodes, nodes), "checkpoint_dir": None}
-            ticket = {"order": {"launch": launch}, "secrets": {"of": name}, "wish": wish}
-            self.desks[host].held[name] = ticket | {"round": 0, "chosen": None}
-            self._wishes[name] = wish
+            entry = {"order": {"launch": launch}, "secrets": {"of": name}, "wish": resources}
+            self.desks[host].held[name] = entry | {"round": 0, "chosen": None}
+            self._requests[name] = resources
         self.timeline.note("user", f"queues {name} for {count or 'all'} of {hosts}")
 
     def _strike(self):
         random = self.random
         desk, kind = random.choice(list(self.desks.values())), random.choice(("crash", "die", "withdraw"))
-        if kind == "withdraw" and desk.is_up and (own := desk.keeper._own()):  # It reaches only the keeper.
+        if (
+            kind == "withdraw" and desk.is_up and (own := desk.scheduler._own())
+        ):  # It reaches only the scheduler.
             self._withdrawn.add(id_of(own[0]))
             desk.delete(id_of(own[0]))
         elif kind == "die" and desk.is_up and len(self._dead) + 1 < len(self.desks):
@@ -178,14 +180,14 @@ class QueueSchedule:
             desk.crash(random.uniform(1, 50))
 
     def _unserved(self):
-        """Those whose keeper and hosts are there. One that a dead host was to lead may have run."""
+        """Those whose scheduler and hosts are there. One that a dead host was to lead may have run."""
         return [
             name
-            for name, wish in self._wishes.items()
+            for name, resources in self._requests.items()
             if name not in (*self._runs, *self._withdrawn)
-            and wish["hosts"][0] not in self._dead
-            and len(set(wish["hosts"]) - self._dead) >= (wish["count"] or len(wish["hosts"]))
-            and (self.desks[wish["hosts"][0]].held[name]["chosen"] or {}).get("leader") not in self._dead
+            and resources["hosts"][0] not in self._dead
+            and len(set(resources["hosts"]) - self._dead) >= (resources["count"] or len(resources["hosts"]))
+            and (self.desks[resources["hosts"][0]].held[name]["chosen"] or {}).get("leader") not in self._dead
         ]
 
     def _is_untidy(self):

@@ -2,15 +2,16 @@
 
 import pytest
 
-from wiretrain_node.launch import stalls, updates
-from wiretrain_node.launch.convener import Convener
-from wiretrain_node.launch.election import IslandFollower
-from wiretrain_node.launch.follower import Follower
-from wiretrain_node.launch.job import Job
-from wiretrain_node.launch.leader import Leader
-from wiretrain_node.programs.mirror import rules
-from wiretrain_node.programs.mirror.doubts import Judge
-from wiretrain_node.queueing.holder import Holder
+from wiretrain_node.checkpoints import rules
+from wiretrain_node.checkpoints.doubts import Judge
+from wiretrain_node.control import updates
+from wiretrain_node.control.election import IslandFollower
+from wiretrain_node.control.follower import Follower
+from wiretrain_node.control.job import Job
+from wiretrain_node.control.leader import Leader
+from wiretrain_node.control.rounds import RoundCoordinator
+from wiretrain_node.health import stalls
+from wiretrain_node.queue.holder import Holder
 
 from .checks import Violation
 from .kinds import KINDS
@@ -38,7 +39,7 @@ def test_a_broken_rule_is_found(monkeypatch, owner, rule, answer, finding):
 OTHER_BUGS = {
     "a dead launch blocks the queue": ("queue", Holder, "_blocks", True, "waits for ever"),
     "no update is wild": ("islands", updates, "wild", [], "wild update"),
-    "no round is committed": ("islands", Convener, "_conclude", None, "never used|no round has"),
+    "no round is committed": ("islands", RoundCoordinator, "_conclude", None, "never used|no round has"),
     "no one takes over": ("islands", IslandFollower, "weigh", None, "lost leader|diverged"),
     "no stall is noticed": ("sickness", stalls, "in_training", None, "neither ends"),
 }

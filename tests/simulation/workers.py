@@ -3,9 +3,10 @@
 import math
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from wiretrain_node.launch.postmortem import REACTION
-from wiretrain_node.launch.verdicts import IDLE_PHASES, blame
-from wiretrain_node.programs.mirror.conductor import ReplicaFailed
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import blame
+from wiretrain_node.checkpoints.coordinator import ReplicaFailed
+from wiretrain_node.control.verdicts import IDLE_PHASES
+from wiretrain_node.health.postmortem import REACTION
 
 from .mirror import StandInMirror
 from .rank import Crash, PeerGone, StandInRank

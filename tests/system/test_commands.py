@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches
-from wiretrain_node.launch import remarks
+from wiretrain_node.workers import remarks
 
 from ..waiting import wait_for
 from .pair import supervised

@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 
-from wiretrain_node.programs.mirror.intact import is_whole
+from wiretrain_node.checkpoints.intact import is_whole
 
 from ..waiting import wait_for
 from .pair import PROGRAMS, supervised

@@ -12,10 +12,10 @@ import pytest
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import holdings
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import LaunchDir
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches
-from wiretrain_node import rpc
-from wiretrain_node.launch import runner
-from wiretrain_node.launch.follower import Halt
+from wiretrain_node.control.follower import Halt
 from wiretrain_node.mesh import pulse
+from wiretrain_node.transport import calls
+from wiretrain_node.workers import runner
 
 from ..pythons import OLDEST_ON_HOSTS
 
@@ -163,7 +163,7 @@ datagrams = socket.socket(type=socket.SOCK_DGRAM)
 datagrams.bind(("", 700))
 lines = b"[" * 60000, b'{{"version": 2, "op": "report"}}', b'{{"version": 1, "op": "report"}}'
 for port, line in enumerate(lines, 701):
-    connection = socket.create_connection(("{address}", {rpc.PORT}), 60, ("", port))
+    connection = socket.create_connection(("{address}", {calls.PORT}), 60, ("", port))
     datagrams.sendto(line, ("{address}", {pulse.PORT}))
     connection.sendall(line + b"\\n")
     print(connection.makefile().readline(), end="")

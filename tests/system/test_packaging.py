@@ -32,7 +32,7 @@ def test_the_collection_builds_and_documents_every_module_and_role(tmp_path):
     run("ansible-galaxy", "collection", "build", ROOT)
     run("ansible-galaxy", "collection", "install", "--offline", next(tmp_path.glob("*.tar.gz")))
     installed = tmp_path / "ansible_collections/wiretrain/fleet"
-    assert (installed / "train/wiretrain_node/launch/leader.py").is_file()
+    assert (installed / "train/wiretrain_node/control/leader.py").is_file()
 
     modules = json.loads(run("ansible-doc", "--json", *(f"wiretrain.fleet.{name}" for name in MODULES)))
     assert len(modules) == len(MODULES)

@@ -10,8 +10,8 @@ import time
 import zipfile
 from contextlib import ExitStack
 
-from wiretrain_node.programs.mirror import server
-from wiretrain_node.programs.mirror.conductor import Conductor
+from wiretrain_node.checkpoints import mirror as server
+from wiretrain_node.checkpoints.coordinator import SnapshotCoordinator
 
 
 def archive(text):
@@ -68,7 +68,7 @@ class Trainers:
             self.running.callback(serving.socket.shutdown, socket.SHUT_RDWR)  # Wakes its loop.
         self._plan, self.said = plan, []
         (self.root / hosts[0] / "events").unlink(missing_ok=True)
-        self._conductor = Conductor(plan, say=self.said.append, tell=self.said.append)
+        self._conductor = SnapshotCoordinator(plan, say=self.said.append, tell=self.said.append)
         server.carry_out(self._conductor.restore(), plan)
         assert all(self.files(host) == self.files(hosts[0]) for host in hosts)
         self.resumes = json.loads((self.root / hosts[0] / "events").read_text())["restored"]

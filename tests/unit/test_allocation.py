@@ -21,7 +21,7 @@ from . import factories
 ORIGIN = launch.Origin(code="code", started_by="bo@desk", commit=None, token="t")
 
 
-def wish(count, kinds="xxxx", costs=None, favoured=""):
+def resources(count, kinds="xxxx", costs=None, favoured=""):
     hosts = list("abcdefgh"[: len(kinds)])
     links = {host: {} for host in hosts}
     for (one, other), cost in (costs or {}).items():
@@ -35,13 +35,13 @@ def wish(count, kinds="xxxx", costs=None, favoured=""):
 @pytest.mark.parametrize(
     ("wanted", "free", "hosts"),
     [
-        (wish(2, "xyzy", {"ab": 0}), "abcd", "bd"),
-        (wish(2, costs={"ab": 9, "cd": 1}), "abcd", "cd"),
-        (wish(3, costs={"ab": 0, "ac": 0, "bc": 100, "bd": 2, "ad": 2}), "abcd", "abd"),
-        (wish(2, favoured="cd"), "abcd", "cd"),
-        (wish(2, "xyxy"), "ab", "ab"),
-        (wish(3), "ab", None),
-        (wish(None), "abc", None),
+        (resources(2, "xyzy", {"ab": 0}), "abcd", "bd"),
+        (resources(2, costs={"ab": 9, "cd": 1}), "abcd", "cd"),
+        (resources(3, costs={"ab": 0, "ac": 0, "bc": 100, "bd": 2, "ad": 2}), "abcd", "abd"),
+        (resources(2, favoured="cd"), "abcd", "cd"),
+        (resources(2, "xyxy"), "ab", "ab"),
+        (resources(3), "ab", None),
+        (resources(None), "abc", None),
     ],
     ids=[
         "equal GPUs",
@@ -63,7 +63,7 @@ def test_a_job_gets_just_so_many_free_hosts_whenever_there_are():
         costs = {"".join(random.sample("abcdefgh", 2)): random.randrange(9) for _ in range(12)}
         count, free = random.randint(1, 8), random.sample("abcdefgh", random.randint(0, 8))
 
-        hosts = allocate(wish(count, random.choices("xy", k=8), costs), free)
+        hosts = allocate(resources(count, random.choices("xy", k=8), costs), free)
 
         assert hosts is None if len(free) < count else len(set(hosts) & set(free)) == len(hosts) == count
 
@@ -120,8 +120,8 @@ def test_an_elastic_job_that_has_lost_a_host_keeps_the_others():
 
 
 def waiting(name):
-    ticket = {"name": name, "launch": "0009-q", "number": 9, "keeper": "a", "hosts": ["a", "b"]}
-    return ticket | {"count": None, "started_by": "bo@desk"}
+    entry = {"name": name, "launch": "0009-q", "number": 9, "scheduler": "a", "hosts": ["a", "b"]}
+    return entry | {"count": None, "started_by": "bo@desk"}
 
 
 def stopped(surveys, fleet, *, is_named):
@@ -148,7 +148,7 @@ def test_a_job_that_was_only_half_handed_out_does_not_count_as_queued():
     surveys["a"]["queue"] = [waiting("mine")]
 
     with pytest.raises(WiretrainError, match="has not reached b"):
-        tenants.require_whole(waiting("mine"), wish(None, "xx"), surveys)
+        tenants.require_whole(waiting("mine"), resources(None, "xx"), surveys)
 
 
 def test_a_queued_jobs_addresses_are_not_changed():

@@ -15,8 +15,8 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.host import artifa
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, resuming
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import checkpoint, seed
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.download import Earlier
-from wiretrain_node.programs.mirror.disk import RealDisk
-from wiretrain_node.programs.mirror.intake import take_in
+from wiretrain_node.checkpoints.disk import RealDisk
+from wiretrain_node.checkpoints.intake import take_in
 
 from . import factories
 from .mirrors import archive
@@ -34,10 +34,10 @@ def data_of(trainers, host):
     return data
 
 
-def give(trainers, host, parcel):
+def give(trainers, host, archive):
     store, folder = trainers.root / host / "store", trainers.root / host / "folder"
     store.mkdir(parents=True, exist_ok=True)
-    take_in(io.BytesIO(parcel), RealDisk(store, folder), str(folder))
+    take_in(io.BytesIO(archive), RealDisk(store, folder), str(folder))
 
 
 def fetch(trainers, results, *, started_at=0, host="b", meanwhile=lambda: None, is_result=False):

@@ -6,10 +6,10 @@ import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.tenants import best_record
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import checkpoint
-from wiretrain_node.launch.election import OUTLIVED, TURN_SECONDS, IslandFollower
-from wiretrain_node.launch.islands import IslandLeader
-from wiretrain_node.launch.job import Job
-from wiretrain_node.launch.verdicts import first_record, updated, verdict_of
+from wiretrain_node.control.election import OUTLIVED, TURN_SECONDS, IslandFollower
+from wiretrain_node.control.job import Job
+from wiretrain_node.control.restart_island import IslandLeader
+from wiretrain_node.control.verdicts import first_record, updated, verdict_of
 from wiretrain_node.patches.islands import duties
 
 LOST = 30

@@ -3,8 +3,8 @@
 import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import OTHER_RELEASE
-from wiretrain_node.launch.follower import Follower
-from wiretrain_node.launch.verdicts import SHORT_GRACE_SECONDS, verdict_of
+from wiretrain_node.control.follower import Follower
+from wiretrain_node.control.verdicts import SHORT_GRACE_SECONDS, verdict_of
 
 from .factories import job
 

@@ -6,10 +6,10 @@ import sys
 import pytest
 import torch
 
-from wiretrain_node.launch import updates
-from wiretrain_node.launch.convener import Convener
+from wiretrain_node.control import updates
+from wiretrain_node.control.rounds import RoundCoordinator
 from wiretrain_node.patches.islands import duties
-from wiretrain_node.patches.islands.ledger import Ledger
+from wiretrain_node.patches.islands.outer_state import Ledger
 from wiretrain_torch.weights import Weights
 
 
@@ -101,7 +101,7 @@ def head(term, number):
 def convener_of_three(*, lead=None, term=0):
     nodes = {host: {"address": host, "procs": 1} for host in "abc"}
     terms = {"peer_timeout": 20, "join_timeout": 90, "min_nodes": 1, "islands": {"every": None, "lead": lead}}
-    return Convener({"nodes": nodes, **terms}, "test", 0, term=term)
+    return RoundCoordinator({"nodes": nodes, **terms}, "test", 0, term=term)
 
 
 def presence(host, **facts):

@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
-from wiretrain_node.launch.leader import Leader
-from wiretrain_node.launch.postmortem import Trail
-from wiretrain_node.rpc import MAX_MESSAGE_BYTES
+from wiretrain_node.control.leader import Leader
+from wiretrain_node.health.postmortem import Trail
+from wiretrain_node.transport.calls import MAX_MESSAGE_BYTES
 
 from .factories import job
 

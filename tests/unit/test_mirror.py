@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from wiretrain_node.programs.mirror.intact import is_whole
+from wiretrain_node.checkpoints.intact import is_whole
 
 from .mirrors import archive, safetensors
 

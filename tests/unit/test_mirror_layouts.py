@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from wiretrain_node.programs.mirror.conductor import PATIENCE_LOOKS
-from wiretrain_node.programs.mirror.layouts import unit_of
+from wiretrain_node.checkpoints.coordinator import PATIENCE_LOOKS
+from wiretrain_node.checkpoints.layouts import unit_of
 
 from .mirrors import Trainers, archive, safetensors
 

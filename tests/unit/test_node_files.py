@@ -13,11 +13,10 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state imp
     StateDir,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches, logtail
-from wiretrain_node.launch import workspace
 from wiretrain_node.mesh import names
-from wiretrain_node.process import journal
-from wiretrain_node.process.streams import LONGEST_LINE, Streams
-from wiretrain_node.programs.sync import Sync
+from wiretrain_node.workers import journal, workspace
+from wiretrain_node.workers.streams import LONGEST_LINE, Streams
+from wiretrain_node.workers.sync import Sync
 
 
 @pytest.fixture

@@ -4,11 +4,11 @@ import signal
 
 import pytest
 
-from wiretrain_node.launch import stalls
-from wiretrain_node.launch.monitor import Monitor
-from wiretrain_node.launch.postmortem import TRACEBACK, Trail
-from wiretrain_node.launch.strikes import Strikes
-from wiretrain_node.process.usage import Use
+from wiretrain_node.health import stalls
+from wiretrain_node.health.monitor import Monitor
+from wiretrain_node.health.postmortem import TRACEBACK, Trail
+from wiretrain_node.health.strikes import Strikes
+from wiretrain_node.workers.usage import Use
 
 from .test_leader import Scene, suspect
 

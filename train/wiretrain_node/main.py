@@ -10,13 +10,13 @@ PROGRAMS = {
     "supervise": ("supervisor", "main"),
     "exec": ("visits", "enter"),
     "try-out": ("visits", "try_out"),
-    "sync": ("programs.sync", "main"),
-    "shim": ("programs.shim", "main"),
-    "command": ("programs.shim", "command"),
-    "door": ("door", "main"),
-    "mirror": ("programs.mirror.server", "main"),
-    "take-in": ("programs.mirror.intake", "main"),
-    "check-etcd": ("programs.etcd", "check"),
+    "sync": ("workers.sync", "main"),
+    "shim": ("workers.shim", "main"),
+    "command": ("workers.shim", "command"),
+    "door": ("transport.port_forward", "main"),
+    "mirror": ("checkpoints.mirror", "main"),
+    "take-in": ("checkpoints.intake", "main"),
+    "check-etcd": ("workers.etcd", "check"),
 }
 
 

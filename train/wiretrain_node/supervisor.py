@@ -41,16 +41,17 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import CONVENE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
-from . import rpc
-from .launch import commands, handover, notifier
-from .launch.collective import Collective
-from .launch.driver import Driver
-from .launch.job import Job
-from .launch.standby import Standby
+from .checkpoints import handover
+from .control.job import Job
+from .driver import Driver
 from .mesh import probe
 from .mesh.tunnel import Tunnel
-from .process.account import adopt_orphans, allow_many_files
-from .queueing.service import Queue
+from .queue.service import Queue
+from .transport import calls
+from .workers import environment, notifier
+from .workers.account import adopt_orphans, allow_many_files
+from .workers.collective import Collective
+from .workers.standby import Standby
 
 log = logging.getLogger(__name__)
 
@@ -69,13 +70,13 @@ class Supervisor:
     def run(self) -> None:
         adopt_orphans()
         allow_many_files()
-        commands.unpack()
+        environment.unpack()
         self._tunnel.reconcile()
         self._take_order()
         for loop in (*self._tunnel.loops, self._queue.loop):
             _keep(loop)
-        rpc.serve_mesh(self._routes_for_peers())
-        rpc.serve_host(NODE_STATE.socket, self._routes_for_host())
+        calls.serve_mesh(self._routes_for_peers())
+        calls.serve_host(NODE_STATE.socket, self._routes_for_host())
         while True:
             self._wake.clear()
             with suppress(OSError):  # A full disk; the job will name it.
@@ -103,8 +104,8 @@ class Supervisor:
             raise Refused("it has no launch")
         return self._driver.job
 
-    def _routes_for_peers(self) -> rpc.Routes:
-        routes = rpc.Routes()
+    def _routes_for_peers(self) -> calls.Routes:
+        routes = calls.Routes()
         routes.add(ECHO, probe.echo)
         routes.add(ACCEPTS, self._tunnel.accepts)
         routes.add(SIGHTINGS, self._tunnel.sightings)
@@ -119,8 +120,8 @@ class Supervisor:
         self._queue.add_routes(routes)
         return routes
 
-    def _routes_for_host(self) -> rpc.Routes:
-        routes, collective = rpc.Routes(), Collective()
+    def _routes_for_host(self) -> calls.Routes:
+        routes, collective = calls.Routes(), Collective()
         routes.add(STATUS, self._status)
         routes.add(INQUIRE, handover.inquire)
         routes.add(READMIT, self._readmit)
@@ -154,7 +155,7 @@ class Supervisor:
         status = Status(version=self._version, tunnel=self._tunnel.status(), job=record)
         if activity := self._driver and self._driver.job.activity:
             status["activity"] = activity
-        if standings := self._queue.keeper.standings:
+        if standings := self._queue.scheduler.standings:
             status["queue"] = standings
         return status
 

@@ -9,9 +9,9 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors im
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import own_interface
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
-from .launch import commands
 from .mesh import device, firewall
-from .process.account import Account, allow_many_files
+from .workers.account import Account, allow_many_files
+from .workers.environment import with_packages
 
 
 def enter() -> None:
@@ -23,7 +23,7 @@ def enter() -> None:
     folder = NODE_DATA.current_src if NODE_DATA.current_src.exists() else NODE_DATA.home
     environment = {**account.environment(), "PWD": str(folder)}
     if order:
-        environment.update(commands.with_packages(order["env"], order["launch"]))
+        environment.update(with_packages(order["env"], order["launch"]))
     allow_many_files()
     account.become()
     os.chdir(folder)

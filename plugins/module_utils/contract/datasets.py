@@ -3,10 +3,10 @@
 import re
 from typing import Optional, TypedDict
 
-from .published import Door
+from .published import PortForward
 
 PORT = 873
-# The daemon's modules. The first takes connections only through a door.
+# The daemon's modules. The first takes connections only through a port forward.
 WRITABLE, READABLE = "upload", "datasets"
 PARTIAL = ".wiretrain-partial"  # A file that was cut short waits here to be taken up again.
 OPTIONS = (
@@ -32,7 +32,7 @@ class Room(TypedDict):
 
     held_bytes: int
     free_bytes: int
-    door: Door
+    port_forward: PortForward
 
 
 class Transfer(TypedDict):

@@ -51,12 +51,12 @@ def export(data: DataDir, job: str) -> Iterator[bytes]:
     state = snapshot_state(data, job)
     if state and state["snapshots"]:
         snapshot = state["snapshots"][0]
-        yield from parcel(
+        yield from archive(
             snapshot, ((each, open_blob(data, job, each)) for each in sorted(digests_of(snapshot)))
         )
 
 
-def parcel(snapshot: Snapshot, files: Iterable[tuple[str, IO[bytes]]]) -> Iterator[bytes]:
+def archive(snapshot: Snapshot, files: Iterable[tuple[str, IO[bytes]]]) -> Iterator[bytes]:
     """A snapshot on one line, and then the bundle of its files."""
     yield json.dumps(snapshot).encode() + b"\n"
     yield from bundles.blocks(files)

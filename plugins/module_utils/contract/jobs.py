@@ -6,6 +6,7 @@ from typing import Literal, Optional, TypedDict
 from .activity import Pace
 from .documents import Format
 from .errors import listed
+from .reasons import Reason
 
 # A node never reports `unknown`. Its host does, when the node is not running.
 JobState = Literal["starting", "running", "restarting", "succeeded", "failed", "stopped", "unknown"]
@@ -93,7 +94,11 @@ class Order(OrderExtras):
     env: dict[str, str]
 
 
-class Failure(TypedDict):
+class Explained(TypedDict, total=False):
+    reason: Reason
+
+
+class Failure(Explained):
     host: str
     rank: Optional[int]
     message: str
@@ -137,7 +142,7 @@ class Islands(TypedDict, total=False):
     result: str  # At the end: the island whose output and checkpoint are the job's.
 
 
-class _RecordExtras(Sickness, Islands, total=False):
+class _RecordExtras(Explained, Sickness, Islands, total=False):
     pace: Pace  # Of this node's slowest worker in its last attempt, once the launch has ended.
     notes: list[str]  # For the summary: what this node resumed from, and which sent files it found changed.
 
@@ -167,9 +172,13 @@ class JobRecord(_RecordExtras):
     ended_at: Optional[float]
 
 
-class StopRequest(TypedDict):
+class _StopExtras(TypedDict, total=False):
+    code: Reason  # Without it, `requested`.
+
+
+class StopRequest(_StopExtras):
     launch: str
-    reason: str
+    reason: str  # The sentence that becomes the record's detail.
 
 
 class Secrets(TypedDict):
@@ -181,6 +190,14 @@ ORDER = Format(Order)
 JOB_RECORD = Format(JobRecord, mode=0o644)
 STOP_REQUEST = Format(StopRequest)
 SECRETS = Format(Secrets)
+
+
+def blame(host: str, message: str) -> Failure:
+    return Failure(host=host, rank=None, message=message, output="")
+
+
+def describe(failure: Failure) -> str:
+    return f"{failure['host']}: {failure['message']}"
 
 
 def is_active(job: Optional[JobRecord]) -> bool:

@@ -145,7 +145,7 @@ class LinkResult(_LinkFigures):
 
 
 class Standing(TypedDict):
-    """Of a queued launch, as its keeper sees it."""
+    """Of a queued launch, as its scheduler sees it."""
 
     detail: str
     blocks: bool

@@ -220,7 +220,7 @@ class History(TypedDict):
     jobs: list[PastJob]
 
 
-class Door(TypedDict):
+class PortForward(TypedDict):
     """A Unix socket on a host, for the SSH user alone, that leads to a port in its node."""
 
     path: str
@@ -236,7 +236,7 @@ class Access(TypedDict):
     become: str
     container: str
     as_worker: list[str]
-    door: Optional[Door]
+    port_forward: Optional[PortForward]
 
 
 class Teardown(TypedDict):

@@ -19,7 +19,7 @@ class StateDir:
         self.root = root
         self.lock = root / "lock"
         self.spec = SPEC.at(root / "spec.json")  # The last that the node met, with nothing to warn of.
-        self.doors = root.with_name(f"{root.name}.doors")  # The only part that the SSH user may enter.
+        self.port_forwards = root.with_name(f"{root.name}.doors")  # The SSH user may enter only this.
         self.node = NODE_RECORD.at(root / "node.json")
 
         self.mesh = root / "mesh"
@@ -113,7 +113,7 @@ class DataDir:
         return self.jobs / job / "python"
 
     def seed(self, job: str) -> Path:
-        """job_resume_from as a parcel, until the launch has taken it in."""
+        """job_resume_from as an archive, until the launch has taken it in."""
         return self.jobs / job / "seed"
 
     def last(self, job: str) -> Document[JobRecord]:

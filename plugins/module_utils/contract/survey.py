@@ -8,7 +8,7 @@ from .jobs import JobRecord
 from .mesh import Keys, Membership
 from .messages import Status
 from .nodes import NodeRecord
-from .tickets import Waiting
+from .queue_entries import Waiting
 
 
 class Folder(TypedDict):

@@ -7,6 +7,7 @@ from typing import Optional, TypedDict
 
 from .activity import Vitals
 from .documents import Format
+from .reasons import Reason
 
 # Where the supervisor's archive keeps the sitecustomize that applies patches to a script.
 STARTUP_FILE = "startup/sitecustomize.py"
@@ -48,6 +49,7 @@ class Event(TypedDict, total=False):
     in_step: bool  # Whether the island's weights follow the others'.
     term: int  # With that, of the shared weights that it has.
     problem: str  # Why the program that tells this is about to fail.
+    reason: Reason  # With that.
     failed_on: str  # The host on which the restore has failed.
 
 

@@ -14,7 +14,7 @@ from ..contract.datasets import Dataset, Room, Transfer
 from ..contract.errors import WiretrainError
 from ..contract.files import write_atomically
 from ..contract.state import NODE_DATA, NODE_STATE, StateDir
-from . import container, doors, launches, proxies
+from . import container, launches, port_forwards, proxies
 from .image import SLOW_SECONDS
 
 POLL_SECONDS = 3
@@ -54,7 +54,7 @@ def prepare(state: StateDir, name: str) -> Room:
     modules = {"readable": datasets.READABLE, "writable": datasets.WRITABLE}
     config = CONFIG.format(uid=uid, gid=gid, path=NODE_DATA.datasets, **modules)
     write_atomically(state.control / "rsyncd.conf", config.encode())
-    if not doors.is_answered(node, datasets.PORT):
+    if not port_forwards.is_answered(node, datasets.PORT):
         run(
             "docker",
             "exec",
@@ -70,7 +70,9 @@ def prepare(state: StateDir, name: str) -> Room:
         for file in files
     )
     return Room(
-        held_bytes=held, free_bytes=shutil.disk_usage(data.root).free, door=doors.ensure(state, datasets.PORT)
+        held_bytes=held,
+        free_bytes=shutil.disk_usage(data.root).free,
+        port_forward=port_forwards.ensure(state, datasets.PORT),
     )
 
 

@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import IO
 
-from ..contract import bundles, tickets
+from ..contract import bundles, queue_entries
 from ..contract.errors import WiretrainError
 from ..contract.files import file_digest
 from ..contract.jobs import JobRecord, Order, is_active
 from ..contract.messages import READMIT, Hosts, Status
+from ..contract.queue_entries import QueueEntry
 from ..contract.state import DataDir, LaunchDir, StateDir
-from ..contract.tickets import Ticket
 from ..contract.transfers import Manifest
 from . import supervisor_client
 
@@ -44,11 +44,11 @@ def store_blobs(data: DataDir, archive: IO[bytes]) -> None:
 
 
 def store_seed(data: DataDir, job: str, piece: Path, *, offset: int) -> None:
-    """Add to the parcel of job_resume_from. The node checks its digests as it takes it in."""
+    """Add to the archive of job_resume_from. The node checks its digests as it takes it in."""
     data.seed(job).parent.mkdir(parents=True, exist_ok=True)
-    with piece.open("rb") as source, data.seed(job).open("ab") as parcel:
-        parcel.truncate(offset)
-        shutil.copyfileobj(source, parcel)
+    with piece.open("rb") as source, data.seed(job).open("ab") as archive:
+        archive.truncate(offset)
+        shutil.copyfileobj(source, archive)
 
 
 def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode: bool) -> bool:
@@ -75,7 +75,7 @@ def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode:
         raise WiretrainError(
             f"{job['started_by']} has meanwhile launched the job '{job['name']}'. Run again to attach to it."
         )
-    with tickets.locked(state):
+    with queue_entries.locked(state):
         if (latest := state.order.salvage()) and latest != previous:
             raise WiretrainError(
                 f"the queued job '{latest['launch']['name']}' has meanwhile begun. Run again."
@@ -97,21 +97,21 @@ def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode:
     return True
 
 
-def enqueue(state: StateDir, ticket: Ticket, *, check_mode: bool) -> bool:
-    place = tickets.place(state, tickets.id_of(ticket))
+def enqueue(state: StateDir, entry: QueueEntry, *, check_mode: bool) -> bool:
+    place = queue_entries.place(state, queue_entries.id_of(entry))
     if check_mode or place.path.exists():
         return check_mode
-    with tickets.locked(state):
-        _keep_only(state, ticket["order"]["launch"]["code"], is_queued=True)
+    with queue_entries.locked(state):
+        _keep_only(state, entry["order"]["launch"]["code"], is_queued=True)
         state.queue.mkdir(mode=0o700, exist_ok=True)
-        place.write(ticket)
+        place.write(entry)
     return True
 
 
 def withdraw(state: StateDir, launches: Collection[str], *, check_mode: bool) -> bool:
-    places = [place for each in launches if (place := tickets.place(state, each)).path.exists()]
+    places = [place for each in launches if (place := queue_entries.place(state, each)).path.exists()]
     for place in () if check_mode else places:
-        with tickets.locked(state):
+        with queue_entries.locked(state):
             place.delete()
     return bool(places)
 
@@ -188,7 +188,7 @@ def _needed_blobs(data: DataDir, code: str) -> set[str]:
 def _keep_only(state: StateDir, code: str, *, is_queued: bool = False) -> None:
     """And the code of the queued launches. One that is queued spares the running job's, and what is recent,
     as another controller may be about to queue that."""
-    data, orders = data_dir(state), [ticket["order"] for ticket in tickets.held(state)]
+    data, orders = data_dir(state), [entry["order"] for entry in queue_entries.held(state)]
     orders += filter(None, [state.order.salvage()] if is_queued else [])
     needed = _needed_blobs(data, code).union(*(_blobs_of(data, order["launch"]["code"]) for order in orders))
     for path in list(data.blobs.iterdir()):

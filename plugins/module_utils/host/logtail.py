@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..contract import tickets
+from ..contract import queue_entries
 from ..contract.jobs import is_active
 from ..contract.schema import Invalid, parse
 from ..contract.state import LaunchDir, StateDir
@@ -56,7 +56,7 @@ def tail(
 def turn(state: StateDir, launch: str, *, seen: str | None, wait: float) -> Turn:
     """Wait for a queued launch to leave the queue, or to wait for something other than `seen`."""
     deadline = time.monotonic() + wait
-    while tickets.place(state, launch).path.exists():
+    while queue_entries.place(state, launch).path.exists():
         status = supervisor_client.status(state)
         standing = status.get("queue", {}).get(launch) if status else None
         detail = standing["detail"] if standing else seen or ""

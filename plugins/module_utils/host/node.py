@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..commands import run, succeeds
-from ..contract import tickets
+from ..contract import queue_entries
 from ..contract.errors import WiretrainError
 from ..contract.files import digest_of, write_atomically
 from ..contract.gpus import misfit
@@ -116,7 +116,12 @@ class Node:
             if not self._check_mode:
                 image.remove_layers(self._name)
                 bridge.remove(self._name)
-        for path in (self._state.control, self._state.runtime, self._state.doors, *([data] if purge else [])):
+        for path in (
+            self._state.control,
+            self._state.runtime,
+            self._state.port_forwards,
+            *([data] if purge else []),
+        ):
             if path.exists() and self._differs(str(path), "present", "absent") and not self._check_mode:
                 shutil.rmtree(path)
         if not self._check_mode:
@@ -179,7 +184,7 @@ class Node:
         return job if is_active(job) else None
 
     def _is_busy(self) -> bool:
-        return bool(self._running_job() or tickets.held(self._state))
+        return bool(self._running_job() or queue_entries.held(self._state))
 
     def _protect_job(self, changes: list[str], *, allowed: bool) -> None:
         if not allowed and (job := self._running_job()):
@@ -187,7 +192,7 @@ class Node:
                 f"changing {', '.join(changes)} needs a new container, which would end the running job "
                 f"'{job['name']}'. Stop the job first, or set node_recreate=true."
             )
-        if not allowed and (queued := tickets.held(self._state)):
+        if not allowed and (queued := queue_entries.held(self._state)):
             raise WiretrainError(
                 f"changing {', '.join(changes)} would change what the queued job "
                 f"'{queued[0]['order']['launch']['name']}' runs in. "

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 from ..commands import succeeds
-from ..contract import holdings, tickets
+from ..contract import holdings, queue_entries
 from ..contract.holdings import Holding
 from ..contract.mesh import Membership, peers_of
 from ..contract.messages import (
@@ -107,7 +107,7 @@ def take(
         job=supervisor_client.current_job(state, status),
         last_of_name=data.last(job_name).salvage(damage),
         history=launches.history(data) if history else [],
-        queue=[tickets.waiting(ticket) for ticket in tickets.held(state, damage)],
+        queue=[queue_entries.waiting(entry) for entry in queue_entries.held(state, damage)],
         holding=holdings.holding(data, job_name, membership["host"] if membership else ""),
         elsewhere=_elsewhere(state, membership, inventory, job_name) if membership and inventory else None,
         damage=damage,

@@ -10,8 +10,8 @@ from ...module_utils.contract.errors import listed
 from ...module_utils.contract.files import digest_of
 from ...module_utils.contract.jobs import JobRecord, is_active
 from ...module_utils.contract.mesh import WIREGUARD_OVERHEAD, Member, Table
+from ...module_utils.contract.queue_entries import Waiting
 from ...module_utils.contract.survey import Survey
-from ...module_utils.contract.tickets import Waiting
 from .fleet import MAX_HOSTS, Fleet, Host
 from .problems import Problems, shared
 

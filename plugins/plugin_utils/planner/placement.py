@@ -6,7 +6,7 @@ import math
 import shlex
 from collections.abc import Collection, Mapping
 
-from ...module_utils.contract.allocation import Wish, allocate
+from ...module_utils.contract.allocation import ResourceRequest, allocate
 from ...module_utils.contract.errors import LISTED_NAMES, WiretrainError, listed
 from ...module_utils.contract.published import SAME_COMMAND_WITH
 from ...module_utils.contract.survey import Survey
@@ -61,7 +61,7 @@ def by_number(fleet: Fleet, surveys: Mapping[str, Survey], count: int) -> Fleet:
     taken = tenants.obstacles(surveys, settings.job_name)
     free = up.hosts.keys() - taken.keys()
     kept = own if len(own) < count else []  # An elastic job that has lost hosts gets only as many new ones.
-    if (hosts := allocate(wish(up, surveys) | {"count": count - len(kept)}, free - set(kept))) is None:
+    if (hosts := allocate(resources(up, surveys) | {"count": count - len(kept)}, free - set(kept))) is None:
         raise WiretrainError(
             f"job_hosts is {count}, and only {len(free)} trainer(s) are free: "
             f"{tenants.describe_obstacles(taken, up.hosts)}. To wait for them, set job_queue=true."
@@ -69,12 +69,12 @@ def by_number(fleet: Fleet, surveys: Mapping[str, Survey], count: int) -> Fleet:
     return part_of(fleet, [*kept, *hosts])
 
 
-def wish(fleet: Fleet, surveys: Mapping[str, Survey]) -> Wish:
+def resources(fleet: Fleet, surveys: Mapping[str, Survey]) -> ResourceRequest:
     hosts = [name for name in fleet.hosts if name in surveys]
     count = fleet.settings.job_hosts if isinstance(fleet.settings.job_hosts, int) else None
     costs = _costs({name: surveys[name] for name in hosts}) if count else {}
     direct = (cost for each in costs.values() for cost in each.values() if cost < RELAY_COST)
-    return Wish(
+    return ResourceRequest(
         hosts=hosts,
         count=count,
         kinds={name: _kind(fleet, name, surveys[name]) for name in hosts},

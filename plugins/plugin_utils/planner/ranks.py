@@ -43,13 +43,6 @@ def compression(settings: Settings) -> dict[str, str]:
     return chosen
 
 
-def gloo_pieces(host: Host) -> dict[str, str]:
-    count = host.settings.job_gloo_pieces
-    if count == 1 or (count is None and host.uses_gpus):
-        return {}
-    return {"WIRETRAIN_GLOO_PIECES": str(count or "auto")}
-
-
 def environment(host: Host) -> dict[str, str]:
     return {
         # Each library would also use eth0, whose address can be the same in every node.
@@ -67,5 +60,4 @@ def environment(host: Host) -> dict[str, str]:
         "WIRETRAIN_OUTPUT_DIR": str(NODE_DATA.current_output),
         **host.settings.job_env,
         **compression(host.settings),
-        **gloo_pieces(host),
     }

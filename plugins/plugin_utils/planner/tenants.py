@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from ...module_utils.contract.allocation import Wish
+from ...module_utils.contract.allocation import ResourceRequest
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, authority, describe_job, is_active
 from ...module_utils.contract.messages import Standing
 from ...module_utils.contract.published import QueuedJob
+from ...module_utils.contract.queue_entries import Waiting
 from ...module_utils.contract.survey import Survey
-from ...module_utils.contract.tickets import Waiting
 
 
 def best_record(records: Mapping[str, JobRecord | None]) -> JobRecord | None:
@@ -40,14 +40,14 @@ def running(surveys: Mapping[str, Survey]) -> list[JobRecord]:
 
 
 def waiting(surveys: Mapping[str, Survey]) -> list[Waiting]:
-    """In order. A ticket that its keeper no longer has is only waiting to be deleted."""
+    """In order. A queue entry that its scheduler no longer has is only waiting to be deleted."""
     begun = {job["launch"] for survey in surveys.values() if (job := survey["job"])}
     up = {name for name, survey in surveys.items() if survey["supervisor"]}
     found = {
         each["launch"]: each
         for name, survey in surveys.items()
         for each in survey["queue"]
-        if (each["keeper"] == name or each["keeper"] not in up) and each["launch"] not in begun
+        if (each["scheduler"] == name or each["scheduler"] not in up) and each["launch"] not in begun
     }
     return sorted(found.values(), key=lambda each: (each["number"], each["launch"]))
 
@@ -93,11 +93,11 @@ def require_one(names: Iterable[str]) -> None:
         raise WiretrainError(f"There are several jobs: {listed(distinct)}. Say which, with job_name=NAME.")
 
 
-def require_whole(queued: Waiting, wish: Wish, surveys: Mapping[str, Survey]) -> None:
+def require_whole(queued: Waiting, resources: ResourceRequest, surveys: Mapping[str, Survey]) -> None:
     """That the same job is in the queue already helps only if it is queued as it is now asked for."""
     hosts = [host for host in queued["hosts"] if host in surveys]
     lacking = [h for h in hosts if all(each["launch"] != queued["launch"] for each in surveys[h]["queue"])]
-    differs = queued["count"] != wish["count"] or not (wish["count"] or hosts == wish["hosts"])
+    differs = queued["count"] != resources["count"] or not (resources["count"] or hosts == resources["hosts"])
     if lacking or differs:
         trouble = "for other hosts" if differs else f"but has not reached {listed(lacking)}"
         raise WiretrainError(
@@ -107,7 +107,7 @@ def require_whole(queued: Waiting, wish: Wish, surveys: Mapping[str, Survey]) ->
 
 
 def _standing(each: Waiting, surveys: Mapping[str, Survey]) -> Standing:
-    status = surveys[each["keeper"]]["supervisor"] if each["keeper"] in surveys else None
+    status = surveys[each["scheduler"]]["supervisor"] if each["scheduler"] in surveys else None
     if status is None:
-        return Standing(detail=f"waiting for {each['keeper']}, which keeps it and is down", blocks=False)
+        return Standing(detail=f"waiting for {each['scheduler']}, which keeps it and is down", blocks=False)
     return status.get("queue", {}).get(each["launch"], Standing(detail="just queued", blocks=True))

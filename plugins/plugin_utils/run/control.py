@@ -76,8 +76,8 @@ def stop(run: Run, name: str | None, launch: str | None) -> StopOrders:
     jobs = (job for job in tenants.running(run.available) if job["launch"] in chosen)
     if away := [host for job in jobs for host in job["hosts"] if host not in run.available]:
         run.console.warn([f"{listed(away)}: could not be told to stop, and does so once it hears of it."])
-    keepers = {each["keeper"] for each in tenants.waiting(run.available) if each["launch"] in chosen}
-    if away := sorted(keepers - run.available.keys()):
+    schedulers = {each["scheduler"] for each in tenants.waiting(run.available) if each["launch"] in chosen}
+    if away := sorted(schedulers - run.available.keys()):
         run.console.warn(
             [f"{listed(away)}: keeps that job, and does not answer. Stop it again when it is back."]
         )

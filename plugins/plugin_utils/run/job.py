@@ -8,7 +8,7 @@ from pathlib import Path
 from textwrap import shorten
 
 from ...module_utils.contract import world
-from ...module_utils.contract.allocation import Wish
+from ...module_utils.contract.allocation import ResourceRequest
 from ...module_utils.contract.errors import listed
 from ...module_utils.contract.jobs import REPLACED, JobRecord, Launch, OrderExtras
 from ...module_utils.contract.state import DataDir
@@ -47,8 +47,8 @@ class JobOrders(Outcome, total=False):
     code_ahead: list[str]  # The hosts that are sent the code before the launch.
     code_enclosed: list[str]  # Those that get it with the launch.
     seeds: dict[str, Seed]
-    wish: Wish
-    keeper: str  # Of a queued launch.
+    resources: ResourceRequest
+    scheduler: str  # Of a queued launch.
 
     launch_id: str
     watch: dict[str, Watch]
@@ -134,10 +134,10 @@ def _queueing(run: Run, part: Fleet, new: Launch, token: str) -> JobOrders:
     queue = tenants.waiting(run.available)
     same = next((each for each in queue if each["identity"] == new["identity"]), None)
     if same and not run.fleet.settings.job_rerun:
-        tenants.require_whole(same, placement.wish(part, run.available), run.available)
+        tenants.require_whole(same, placement.resources(part, run.available), run.available)
         kept = " It keeps the secrets that it was given then." * bool(run.fleet.settings.job_secrets)
         run.console.say(f"The job '{new['name']}' is already queued as launch {same['launch']}.{kept}")
-        return {"keeper": same["keeper"], **watching(run, new["name"], same["launch"], same["hosts"])}
+        return {"scheduler": same["scheduler"], **watching(run, new["name"], same["launch"], same["hosts"])}
     run.console.say(
         f"{'Would queue' if run.check_mode else 'Queueing'} '{new['name']}' as {new['id']}, behind "
         f"{len(queue)} other(s): {_words(run, new)}\n"
@@ -145,7 +145,11 @@ def _queueing(run: Run, part: Fleet, new: Launch, token: str) -> JobOrders:
     )
     orders = _handing_out(run, _with_start(run, new), token)
     orders["code_ahead"], orders["code_enclosed"] = orders["code_ahead"] + orders["code_enclosed"], []
-    return orders | {"active": {}, "wish": placement.wish(part, run.available), "keeper": new["leader"]}
+    return orders | {
+        "active": {},
+        "resources": placement.resources(part, run.available),
+        "scheduler": new["leader"],
+    }
 
 
 def _with_start(run: Run, new: Launch) -> Launch:

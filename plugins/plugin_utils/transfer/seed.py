@@ -1,4 +1,4 @@
-"""job_resume_from as a parcel that a node can take in."""
+"""job_resume_from as an archive that a node can take in."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ def files(path: Path, checkpoint_dir: str) -> dict[str, Path]:
 
 
 def pieces(seed: Seed, piece: Path) -> Iterator[int]:
-    """Write the parcel to `piece`, a part at a time, and yield where in the parcel that part begins."""
+    """Write the archive to `piece`, a part at a time, and yield where in the archive that part begins."""
     paths = files(Path(seed["path"]), seed["checkpoint_dir"])
     entries = {name: _entry(path) for name, path in paths.items()}
     contents = {str(entries[name]["digest"]): path for name, path in paths.items()}
     opened = ((digest, path.open("rb")) for digest, path in contents.items())
-    blocks, offset = holdings.parcel(Snapshot(id=[], files=entries), opened), 0
+    blocks, offset = holdings.archive(Snapshot(id=[], files=entries), opened), 0
     while True:
         with piece.open("wb") as stream:
             while stream.tell() < PIECE_BYTES and (block := next(blocks, None)):

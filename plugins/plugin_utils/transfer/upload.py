@@ -14,20 +14,20 @@ from ...module_utils.commands import CommandError, run
 from ...module_utils.contract import datasets
 from ...module_utils.contract.datasets import Dataset, Transfer
 from ...module_utils.contract.errors import WiretrainError
-from ...module_utils.contract.published import Door
+from ...module_utils.contract.published import PortForward
 
 KEPT_BYTES = 4096
 # Joins its input and output to a Unix socket. sshd may forbid forwarding, and hosts need not have socat.
 BRIDGE = """
 import os, socket, sys, threading
-door = socket.socket(socket.AF_UNIX)
-door.connect(sys.argv[1])
+node = socket.socket(socket.AF_UNIX)
+node.connect(sys.argv[1])
 def inward():
     while block := os.read(0, 1 << 20):
-        door.sendall(block)
-    door.shutdown(socket.SHUT_WR)
+        node.sendall(block)
+    node.shutdown(socket.SHUT_WR)
 threading.Thread(target=inward, daemon=True).start()
-while block := door.recv(1 << 20):
+while block := node.recv(1 << 20):
     sys.stdout.buffer.write(block)
     sys.stdout.flush()
 """
@@ -76,10 +76,15 @@ def _walk(root: Path, *, follows_links: bool = False) -> Iterator[tuple[Path, os
 
 
 def send(
-    dataset: Dataset, door: Door, ssh: list[str] | None, *, checksum: bool, show: Callable[[str], None]
+    dataset: Dataset,
+    port_forward: PortForward,
+    ssh: list[str] | None,
+    *,
+    checksum: bool,
+    show: Callable[[str], None],
 ) -> Transfer:
     """Without `ssh`, the host is this machine."""
-    bridge = [door["python"], "-c", BRIDGE, door["path"]]
+    bridge = [port_forward["python"], "-c", BRIDGE, port_forward["path"]]
     connect = shlex.join([*ssh, shlex.join(bridge)] if ssh else bridge).replace("%", "%%")
     target = f"rsync://node/{datasets.WRITABLE}/{dataset['name']}/"
     links = "--copy-links" if dataset["follows_links"] else "--copy-unsafe-links"

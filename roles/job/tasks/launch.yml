@@ -25,12 +25,12 @@
       when: inventory_hostname in job_plan.active
 
     # The leader takes only one launch, so of two controllers that race, the loser stops here.
-    # Of a queued launch, the leader is its keeper, which must have it before the others do.
+    # Of a queued launch, the leader is its scheduler, which must have it before the others do.
     - name: Start the job on the leader
       wiretrain.fleet.job:
         name: "{{ wiretrain_inventory.name }}"
         state: "{{ (job_plan.action == 'queue') | ternary('queued', 'started') }}"
-        wish: "{{ job_plan.wish | default(omit) }}"
+        resources: "{{ job_plan.resources | default(omit) }}"
         launch: "{{ job_plan.launch }}"
         order: "{{ job_plan.orders[inventory_hostname] }}"
         source: "{{ wiretrain_inventory.source if inventory_hostname in job_plan.code_enclosed else omit }}"
@@ -40,7 +40,7 @@
       wiretrain.fleet.job:
         name: "{{ wiretrain_inventory.name }}"
         state: "{{ (job_plan.action == 'queue') | ternary('queued', 'started') }}"
-        wish: "{{ job_plan.wish | default(omit) }}"
+        resources: "{{ job_plan.resources | default(omit) }}"
         launch: "{{ job_plan.launch }}"
         order: "{{ job_plan.orders[inventory_hostname] }}"
         source: "{{ wiretrain_inventory.source if inventory_hostname in job_plan.code_enclosed else omit }}"

@@ -5,7 +5,7 @@
     job: "{{ job_plan.watch[inventory_hostname] }}"
     launch: "{{ job_plan.launch_id }}"
     until: dequeued
-  when: inventory_hostname == job_plan.keeper
+  when: inventory_hostname == job_plan.scheduler
   any_errors_fatal: true
 
 - name: Read the hosts again

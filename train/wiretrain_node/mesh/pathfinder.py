@@ -14,7 +14,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors im
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import Membership, Sighting
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import SIGHTINGS, LostPeers
 
-from .. import rpc
+from ..transport import calls
 from . import pathmtu, pulse, system
 from .paths import Measurement, Paths
 
@@ -107,7 +107,7 @@ class Pathfinder:
             answers: dict[str, Mapping[str, Sighting] | None] = dict.fromkeys(helpers)
             for helper, address in helpers.items():
                 with suppress(OSError, WiretrainError):
-                    answers[helper] = rpc.ask(address, SIGHTINGS, LostPeers(of=lost))["sightings"]
+                    answers[helper] = calls.ask(address, SIGHTINGS, LostPeers(of=lost))["sightings"]
             if self._paths.call(partial(Paths.asked, answers=answers)):
                 self._news.set()
 

@@ -24,7 +24,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import Invalid, parse
 
-from .. import rpc
+from ..transport import calls
 
 BULK_BYTES = 256 << 10
 BULK_SECONDS = 10
@@ -53,10 +53,10 @@ def bandwidth(request: BandwidthRequest) -> Rates:
     """Megabits a second in each direction, one after the other, as the receiver counts them."""
     address, seconds = request["address"], request["seconds"]
     rates: Rates = {"out": None, "in": None}
-    with suppress(OSError, Invalid), rpc.begin(address, DRAIN, Duration(seconds=seconds)) as link:
+    with suppress(OSError, Invalid), calls.begin(address, DRAIN, Duration(seconds=seconds)) as link:
         _flood(link, seconds)
         rates["out"] = parse(float, link.recv(1024))
-    with suppress(OSError, Invalid), rpc.begin(address, FLOOD, Duration(seconds=seconds)) as link:
+    with suppress(OSError, Invalid), calls.begin(address, FLOOD, Duration(seconds=seconds)) as link:
         rates["in"] = _count(link, seconds)
     return rates
 
@@ -98,10 +98,10 @@ def _count(link: socket.socket, seconds: float) -> float:
 def _probe(address: str, bulk: bool) -> LinkResult:
     step: Literal["connect", "bulk"] = "connect"
     try:
-        rpc.ask(address, ECHO, Echo(), timeout=1.5)
+        calls.ask(address, ECHO, Echo(), timeout=1.5)
         if bulk:
             step = "bulk"
-            rpc.ask(address, ECHO, Echo(payload="x" * BULK_BYTES), timeout=BULK_SECONDS)
+            calls.ask(address, ECHO, Echo(payload="x" * BULK_BYTES), timeout=BULK_SECONDS)
         # Timed last, when no handshake can delay it.
         took, ahead = min(_time_echo(address) for _ in range(3))
     except (OSError, WiretrainError) as error:
@@ -112,6 +112,6 @@ def _probe(address: str, bulk: bool) -> LinkResult:
 def _time_echo(address: str) -> tuple[float, float]:
     """An exchange takes four one-way trips, and the peer reads its clock after the third."""
     sent = time.time()
-    clock = rpc.ask(address, ECHO, Echo())["clock"]
+    clock = calls.ask(address, ECHO, Echo())["clock"]
     took = time.time() - sent
     return took, clock - (sent + 0.75 * took)

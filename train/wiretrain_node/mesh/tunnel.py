@@ -31,7 +31,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import StateDir
 
-from .. import rpc
+from ..transport import calls
 from . import congestion, detours, device, firewall, names, peering, system
 from .pathfinder import Pathfinder, PathsThread
 from .paths import Paths, Route
@@ -180,7 +180,7 @@ class Tunnel:
             return False
         key = system.run("wg", "pubkey", stdin=self._state.next_key.read_text()).strip()
         return own_member(membership)["next_public_key"] == key and all(
-            rpc.ask(peer["address"], ACCEPTS, Key(key=key))["accepts"]
+            calls.ask(peer["address"], ACCEPTS, Key(key=key))["accepts"]
             for peer in peers_of(membership).values()
         )
 

@@ -25,8 +25,8 @@ from ..copies import check_for_copies
 from ..events import refuse, tell
 from . import duties, sharing
 from .batches import FirstBatches
-from .envoy import Envoy
-from .ledger import Ledger
+from .outer_state import Ledger
+from .sync_client import Envoy
 
 if TYPE_CHECKING:
     from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import Offer

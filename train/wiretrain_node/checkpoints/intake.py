@@ -1,0 +1,40 @@
+"""Takes a checkpoint from outside the launch into this node's store. The next restore spreads it."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import IO
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import parse
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Snapshot, digests_of
+
+from .disk import IGNORED, RealDisk
+from .replica import KEPT_SNAPSHOTS, state_for
+
+
+def take_in(archive: IO[bytes], disk: RealDisk, folder: str) -> None:
+    """A snapshot with no id is from job_resume_from. Any other competes with this node's own by its id."""
+    snapshot = parse(Snapshot, archive.readline())
+    disk.add_bundle(archive)
+    if digests_of(snapshot) - disk.digests():
+        raise WiretrainError("some of its files are damaged or have not arrived.")
+    state = state_for(folder, disk.load())
+    if snapshot["id"]:
+        others = (each for each in state["snapshots"] if each["id"] != snapshot["id"])
+        state["snapshots"] = sorted((snapshot, *others), key=lambda each: each["id"])[::-1][:KEPT_SNAPSHOTS]
+    else:
+        # The mirror does not see logs change, so it would put these back at every restart.
+        files = {name: entry for name, entry in snapshot["files"].items() if not IGNORED.fullmatch(name)}
+        state["seed"] = {**snapshot, "files": files}
+    disk.save(state)
+
+
+def main() -> None:
+    store, folder, origin = sys.argv[2:]
+    try:
+        take_in(sys.stdin.buffer, RealDisk(Path(store), Path(folder)), folder)
+    except (OSError, WiretrainError) as error:
+        sys.exit(f"cannot take the checkpoint from {origin}: {error}")
+    print(f"took the checkpoint from {origin}")

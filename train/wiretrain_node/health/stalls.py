@@ -1,0 +1,76 @@
+"""Whether an attempt has stalled, and on whom it waits. Pure."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.activity import Activity, Work
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import listed
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Failure, Launch, blame
+
+WARNING_SECONDS = 120
+CHORE_SECONDS = 1800  # For a preparation or a copy, without job_stall_timeout.
+# A worker that is here may be waiting for gradients or for its GPU, which its counters need not show.
+MAY_WAIT = (" _engine_run_backward", " synchronize")
+
+
+class Stall(NamedTuple):
+    failure: Failure
+    is_clear: bool  # Whether its host is the cause, or only the first of several that look alike.
+
+
+def warning_seconds(launch: Launch) -> float:
+    return min(WARNING_SECONDS, launch.get("stall_timeout", 2 * WARNING_SECONDS) / 2)
+
+
+def chore_seconds(launch: Launch) -> int:
+    return launch.get("stall_timeout", CHORE_SECONDS)
+
+
+def in_training(nodes: Mapping[str, Activity], seconds: float) -> Stall | None:
+    """No worker has made a step or a collective for so long, and nothing else has shown a sign of work."""
+    workers = [(host, work) for host, node in nodes.items() for work in node["workers"]]
+    fewest = min((work["collectives"] for _, work in workers), default=0)
+
+    def is_working(work: Work) -> bool:
+        spins = work["on_gpu"] and work["collectives"] > fewest  # Waiting for a GPU keeps a core busy.
+        return work["still"] < seconds or (work["idle"] < seconds and work["where"] == "own" and not spins)
+
+    if any(node["idle"] < seconds for node in nodes.values()) or any(is_working(w) for _, w in workers):
+        return None
+    lasted = f"no progress for {seconds:.0f} s"
+    places = Counter(tuple(work["stack"][-1:]) for _, work in workers)
+
+    def innocence(work: Work) -> tuple[bool, bool, int, bool, int]:
+        place = tuple(work["stack"][-1:])
+        may_wait = "".join(place).endswith(MAY_WAIT)
+        return not work["silent"], work["where"] != "own", work["collectives"], may_wait, places[place]
+
+    workerless = [host for host, node in nodes.items() if not (node["workers"] or node["has_trained"])]
+    if not workers or (workerless and all(work["where"] != "own" for _, work in workers)):
+        hosts = workerless or list(nodes)
+        message = f"{lasted}: no Python worker runs on {listed(hosts)}, and no process there is at work"
+        return Stall(blame(hosts[0], message), is_clear=len(hosts) == 1)
+    host, work = min(workers, key=lambda each: innocence(each[1]))
+    alike = [(name, other) for name, other in workers if innocence(other) == innocence(work)]
+    is_clear = {name for name, _ in alike} == {host}
+    place = f" in {work['stack'][-1]}" if work["stack"] else ""
+    place = f", and is stopped or stuck in C code; it was last seen{place}" if work["silent"] else place
+    message = f"rank {work['rank']} has made {lasted}{place}"
+    if len(alike) > 1:
+        message += f". The same goes for rank {listed(str(other['rank']) for _, other in alike[1:])}"
+    elif len(workers) > 1:
+        message += ". The others wait for it"
+    stack = "".join(f"\n  {frame}" for frame in work["stack"])
+    output = f"Stack of rank {work['rank']}, the innermost call last:{stack}"
+    return Stall(Failure(host=host, rank=work["rank"], message=message, output=output), is_clear)
+
+
+def in_copy(nodes: Mapping[str, Activity], copying: list[str], seconds: float) -> list[str]:
+    """The hosts on which a copy of the checkpoint has been stuck for so long. The first node conducts it."""
+    if any(nodes[host]["idle"] < seconds for host in copying):
+        return []
+    awaited = [host for node in nodes.values() for host in node["awaits"] if host in nodes]
+    return awaited or copying[:1]

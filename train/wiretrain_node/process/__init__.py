@@ -1,1 +1,0 @@
-"""The workers' account, its processes, and their output."""

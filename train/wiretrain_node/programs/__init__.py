@@ -1,1 +1,0 @@
-"""Programs that the supervisor starts as the workers' user, so that a job's files cannot trick root."""

@@ -1,0 +1,182 @@
+"""The commands that a launch runs on a node, all as the workers' user."""
+
+from __future__ import annotations
+
+import json
+import socket
+import struct
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import digest_of
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    CheckpointSource,
+    Launch,
+    Order,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
+    EXPORT,
+    PROTOCOL,
+    Envelope,
+    JobName,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Verdict
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import CONVENE, Terms
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Plan
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
+    CONVENER_PORT,
+    Channels,
+)
+
+from ..transport import calls
+from .environment import OWN_PROGRAM, in_users_python
+
+CHANNELS = Channels(Path("/run/wiretrain"))
+# A coordinator hosts the rendezvous without taking part in it.
+BARE_STORE = (
+    "import signal, sys; from torch.distributed import TCPStore;"
+    "store = TCPStore(sys.argv[1], int(sys.argv[2]), is_master=True, wait_for_workers=False); signal.pause()"
+)
+ARCHIVE_SECONDS = 15  # How long a member that sends a checkpoint may be silent.
+MIRROR, GPU_CHECK, COMMAND, TORCHRUN = (
+    "checkpoints",
+    "gpu-check",
+    "command",
+    "torchrun",
+)  # Their names in the log.
+# etcd's data is worth nothing after the attempt, and what a killed server has left could stop the next.
+ETCD = 'rm -rf "$HOME/.etcd" && exec etcd --data-dir "$HOME/.etcd" "$@"'
+
+
+class Program(NamedTuple):
+    name: str
+    command: list[str]  # For torchrun, only its arguments.
+    folder: Path = Path("/")
+    feed: Callable[[], AbstractContextManager[int]] = lambda: nullcontext(
+        subprocess.DEVNULL
+    )  # Opens its input.
+    with_packages: bool = True  # Those of job_setup.
+    env: Mapping[str, str] = {}
+
+
+def preparation(order: Order, *, again: bool) -> list[Program]:
+    """A node that restarts only checks its code and its GPUs `again`."""
+    launch, host = order["launch"], order["host"]
+    steps = [Program("sync", [*OWN_PROGRAM, "sync", launch["name"], launch["code"], str(CHANNELS.root)])]
+    steps += _gpu_check(order, with_packages=again)
+    if again or not launch["nodes"][host]["procs"]:
+        return steps
+    if (source := launch.get("checkpoint_from")) and (source["address"] or source["host"] == host):
+        origin = source["host"] if source["address"] else "job_resume_from"
+        places = [str(NODE_DATA.snapshots(launch["name"])), str(launch["checkpoint_dir"])]
+        feed = partial(_open_archive, launch["name"], source)
+        steps.append(Program("checkpoint-copy", [*OWN_PROGRAM, "take-in", *places, origin], feed=feed))
+    if launch["setup"]:
+        stamp = f".made-{digest_of([launch['setup'], order.get('recipe'), sys.version])}"
+        venv = in_users_python("packages", str(NODE_DATA.packages(launch["name"])), stamp)
+        steps.append(Program("setup-environment", venv, with_packages=False))
+        steps.append(Program("setup", ["/bin/sh", "-c", launch["setup"]], NODE_DATA.current_src))
+    return steps
+
+
+def _gpu_check(order: Order, *, with_packages: bool = True) -> list[Program]:
+    command = in_users_python("gpu_check", str(CHANNELS.events), *order.get("gpus", []))
+    return [Program(GPU_CHECK, command, with_packages=with_packages)] if order.get("gpus") else []
+
+
+@contextmanager
+def _open_archive(job: str, source: CheckpointSource) -> Iterator[int]:
+    """Only root can open either, so the program inherits it."""
+    if source["address"] is None:
+        with NODE_DATA.seed(job).open("rb") as archive:
+            yield archive.fileno()
+        return
+    try:
+        with calls.begin(source["address"], EXPORT, JobName(job=job), timeout=ARCHIVE_SECONDS) as connection:
+            connection.settimeout(None)
+            patience = struct.pack("ll", ARCHIVE_SECONDS, 0)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
+            yield connection.fileno()
+    except OSError as error:
+        raise WiretrainError(
+            f"{source['host']} holds the checkpoint, and does not answer: {error}"
+        ) from error
+
+
+def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]:
+    launch, host = order["launch"], order["host"]
+    # A GPU's death may be what ended the last attempt, and job_setup may have brought another torch.
+    checks = _gpu_check(order) if attempt > 1 or launch["setup"] else []
+    if "shell" in launch:
+        place = world.command_environment(nodes, host, order["env"])
+        return [*checks, Program(COMMAND, [*OWN_PROGRAM, "command", str(CHANNELS.root)], env=place)]
+    arguments = world.torchrun_arguments(launch, nodes, host, attempt=attempt)
+    shim = ["--no-python", *OWN_PROGRAM, "shim", str(CHANNELS.root)]
+    steps = [Program(TORCHRUN, [*arguments, *shim])]
+    if launch["rendezvous"] == "etcd":
+        check = [
+            world.endpoint(launch, nodes),
+            json.dumps(launch["rdzv_conf"]),
+            str(launch["join_timeout"] // 2),
+        ]
+        steps.insert(0, Program("etcd-check", [*OWN_PROGRAM, "check-etcd", *check]))
+    return [*checks, *steps]
+
+
+def island_environment(launch: Launch, verdict: Verdict, host: str) -> dict[str, str]:
+    nodes = verdict["nodes"]
+    terms = Terms(
+        port=CONVENER_PORT,
+        address=nodes[host]["address"],
+        patience=launch["peer_timeout"],
+        bits=launch["islands"]["bits"],
+        is_even=len({nodes[name]["procs"] for name in world.trainers(nodes)}) == 1,
+        envelope=Envelope(version=PROTOCOL, op=CONVENE.op),
+        launch=launch["id"],
+        host=host,
+        life=verdict["attempt"],
+    )
+    return {
+        "WIRETRAIN_ISLAND": str(nodes[host]["node_rank"]),
+        "WIRETRAIN_ISLANDS": str(len(world.trainers(nodes))),
+        "WIRETRAIN_ROUNDS": json.dumps(terms),
+    }
+
+
+def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:
+    node, found = nodes[host], []
+    if host == world.store_host(launch, nodes) and "shell" not in launch:
+        if launch["rendezvous"] == "etcd":
+            found.append(Program("etcd", _etcd_server(node["address"], launch["store_port"])))
+        elif not node["procs"]:
+            store = [sys.executable, "-c", BARE_STORE, node["address"], str(launch["store_port"])]
+            found.append(Program("store", store))
+    if launch["checkpoint_dir"] and node["procs"]:
+        plan = Plan(
+            host=host,
+            addresses={name: nodes[name]["address"] for name in world.trainers(nodes)},
+            epoch=[launch["number"], attempt],
+            cut_short=attempt > 1 or not launch["follows_success"],
+            is_island="islands" in launch,
+            folder=launch["checkpoint_dir"],
+            store=str(NODE_DATA.snapshots(launch["name"])),
+            channels=str(CHANNELS.root),
+        )
+        found.append(Program(MIRROR, [*OWN_PROGRAM, "mirror", json.dumps(plan)]))
+    return found
+
+
+def _etcd_server(address: str, port: int) -> list[str]:
+    url = f"http://{address}:{port}"
+    return [
+        *("/bin/sh", "-c", ETCD, "etcd", "--enable-v2=true", "--logger=zap", "--log-level=error"),
+        *(f"--listen-client-urls={url}", f"--advertise-client-urls={url}"),
+    ]

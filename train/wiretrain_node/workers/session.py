@@ -1,0 +1,60 @@
+"""What all of a launch's programs on one node share: the account, the environment and the log."""
+
+from __future__ import annotations
+
+import subprocess
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, Order, may_lead
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE, LaunchDir
+
+from . import environment
+from .account import Account, proxy_passwords
+from .commands import CHANNELS, TORCHRUN, Program
+from .journal import Journal
+from .notifier import Notifier
+from .standby import Standby
+
+
+class Session:
+    def __init__(self, order: Order, folder: LaunchDir, standby: Standby) -> None:
+        self._order, self._launch, self._standby = order, order["launch"], standby
+        stored = NODE_STATE.secrets.salvage()
+        self.has_secrets, self._secrets = stored is not None, stored["secrets"] if stored else {}
+        self.account = Account.of(order["user"])
+        masked = [*self._secrets.values(), *proxy_passwords()]
+        self.journal = Journal(folder, limit=self._launch["log_limit"], secrets=masked)
+
+    def spawn(self, program: Program, attempt: int | None) -> subprocess.Popen[bytes]:
+        env = {**self._environment(attempt, with_packages=program.with_packages), **program.env}
+        output = CHANNELS.output(program.name)
+        if program.name == TORCHRUN:
+            return self._standby.start(program.command, self.account, env=env, output=output)
+        with output.open("ab") as stream, program.feed() as feed:
+            return self.account.spawn(
+                program.command, env=env, output=stream, folder=program.folder, feed=feed
+            )
+
+    def notifier(self, record: JobRecord) -> Notifier | None:
+        if "notify" not in self._launch or not may_lead(self._launch, self._order["host"]):
+            return None
+        env = self._environment(None, with_packages=True)
+        return Notifier(
+            self._launch["notify"],
+            record,
+            self.account,
+            env,
+            lambda lines: self.journal.write("notify", lines),
+        )
+
+    def end(self, *, stands_by: bool) -> None:
+        """Nothing stands by after job_setup, whose next run may change the torch that is loaded."""
+        launch = self._launch
+        uses_torchrun = launch["nodes"][self._order["host"]]["procs"] and "shell" not in launch
+        if stands_by and uses_torchrun and not launch["setup"]:
+            self._standby.load(self.account, environment.for_attempt(self._order["env"], launch, None))
+        else:
+            self._standby.dismiss()
+
+    def _environment(self, attempt: int | None, *, with_packages: bool) -> dict[str, str]:
+        env = environment.for_attempt({**self._order["env"], **self._secrets}, self._launch, attempt)
+        return environment.with_packages(env, self._launch) if with_packages else env
