@@ -16,7 +16,6 @@ from .training import step_seconds
 SCRIPT = JOBS / "all_reduce.py"
 MBIT = 100
 LONG_LINK = Link(mbit=MBIT, delay_ms=25)
-WHOLE = "job_gloo_pieces=1"
 OTHER_METHODS = {
     "both-ways": "as one message each way",
     "one-way": "as one message, one way",
@@ -28,18 +27,12 @@ def mbit_s(metrics: Metrics) -> float:
     return sum(line["bytes"] for line in metrics) * 8 / 1e6 / sum(line["seconds"] for line in metrics)
 
 
-def launchers(rig: Rig, by_hand: Baseline, *, also_whole: bool) -> dict[str, Callable[..., Metrics]]:
-    """On a long link, wiretrain's figure is for job_gloo_pieces=auto, and the default stands beside it."""
-    if not also_whole:
-        return {"baseline": by_hand.train, "wiretrain": rig.train}
-    in_pieces = partial(rig.train, job_gloo_pieces="auto")
-    return {"baseline": by_hand.train, "wiretrain": in_pieces, WHOLE: rig.train}
+def launchers(rig: Rig, by_hand: Baseline) -> dict[str, Callable[..., Metrics]]:
+    return {"baseline": by_hand.train, "wiretrain": rig.train}
 
 
-def rates(
-    rig: Rig, by_hand: Baseline, repeats: int, *arguments: str, also_whole: bool = False
-) -> dict[str, list[float]]:
-    trains = launchers(rig, by_hand, also_whole=also_whole)
+def rates(rig: Rig, by_hand: Baseline, repeats: int, *arguments: str) -> dict[str, list[float]]:
+    trains = launchers(rig, by_hand)
     contenders = {name: partial(train, SCRIPT, *arguments) for name, train in trains.items()}
     return {name: list(map(mbit_s, runs)) for name, runs in alternate(contenders, repeats=repeats).items()}
 
@@ -56,17 +49,18 @@ def fast(lab: Lab, repeats: int) -> Iterator[Row]:
 def shaped(lab: Lab, repeats: int) -> Iterator[Row]:
     rig = Rig(lab, 2)
     with rig.provisioned(), baseline(rig) as by_hand:
-        for round_trip, least in ((0, 88), (50, 80)):
+        for round_trip, least in ((0, 88), (50, None)):
             with rig.hosts[0].shaped(Link(mbit=MBIT, delay_ms=round_trip / 2)):
-                runs = rates(rig, by_hand, repeats, also_whole=round_trip > 0)
-            target = Target(100 * median(runs["wiretrain"]) / MBIT, "% of the link", at_least=least)
+                runs = rates(rig, by_hand, repeats)
+            share = 100 * median(runs["wiretrain"]) / MBIT
+            target = Target(share, "% of the link", at_least=least) if least else None
             yield Row(f"All-reduce at {MBIT} Mbit/s, {round_trip} ms round trip, Mbit/s", runs, target)
         for method, words in OTHER_METHODS.items():
             with rig.hosts[0].shaped(LONG_LINK):
                 runs = rates(rig, by_hand, repeats, method)
             yield Row(f"The same {words}, Mbit/s", runs)
         with rig.hosts[0].shaped(LONG_LINK):
-            trains = launchers(rig, by_hand, also_whole=True)
+            trains = launchers(rig, by_hand)
             steps = {name: partial(step_seconds, train, after=2, steps=8) for name, train in trains.items()}
             runs = alternate(steps, repeats=repeats)
         yield Row("A step of the GPT with plain DDP on that link, s", runs)

@@ -99,20 +99,6 @@ def test_powersgd_shrinks_the_traffic_of_an_unchanged_script(fleet):
     assert len(set(re.findall(r"weights sha256 (\w+)", output))) == 1
 
 
-def test_all_reduces_are_cut_on_a_long_link_and_train_the_same(fleet):
-    fleet.use(*TWO)
-    job = {"job_args": "--steps 3 --width 256 --layers 2"}
-
-    with fleet.lab.host("node2").shaped(Link(delay_ms=10)):
-        cut = fleet.play("site", job_name="cut", job_gloo_pieces="auto", **job).stdout
-        whole = fleet.play("train", job_name="whole", **job).stdout
-
-    assert "Gloo sends large all-reduces in up to 8 pieces" in cut
-    assert "pieces" not in whole
-    first, *others = re.findall(r"weights sha256 (\w+)", cut + whole)
-    assert others == [first] * 3
-
-
 def test_an_elastic_diloco_job_outlives_a_host(mesh):
     arguments = "--steps 1500 --width 32 --layers 1 --every 20 --eval-interval 100 --log-interval 100"
     job = {"job_name": "diloco", "job_script": "gpt_diloco.py", "job_args": arguments, "job_min_nodes": 2}

@@ -64,6 +64,6 @@ def test_the_shim_compresses_a_script_that_runs_as_ever(tmp_path):
 
 
 def test_a_script_may_end_while_gloo_still_drops_a_callback(tmp_path):
-    output = through_the_shim(tmp_path, HASTY_SCRIPT, {"WIRETRAIN_GLOO_PIECES": "auto"})
+    output = through_the_shim(tmp_path, HASTY_SCRIPT, ranks.compression(settings(job_compression="fp16")))
 
     assert "Gloo ran the callback" in output

@@ -45,12 +45,8 @@ def _patch(name: str) -> ModuleType:
 def _patch_ddp(module: ModuleType) -> None:
     if not sys.modules["torch.distributed"].is_available():
         return
-    method = os.environ.get("WIRETRAIN_COMPRESSION")
-    names = ["pieces"] * ("WIRETRAIN_GLOO_PIECES" in os.environ)
-    names += ["diloco" if method == "diloco" else "compression"] * bool(method)
-    for name in names:
-        _patch(name).patch(module.DistributedDataParallel)
-    if names:
+    if method := os.environ.get("WIRETRAIN_COMPRESSION"):
+        _patch("diloco" if method == "diloco" else "compression").patch(module.DistributedDataParallel)
         atexit.register(time.sleep, PAUSE_AT_EXIT_SECONDS)
     if "WIRETRAIN_EVENTS_PIPE" in os.environ:
         _patch("timing").watch_models(module.DistributedDataParallel)
