@@ -306,12 +306,23 @@ def test_words_that_ansible_splits_off_a_value_are_refused_with_the_right_spelli
 
 
 def test_words_that_become_variables_of_no_meaning_are_named():
-    write("hosts", "[gpus]\na.example\n")
+    write("hosts", "[gpus]\na.example job_gloo_pieces=auto job_of_my_own=1\n")
 
     _, warnings = plan("-i", "hosts", "-e", "job_args=model=gpt lr=3", "-e", "job_epochs=3")
 
     assert "-e makes lr a variable, and no part of job_args" in warnings
     assert "job_epochs means nothing to wiretrain" in warnings
+    assert "job_gloo_pieces means nothing to wiretrain" in warnings
+    assert "job_of_my_own" not in warnings
+
+
+def test_a_removed_variable_on_the_command_line_costs_only_one_warning():
+    write("hosts", "[gpus]\na.example\nb.example\n")
+
+    nodes, warnings = plan("-i", "hosts", "-e", "job_gloo_pieces=auto")
+
+    assert len(nodes) == 2
+    assert warnings.count("job_gloo_pieces means nothing to wiretrain") == 1
 
 
 def test_invisible_mistakes_are_named_with_their_line(tmp_path):

@@ -30,6 +30,7 @@ SSH_PORTS = ("ansible_ssh_port", "ansible_port")
 GROUP_VARIABLES = ("mesh_trainer_group", "mesh_coordinator_group")
 WINDOWS_WORDS = {"winrm", "psrp", "powershell", "cmd"}
 DEFAULT_SOURCE = "/etc/ansible/hosts"
+UNKNOWN = "{} means nothing to wiretrain. docs/variables.md lists what does."
 
 
 def group_names(task_vars: Variables) -> list[list[str]]:
@@ -140,9 +141,7 @@ class Inventory:
             if name.partition("_")[0] in variables.ROLES and not (
                 variables.is_ours(name) or variables.near_miss(name)
             ):
-                self.warnings.add(
-                    (), f"{name} means nothing to wiretrain. docs/variables.md lists what does."
-                )
+                self.warnings.add((), UNKNOWN.format(name))
 
     def _sources(self) -> list[str]:
         given = self._task_vars.get("ansible_inventory_sources", [])
@@ -178,6 +177,8 @@ class Inventory:
         for name in raw:
             if meant := variables.near_miss(name):
                 self.warnings.add(host, f"{name} means nothing to wiretrain. Did you mean {meant}?")
+            elif name in variables.REMOVED:  # Other unknown names in an inventory may be the user's own.
+                self.warnings.add((), UNKNOWN.format(name))
         if raw.get("mesh_endpoint", "") is None:
             self.warnings.add(
                 host,

@@ -16,6 +16,7 @@ from ..planner.values import LONGEST_ARGUMENT
 from ..transfer.collection import ROOT
 
 ROLES = ("host", "mesh", "node", "job", "push", "doctor")
+REMOVED = ("job_gloo_pieces",)
 VERBATIM = ("job_args", "job_resume_args", "job_setup", "node_registry_password")
 EXPECTED = {
     "bool": "true or false",

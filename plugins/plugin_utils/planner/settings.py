@@ -81,7 +81,6 @@ class Settings:
     job_powersgd_start: int
     job_diloco_every: int | None  # None: auto.
     job_diloco_bits: int
-    job_gloo_pieces: int | None  # None: auto.
     job_notify: str | None
     job_stall_timeout: int | None
     job_hosts: int | str | None
@@ -165,7 +164,6 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "job_diloco_bits": lambda bits: int(values.one_of("8", "4", "2")(str(bits))),
     "job_powersgd_rank": values.between(1),
     "job_powersgd_start": values.between(2),
-    "job_gloo_pieces": values.word_or("auto", values.between(1, 32)),
     "job_timeout": values.between(1),
     "job_stall_timeout": values.between(5),
     "job_hosts": values.hosts,

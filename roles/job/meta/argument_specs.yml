@@ -115,12 +115,6 @@ argument_specs:
         type: int
         default: 10
         description: Steps that each attempt takes with whole gradients before PowerSGD begins. At least 2.
-      job_gloo_pieces:
-        type: str
-        default: "1"
-        description: >-
-          Into how many pieces, from 1 to 32, a large all-reduce on the CPU is cut, which Gloo then sends at
-          once. V(1) leaves Gloo alone. V(auto) is 8 where nodes without GPUs are far apart.
       job_notify:
         type: str
         description: >-
