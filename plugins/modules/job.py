@@ -42,6 +42,7 @@ options:
   hosts: {description: "For V(readmitted), which hosts.", type: list, elements: str}
   secrets: {description: The job's secrets as JSON in base64., type: str}
   reason: {description: "For V(stopped), what the record will say.", type: str, default: on request}
+  code: {description: The same for programs., type: str, choices: [requested, replaced], default: requested}
 """
 
 EXAMPLES = r"""
@@ -83,6 +84,7 @@ OPTIONS = {
     "hosts": {"type": "list", "elements": "str"},
     "secrets": {"type": "str", "no_log": True},
     "reason": {"type": "str", "default": "on request"},
+    "code": {"type": "str", "choices": ["requested", "replaced"], "default": "requested"},
 }
 
 
@@ -90,7 +92,9 @@ def converge(module: AnsibleModule, state: StateDir) -> Result:
     params, check_mode = module.params, module.check_mode
     if params["state"] == "stopped":  # Needs no lock, and must not wait for one.
         withdrawn = launches.withdraw(state, params["launches"] or (), check_mode=check_mode)
-        stopped = launches.stop(state, params["reason"], check_mode=check_mode, only=params["launches"])
+        stopped = launches.stop(
+            state, params["reason"], code=params["code"], check_mode=check_mode, only=params["launches"]
+        )
         return {"changed": withdrawn or stopped}
     if params["state"] == "readmitted":
         if not check_mode:

@@ -15,6 +15,7 @@ from ..contract.files import file_digest
 from ..contract.jobs import JobRecord, Order, is_active
 from ..contract.messages import READMIT, Hosts, Status
 from ..contract.queue_entries import QueueEntry
+from ..contract.reasons import Reason
 from ..contract.state import DataDir, LaunchDir, StateDir
 from ..contract.transfers import Manifest
 from . import supervisor_client
@@ -121,7 +122,14 @@ def readmit(state: StateDir, hosts: list[str]) -> None:
         raise WiretrainError("its node is not running. Run provision.yml.")
 
 
-def stop(state: StateDir, reason: str, *, check_mode: bool, only: Collection[str] | None = None) -> bool:
+def stop(
+    state: StateDir,
+    reason: str,
+    *,
+    check_mode: bool,
+    code: Reason = "requested",
+    only: Collection[str] | None = None,
+) -> bool:
     """With `only`, a launch that is not among those is left alone."""
     order = state.order.salvage()
     status = supervisor_client.status(state)
@@ -130,7 +138,7 @@ def stop(state: StateDir, reason: str, *, check_mode: bool, only: Collection[str
     if order is None or (status is not None and _has_ended(status, order)):
         return False
     if not check_mode:
-        state.stop.write({"launch": order["launch"]["id"], "reason": reason})
+        state.stop.write({"launch": order["launch"]["id"], "reason": reason, "code": code})
     if status is None:  # No process of the job can be left, but its secrets can.
         if not check_mode:
             state.secrets.delete()

@@ -21,6 +21,7 @@
         name: "{{ wiretrain_inventory.name }}"
         state: stopped
         reason: "{{ job_plan.stop_reason }}"
+        code: replaced
         launches: ["{{ job_plan.active[inventory_hostname] }}"]
       when: inventory_hostname in job_plan.active
 
