@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,6 @@ from click.shell_completion import CompletionItem
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Typed
 
 from .options import Target
-from .remedies import Line
 
 # The first word that is no option ends the options.
 CONTEXT = {"allow_interspersed_args": False}
@@ -39,8 +39,8 @@ def launching(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--replace", is_flag=True, help="Stop a different job that is running.")
     @click.argument("words", nargs=-1, metavar=USAGE, shell_complete=lambda *_: [CompletionItem("", "file")])
     @functools.wraps(command)
-    def wrapper(target: Target, **given: Any) -> None:
-        variables = _entry(given.pop("words"), is_module=given.pop("module"), shell=given.pop("shell"))
+    def wrapper(target: Target, words: tuple[str, ...], **given: Any) -> None:
+        variables = _entry(words, is_module=given.pop("module"), shell=given.pop("shell"))
         typed = Typed(
             env=dict(map(_assignment, given.pop("env"))),
             secrets=list(map(_secret, given.pop("secret"))),
@@ -55,19 +55,20 @@ def launching(command: Callable[..., None]) -> Callable[..., None]:
         variables |= {} if (hosts := given.pop("hosts")) is None else {"job_hosts": hosts}
         for flag, setting in switches.items():
             variables |= setting if given.pop(flag) else {}
-        command(target.setting(**variables, wiretrain_typed=typed), **given)
+        command(_with_line(target, words).setting(**variables, wiretrain_typed=typed), **given)
 
     return wrapper
 
 
-def typed() -> Line | None:
-    """The user's own command line, unless it may hold a secret."""
-    words, given = list(click.get_current_context().params["words"]), sys.argv[1:]
-    options = given[: len(given) - len(words)]
+def _with_line(target: Target, words: tuple[str, ...]) -> Target:
+    """Keep the user's own command line for remedies that repeat it, unless it may hold a secret."""
+    options = sys.argv[1 : len(sys.argv) - len(words)]
     if any(re.search(r"secret|pass|token|key", word, re.I) and "=" in word for word in options):
-        return None
-    tail = options[-1:] if options[-1:] == ["--"] else []
-    return Line(["wiretrain", *options[: len(options) - len(tail)]], [*tail, *words])
+        return target
+    end = len(options) - (options[-1:] == ["--"])
+    return replace(
+        target, typed=target.typed | {"options": options[:end], "script": [*options[end:], *words]}
+    )
 
 
 def _entry(words: tuple[str, ...], *, is_module: bool, shell: str | None) -> dict[str, object]:

@@ -18,8 +18,8 @@ from .progress import Quiet
 class LiveLog(Quiet):
     """Prints lines as they arrive."""
 
-    def __init__(self, place: str, ranks: Collection[int]) -> None:
-        super().__init__(place)
+    def __init__(self, ranks: Collection[int]) -> None:
+        super().__init__()
         self._ranks = ranks
 
     def __enter__(self) -> Self:
@@ -47,8 +47,8 @@ class LiveLog(Quiet):
 class MergedLog(LiveLog):
     """Prints all lines at the end, in order of time. They wait on disk, as logs can outgrow memory."""
 
-    def __init__(self, place: str, ranks: Collection[int]) -> None:
-        super().__init__(place, ranks)
+    def __init__(self, ranks: Collection[int]) -> None:
+        super().__init__(ranks)
         self._files = ExitStack()
         self._spools: dict[str, IO[str]] = {}
 

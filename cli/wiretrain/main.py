@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import pkgutil
+import shlex
 import sys
 from pathlib import Path
 
@@ -49,15 +50,16 @@ def _console() -> Console:
 
 def perform(playbook: str, target: Target, *, check: bool = False, launches: bool = False) -> None:
     try:
-        with Progress(target.place, show_diffs=check, typed=entry.typed() if launches else None) as progress:
+        with Progress(show_diffs=check) as progress:
             run_playbook(playbook, target.plus("--check", "--diff") if check else target, progress)
     except KeyboardInterrupt:
         advice = "Run the same command to finish the work."
         if launches:
+            place = shlex.join(target.typed["inventory"])
             advice = (
                 "A job that was launched keeps running.\n"
-                f"  Attach: the same command, or wiretrain logs -f {target.place}\n"
-                f"  Stop:   wiretrain stop {target.place}"
+                f"  Attach: the same command, or wiretrain logs -f {place}\n"
+                f"  Stop:   wiretrain stop {place}"
             )
         click.echo(f"\nInterrupted. {advice}", err=True)
         sys.exit(130)
@@ -116,9 +118,7 @@ def readmit(target: Target, hosts: tuple[str, ...]) -> None:
 def stacks(target: Target, as_json: bool) -> None:
     """Show what each worker is doing now, with equal stacks grouped."""
     if as_json:
-        click.echo(
-            json.dumps(run_playbook("stacks", target, Quiet(target.place))["wiretrain_stacks"], indent=2)
-        )
+        click.echo(json.dumps(run_playbook("stacks", target, Quiet())["wiretrain_stacks"], indent=2))
     else:
         perform("stacks", target)
 
@@ -147,7 +147,7 @@ def down(target: Target, check: bool, purge: bool, yes: bool) -> None:
     """Remove the containers and the keys."""
     target = target.plus("-e", "mesh_purge=true") if purge else target
     if not (yes or check):
-        question = run_playbook("teardown", target.plus("--check"), Quiet(target.place))["wiretrain_teardown"]
+        question = run_playbook("teardown", target.plus("--check"), Quiet())["wiretrain_teardown"]
         if not question["confirmed"]:
             click.confirm(question["question"], abort=True, err=True)
     perform("teardown", target.plus("-e", "mesh_teardown=true"), check=check)
@@ -158,7 +158,7 @@ def down(target: Target, check: bool, purge: bool, yes: bool) -> None:
 @as_json
 def plan(target: Target, as_json: bool) -> None:
     """Show the addresses and ranks that a fresh fleet would get. Contacts no host."""
-    document = run_playbook("plan", target, Quiet(target.place))["wiretrain_plan"]
+    document = run_playbook("plan", target, Quiet())["wiretrain_plan"]
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:
@@ -181,9 +181,9 @@ def status(target: Target, as_json: bool, prometheus: bool, output: Path) -> Non
     """Show the nodes, their GPUs and links, and the job."""
     if as_json and prometheus:
         raise click.UsageError("Choose either --json or --prometheus.")
-    document = run_playbook("status", target, Quiet(target.place))["wiretrain_status"]
+    document = run_playbook("status", target, Quiet())["wiretrain_status"]
     if not (as_json or prometheus):
-        for part in report.status(document, target.place):
+        for part in report.status(document):
             _console().print(part)
         return
     try:
@@ -207,9 +207,7 @@ def doctor(target: Target, as_json: bool, parameters: str | None, load: bool) ->
     if not as_json:
         perform("doctor", target)
         return
-    document = run_playbook("doctor", target, Quiet(target.place), enough="wiretrain_doctor")[
-        "wiretrain_doctor"
-    ]
+    document = run_playbook("doctor", target, Quiet(), enough="wiretrain_doctor")["wiretrain_doctor"]
     click.echo(json.dumps(document, indent=2))
     sys.exit(0 if document["ok"] else 1)
 
@@ -229,7 +227,7 @@ def logs(
     target = target.plus("--limit", ",".join(hosts)) if hosts else target
     if follow:
         target = target.plus("-e", "wiretrain_follow=true", f"--forks={MAX_FOLLOWED_HOSTS}")
-    with (LiveLog if follow else MergedLog)(target.place, ranks) as log:
+    with (LiveLog if follow else MergedLog)(ranks) as log:
         run_playbook("logs", target, log)
 
 
@@ -238,7 +236,7 @@ def logs(
 @as_json
 def jobs(target: Target, as_json: bool) -> None:
     """List the queued, running and past launches."""
-    document = run_playbook("jobs", target, Quiet(target.place))["wiretrain_jobs"]
+    document = run_playbook("jobs", target, Quiet())["wiretrain_jobs"]
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:

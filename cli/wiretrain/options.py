@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import re
-import shlex
 import subprocess
 import sysconfig
 from collections.abc import Callable
@@ -14,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import click
+
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Invocation
 
 from . import project
 
@@ -45,7 +46,7 @@ class Target:
 
     project_arguments: list[str]
     arguments: list[str]
-    place: str = ""  # The options with which the user has named the inventory.
+    typed: Invocation
     verbosity: int = 0
     answers: dict[str, str] = field(default_factory=dict, repr=False)  # To Ansible's prompts.
 
@@ -107,7 +108,8 @@ def targeted(command: Callable[..., None]) -> Callable[..., None]:
             if argument.startswith("--vault-id=") and argument.rpartition("@")[2].endswith("prompt"):
                 raise click.UsageError("Use --ask-vault-pass to type a vault password.")
         sources = [word for source in inventory for word in ("-i", source)]
-        command(Target([*sources, *found.arguments], arguments, shlex.join(typed), verbose, answers), **given)
+        invocation = Invocation(inventory=typed, options=[], script=[])
+        command(Target([*sources, *found.arguments], arguments, invocation, verbose, answers), **given)
 
     options = [
         click.option(

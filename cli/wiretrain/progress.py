@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from functools import partial
 from typing import Self
 
 from rich.console import Console, Group, RenderableType
@@ -15,7 +14,6 @@ from rich.text import Text
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Notice
 
-from . import remedies
 from .loglines import Line, parse
 from .playbook import Event
 
@@ -34,10 +32,8 @@ class Quiet:
 
     redraws = False
 
-    def __init__(self, place: str, typed: remedies.Line | None = None) -> None:
-        """`place` holds the options with which the user has named the inventory."""
+    def __init__(self) -> None:
         self.errors = Console(stderr=True, soft_wrap=True)
-        self._worded = partial(remedies.translate, place=place, typed=typed)
 
     def on_ansible(self, event: Event) -> None:
         kind, data = event["event"], event.get("event_data", {})
@@ -51,18 +47,18 @@ class Quiet:
                 str(result[key]).strip() for key in ("msg", "stderr", "module_stderr") if result.get(key)
             )
             prefix = "" if data["task_action"] in FLEET_ACTIONS else f"{data['host']}: "
-            self.errors.print(Text(prefix + self._worded(reason), "red"))
+            self.errors.print(Text(prefix + reason, "red"))
         elif kind in ("verbose", "error", "warning") and not NOISE.fullmatch(event["stdout"]):
             self.errors.print(Text.from_ansi(event["stdout"].strip(), style="yellow"))
 
     def on_message(self, message: Notice) -> None:
         if message["kind"] == "warning":
-            self.errors.print(Text(f"Warning: {self._worded(message['text'])}", "yellow"))
+            self.errors.print(Text(f"Warning: {message['text']}", "yellow"))
 
 
 class Progress(Quiet):
-    def __init__(self, place: str, *, show_diffs: bool, typed: remedies.Line | None = None) -> None:
-        super().__init__(place, typed)
+    def __init__(self, *, show_diffs: bool) -> None:
+        super().__init__()
         self._console = Console(soft_wrap=True)
         self.redraws = self._console.is_terminal
         self._bars: dict[str, list[Line]] = {}
@@ -113,9 +109,7 @@ class Progress(Quiet):
     def on_message(self, message: Notice) -> None:
         super().on_message(message)
         if message["kind"] == "note":
-            self._console.print(
-                Text(self._worded(message["text"]), "" if "\n" in message["text"] else "bold")
-            )
+            self._console.print(Text(message["text"], "" if "\n" in message["text"] else "bold"))
         elif message["kind"] == "bars":
             self._bars = {
                 **self._bars,

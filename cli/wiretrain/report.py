@@ -23,8 +23,6 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published
     UnknownJob,
 )
 
-from .remedies import translate
-
 STATE_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "unknown": "yellow"}
 # WireGuard drops a session that it has not renewed for this long.
 SESSION_SECONDS = 180
@@ -37,7 +35,7 @@ def plan_table(plan: FleetPlan) -> Table:
     return table
 
 
-def status(document: FleetStatus, place: str) -> Iterator[Table | Text]:
+def status(document: FleetStatus) -> Iterator[Table | Text]:
     yield status_table(document)
     if any(node["gpu_health"] for node in document["nodes"]):
         yield gpu_table(document)
@@ -46,7 +44,7 @@ def status(document: FleetStatus, place: str) -> Iterator[Table | Text]:
     paces = {pace["name"]: pace["description"] for pace in document["paces"]}
     jobs: Sequence[JobRecord | UnknownJob | None] = document["jobs"] or [document["job"]]
     for job in jobs:
-        yield job_line(job, place)
+        yield job_line(job)
         if job and job["name"] is not None and job.get("islands"):
             yield island_table(job)
         if job and job["name"] in paces:
@@ -55,7 +53,7 @@ def status(document: FleetStatus, place: str) -> Iterator[Table | Text]:
         yield Text(
             f"Job '{each['name']}': queued as {each['launch']} by {each['started_by']} ({each['detail']})"
         )
-    yield from problem_lines(document, place)
+    yield from problem_lines(document)
 
 
 def gpu_table(status: FleetStatus) -> Table:
@@ -121,15 +119,11 @@ def jobs_table(history: History) -> Table:
     return table
 
 
-def problem_lines(status: FleetStatus, place: str) -> list[Text]:
-    return [
-        Text(f"{node['host']}: {translate(text, place)}", "red")
-        for node in status["nodes"]
-        for text in node["problems"]
-    ]
+def problem_lines(status: FleetStatus) -> list[Text]:
+    return [Text(f"{node['host']}: {text}", "red") for node in status["nodes"] for text in node["problems"]]
 
 
-def job_line(job: JobRecord | UnknownJob | None, place: str = "") -> Text:
+def job_line(job: JobRecord | UnknownJob | None) -> Text:
     if job is None:
         return Text("No job has run yet.")
     state = (job["state"], STATE_STYLES.get(job["state"], ""))
@@ -140,7 +134,7 @@ def job_line(job: JobRecord | UnknownJob | None, place: str = "") -> Text:
         f"Job '{job['name']}': ",
         state,
         f" ({job['detail']})\nLaunch {job['launch']} by {job['started_by']}{origin}",
-        *(f"\n{translate(describe_restart(restart), place)}" for restart in job["restarts"]),
+        *(f"\n{describe_restart(restart)}" for restart in job["restarts"]),
         *((f"\n{line}", "yellow") for line in describe_left_out(job)),
         (f"\n{job['stall']['output']}" if "stall" in job else "", "yellow"),
     )

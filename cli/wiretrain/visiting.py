@@ -18,7 +18,7 @@ from .progress import Quiet
 
 
 def _access(target: Target, host: str) -> Access:
-    access = run_playbook("access", target.plus("--limit", host), Quiet(target.place)).get("wiretrain_access")
+    access = run_playbook("access", target.plus("--limit", host), Quiet()).get("wiretrain_access")
     if access is None or access["host"] != host:
         raise click.ClickException(f"{host} is not the name of one host in the fleet.")
     return access

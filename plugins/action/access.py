@@ -8,6 +8,7 @@ from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import NODE_STATE
 from ..module_utils.contract.survey import Survey
 from ..plugin_utils.adapter.action import Action, Arguments, Result, publishing
+from ..plugin_utils.planner import wording
 
 
 class ActionModule(Action, options=("name", "survey", "port")):
@@ -16,7 +17,7 @@ class ActionModule(Action, options=("name", "survey", "port")):
         if not self.uses_ssh:
             raise WiretrainError("it is not reached with the ssh connection. Use `docker exec` on the host.")
         if not (survey["supervisor"] and survey["node"]):
-            raise WiretrainError("its node is not running. Run provision.yml.")
+            raise WiretrainError(f"its node is not running. Run {wording.verb('provision')}.")
         access = Access(
             host=self.host,
             ssh=self.ssh_command("-o", "ControlPath=none", "-o", "LogLevel=ERROR"),

@@ -9,6 +9,7 @@ from ..module_utils.contract.schema import expect
 from ..module_utils.contract.transfers import Tail, Turn, Watch
 from ..plugin_utils.adapter import events
 from ..plugin_utils.adapter.action import Action, Arguments, Result, Unreachable
+from ..plugin_utils.planner import wording
 
 POLL_SECONDS = 15
 RECONNECT_SECONDS = 60
@@ -60,7 +61,10 @@ class ActionModule(
             answer = self._ask({**question, "cursor": cursor, "seen": seen, "wait": wait, "bars": bars})
             job = answer["job"]
             if megabytes := answer["skipped_bytes"] / 1e6:
-                events.say(f"{self.host}: skipped {megabytes:.1f} MB of log to keep up. logs.yml shows it.")
+                events.say(
+                    f"{self.host}: skipped {megabytes:.1f} MB of log to keep up. "
+                    f"{wording.verb('logs')} shows it."
+                )
             if answer["text"] or answer["skipped_bytes"]:
                 cursor = answer["cursor"]
             if answer["text"]:

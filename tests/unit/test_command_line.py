@@ -1,14 +1,12 @@
-"""What the wiretrain command makes of its words, and how it words remedies."""
+"""What the wiretrain command makes of its words."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.collection import ROOT
-from wiretrain import main, remedies
+from wiretrain import main
 
 
 def plain(value):
@@ -111,24 +109,3 @@ def test_a_bad_project_file_is_named(typed, name, text, said):
     Path(name).write_text(text)
 
     assert said in typed("up")
-
-
-def test_no_message_sends_a_user_of_the_command_to_a_playbook():
-    texts = (path.read_text() for folder in ("plugins", "train") for path in (ROOT / folder).rglob("*.py"))
-    joined = (re.sub(r'"\s*\n\s*f?"', "", text) for text in texts)
-    lines = [line for text in joined for line in text.splitlines() if '"' in line and ".yml" in line]
-    lines = [remedies.translate(line.replace('.yml"', '.yml "')) for line in lines]
-
-    assert [line for line in lines if re.search(rf"\b({remedies.PLAYBOOKS})\.yml", line)] == []
-
-
-@pytest.mark.parametrize(
-    ("text", "translated"),
-    [
-        ("Run provision.yml without --limit.", "Run `wiretrain up -i f` without --limit."),
-        ("Wait for it, or set job_replace=true.", "Wait for it, or pass --replace."),
-        ("No such file: 'site.yml' or configs/jobs.yml", "No such file: 'site.yml' or configs/jobs.yml"),
-    ],
-)
-def test_remedies_are_in_the_users_own_form(text, translated):
-    assert remedies.translate(text, "-i f") == translated

@@ -12,7 +12,15 @@ from .survey import System
 LISTENER = "WIRETRAIN_EVENTS"
 REDRAWS = "WIRETRAIN_REDRAWS"  # Set if the listener has a terminal.
 PROJECT_FILE = "wiretrain.yml"
-SAME_COMMAND_WITH = "run the same command with"  # The wiretrain command spells out the line that this means.
+INVOCATION = "WIRETRAIN_INVOCATION"  # The wiretrain command sets it to an Invocation, as JSON.
+
+
+class Invocation(TypedDict):
+    """What the user has typed, so that a remedy can be given in the same form."""
+
+    inventory: list[str]  # The -i options.
+    options: list[str]  # Of a launch, the verb and its options. Empty if they may hold a secret.
+    script: list[str]  # Of a launch, the words after the options.
 
 
 class _Origin(TypedDict, total=False):

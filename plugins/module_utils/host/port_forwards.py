@@ -37,7 +37,7 @@ def ensure(state: StateDir, port: int) -> PortForward:
         deadline = time.monotonic() + START_SECONDS
         while not _is_open(state.control / name):
             if time.monotonic() > deadline:
-                raise WiretrainError("its node is from another release. Run provision.yml.")
+                raise WiretrainError("its node is from another release.", reason="other_release")
             time.sleep(0.05)
     # The state folder is closed to the SSH user, so the socket gets a second name beside it.
     for folder in (state.port_forwards.parent, state.port_forwards):

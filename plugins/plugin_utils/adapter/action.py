@@ -12,7 +12,7 @@ from typing import TypeVar
 from ansible.errors import AnsibleConnectionFailure, AnsibleError
 from ansible.utils.vars import transform_to_native_types
 
-from ...module_utils.contract.errors import WiretrainError
+from ...module_utils.contract.errors import task_failure
 from ...module_utils.contract.published import Published
 from ...module_utils.contract.schema import expect
 from ...module_utils.contract.transfers import (
@@ -20,6 +20,7 @@ from ...module_utils.contract.transfers import (
     pack_json,
     unpack_json,
 )
+from ..planner import wording
 from ..planner.settings import Settings
 from ..run.context import Run
 from ..run.record import Record
@@ -54,8 +55,10 @@ class Action(BareAction):
             return {"changed": False, **self.perform(transform_to_native_types(self.raw_arguments))}
         except ModuleFailed as failure:
             return dict(failure.result)
-        except (WiretrainError, OSError) as error:
-            return {"failed": True, "msg": str(error)}
+        except AnsibleError:
+            raise  # Ansible words these itself, and tells an unreachable host by their class.
+        except Exception as error:
+            return _failed(task_failure(error))
         finally:
             self.remove_remote_files()
 
@@ -101,13 +104,18 @@ class Action(BareAction):
         """Run one of the collection's modules on the host. The result also has the keys that Ansible adds."""
         result = self.execute(f"wiretrain.fleet.{module}", arguments, self._variables)
         if result.get("failed"):
-            raise ModuleFailed(result)
+            raise ModuleFailed(_failed(result))
         return expect(answer, result, f"what the {module} module returned")
 
     def call_in_bulk(self, module: str, answer: type[T], lists: Result, /, **arguments: object) -> T:
         """The same, where `lists` or the answer may have many thousand items."""
         packed = self.call(module, Packing, **arguments, packed=pack_json(lists))["packed"]
         return expect(answer, unpack_json(packed), f"what the {module} module returned")
+
+
+def _failed(result: Result) -> dict[str, object]:
+    message = wording.with_remedy(str(result.get("msg", "")), str(result.get("reason")))
+    return {**result, "failed": True, "msg": message}
 
 
 def without(args: Arguments, *names: str) -> Arguments:

@@ -9,6 +9,7 @@ from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.jobs import FINAL_STATES, JobRecord
 from ...module_utils.contract.published import History, PastJob, QueuedJob
 from ...module_utils.contract.survey import Survey
+from . import wording
 from .tenants import best_record
 
 
@@ -60,7 +61,7 @@ def is_called(launch_id: str, wanted: str) -> bool:
 def find(jobs: list[JobRecord], wanted: str) -> JobRecord:
     found = [job for job in jobs if is_called(job["launch"], wanted)]
     if not found:
-        raise WiretrainError(f"There is no launch {wanted}. Run jobs.yml to list them.")
+        raise WiretrainError(f"There is no launch {wanted}. Run {wording.verb('jobs')} to list them.")
     if len(found) > 1:
         raise WiretrainError(
             f"Launch {wanted} may be {' or '.join(job['launch'] for job in found)}. Name one."

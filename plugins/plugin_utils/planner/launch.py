@@ -11,7 +11,7 @@ from ...module_utils.contract.files import digest_of
 from ...module_utils.contract.jobs import IslandTerms, JobRecord, Launch
 from ...module_utils.contract.nodes import NodeRecord
 from ...module_utils.contract.survey import Survey
-from . import images, links, placement, ranks, recovery, resuming
+from . import images, links, placement, ranks, recovery, resuming, wording
 from .fleet import Fleet
 from .problems import Problems, grouped
 from .settings import Settings
@@ -75,7 +75,7 @@ def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int)
     check_nodes(fleet, surveys, problems, code_bytes=code_bytes)
     problems.raise_any()
     if link := next(links.pending(list(surveys), tables), None):
-        problems.add((), f"the link {link} is not set up. Run provision.yml without --limit.")
+        problems.add((), f"the link {link} is not set up. Run {wording.verb('provision')} without --limit.")
     links.check_software(fleet, surveys, problems)
     problems.raise_any()
 
@@ -85,17 +85,19 @@ def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems,
     for name, survey in surveys.items():
         node, host = survey["node"], fleet.hosts[name]
         if node is None or survey["supervisor"] is None:
-            problems.add(name, "its node is not running. Run provision.yml.")
+            problems.add(name, f"its node is not running. Run {wording.verb('provision')}.")
         elif host.uses_gpus != bool(node["gpus"]):
-            problems.add(name, "its node was made with another node_gpus. Run provision.yml.")
+            problems.add(name, f"its node was made with another node_gpus. Run {wording.verb('provision')}.")
         elif node["visible_gpus"] < node["gpus"]:
             problems.add(
                 name,
                 f"torch {node['torch']} finds {node['visible_gpus']} of its {node['gpus']} GPUs. "
-                "Use a CUDA image that fits the driver, and run provision.yml.",
+                f"Use a CUDA image that fits the driver, and run {wording.verb('provision')}.",
             )
         elif fleet.settings.job_compression != "none" and not survey["can_compress"]:
-            problems.add(name, "its supervisor is too old for job_compression. Run provision.yml.")
+            problems.add(
+                name, f"its supervisor is too old for job_compression. Run {wording.verb('provision')}."
+            )
         if (free := survey["data_dir"]["free_bytes"]) < LEAST_FREE_BYTES + 2 * code_bytes:
             problems.add(
                 name,
@@ -232,7 +234,7 @@ def check_releases(launch: Launch, surveys: Mapping[str, Survey], version: str) 
     for key in needs.keys() & launch.keys() if others else ():
         raise WiretrainError(
             f"{listed(others)}: its supervisor is from another release, and may not {needs[key]}. "
-            "Stop any job, run provision.yml, and run again."
+            f"Stop any job, run {wording.verb('provision')}, and run again."
         )
 
 

@@ -9,6 +9,7 @@ from ...module_utils.contract.errors import listed
 from ...module_utils.contract.jobs import is_active
 from ...module_utils.contract.mesh import Member, Table
 from ...module_utils.contract.survey import Survey
+from . import wording
 from .fleet import Fleet
 from .nodes import wants_ipv6
 from .pairs import Ends, check_keys
@@ -83,7 +84,7 @@ def check(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> No
     for name, survey in surveys.items():
         status, membership = survey["supervisor"], survey["membership"]
         if status is None or membership is None:
-            problems.add(name, "its node is not running. Run provision.yml.")
+            problems.add(name, f"its node is not running. Run {wording.verb('provision')}.")
         elif status["tunnel"]["error"]:
             problems.add(name, f"the tunnel is down: {status['tunnel']['error']}")
         else:
@@ -133,7 +134,7 @@ def warn_of_other_releases(surveys: Mapping[str, Survey], version: str, warnings
             remedy = (
                 "Provisioning replaces it once its job has ended."
                 if is_active(status["job"])
-                else "Run provision.yml to replace it."
+                else f"Run {wording.verb('provision')} to replace it."
             )
             warnings.add(name, f"its supervisor is from another release of wiretrain. {remedy}")
 

@@ -12,6 +12,7 @@ from ...module_utils.contract.jobs import JobRecord, is_active
 from ...module_utils.contract.mesh import WIREGUARD_OVERHEAD, Member, Table
 from ...module_utils.contract.queue_entries import Waiting
 from ...module_utils.contract.survey import Survey
+from . import wording
 from .fleet import MAX_HOSTS, Fleet, Host
 from .problems import Problems, shared
 
@@ -40,8 +41,8 @@ def plan_table(
         if not _keys([member]).isdisjoint(revoked):
             problems.add(
                 name,
-                "its key was revoked with mesh_remove. Take it out of the inventory, or run teardown.yml "
-                "with --limit on it so that it can join with a new key.",
+                f"its key was revoked with mesh_remove. Take it out of the inventory, or run "
+                f"{wording.verb('teardown')} with --limit on it so that it can join with a new key.",
             )
         members[name] = member
     _part_hostnames(settings.mesh_name, members, known)
@@ -159,7 +160,7 @@ def _follow_renames(
 ) -> None:
     """A key identifies a machine, whatever the inventory calls it."""
     owners = {key: name for name, member in known.items() for key in _keys([member])}
-    advice = "Check ansible_host; if it is a clone, run teardown.yml with --limit on it."
+    advice = f"Check ansible_host; if it is a clone, run {wording.verb('teardown')} with --limit on it."
     for key, names in shared({name: survey["public_key"] for name, survey in surveys.items()}).items():
         if owners.get(key) not in fleet.hosts:
             problems.add(names[1:], f"this machine has the key of {names[0]}. {advice}")

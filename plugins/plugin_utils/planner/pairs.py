@@ -10,6 +10,7 @@ from ...module_utils.contract.errors import listed
 from ...module_utils.contract.mesh import Member, PeerStatus
 from ...module_utils.contract.messages import LinkResult
 from ...module_utils.contract.survey import Survey
+from . import wording
 from .problems import Problems
 
 RECENT_SECONDS = 12  # A lost peer is dialled more often than this.
@@ -101,7 +102,10 @@ def check_keys(surveys: Mapping[str, Survey], problems: Problems) -> None:
         for host, member in survey["membership"]["table"]["members"].items() if survey["membership"] else ():
             key = surveys[host]["public_key"] if host in surveys else None
             if key and member["public_key"] and key not in (member["public_key"], member["next_public_key"]):
-                problems.add(host, "its WireGuard key is not the one that its peers have. Run provision.yml.")
+                problems.add(
+                    host,
+                    f"its WireGuard key is not the one that its peers have. Run {wording.verb('provision')}.",
+                )
 
 
 def rounds(needs: Mapping[tuple[str, str], set[str]]) -> list[list[tuple[str, str]]]:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-import shlex
 from collections.abc import Collection, Mapping
 
 from ...module_utils.contract.allocation import ResourceRequest, allocate
 from ...module_utils.contract.errors import LISTED_NAMES, WiretrainError, listed
-from ...module_utils.contract.published import SAME_COMMAND_WITH
 from ...module_utils.contract.survey import Survey
-from . import tenants
+from . import tenants, wording
 from .fleet import Fleet
 from .nodes import chosen_gpus
 
@@ -50,7 +48,7 @@ def by_number(fleet: Fleet, surveys: Mapping[str, Survey], count: int) -> Fleet:
     if len(up.hosts) < count:
         down = listed(host.name for host in fleet.trainers if host.name not in up.hosts)
         raise WiretrainError(
-            f"job_hosts is {count}, and {down} is not up. Run provision.yml, or ask for fewer."
+            f"job_hosts is {count}, and {down} is not up. Run {wording.verb('provision')}, or ask for fewer."
         )
     if settings.job_queue:
         return up
@@ -64,7 +62,8 @@ def by_number(fleet: Fleet, surveys: Mapping[str, Survey], count: int) -> Fleet:
     if (hosts := allocate(resources(up, surveys) | {"count": count - len(kept)}, free - set(kept))) is None:
         raise WiretrainError(
             f"job_hosts is {count}, and only {len(free)} trainer(s) are free: "
-            f"{tenants.describe_obstacles(taken, up.hosts)}. To wait for them, set job_queue=true."
+            f"{tenants.describe_obstacles(taken, up.hosts)}. "
+            f"To wait for them, {wording.give('job_queue=true')}."
         )
     return part_of(fleet, [*kept, *hosts])
 
@@ -98,9 +97,8 @@ def going_on_without(fleet: Fleet, hosts: Collection[str], lost: Collection[str]
         return ""
     is_long = len(left) > LISTED_NAMES and len(hosts) == len(fleet.hosts)
     pattern = ",".join(["all", *(f"!{name}" for name in lost)] if is_long else left)
-    words = ["-e", f"job_hosts={pattern}"]
-    words += ["-e", f"job_min_nodes={trainers}"] * ((fleet.settings.job_min_nodes or 0) > trainers)
-    return f"To go on without {listed(lost)}, {SAME_COMMAND_WITH} `{shlex.join(words)}`."
+    fewer = [f"job_min_nodes={trainers}"] if (fleet.settings.job_min_nodes or 0) > trainers else []
+    return f"To go on without {listed(lost)}, {wording.same_command_with(pattern, *fewer)}."
 
 
 def _kind(fleet: Fleet, name: str, survey: Survey) -> str:

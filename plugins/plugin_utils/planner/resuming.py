@@ -12,6 +12,7 @@ from ...module_utils.contract.holdings import Holding
 from ...module_utils.contract.jobs import CheckpointSource, Launch
 from ...module_utils.contract.mesh import peers_of
 from ...module_utils.contract.survey import Survey
+from . import wording
 from .settings import Settings
 
 
@@ -88,7 +89,9 @@ def _afresh(settings: Settings, first: str, warnings: list[str]) -> Start:
 def _unasked(leader: Survey, held: Mapping[str, Holding]) -> list[str]:
     peers = peers_of(leader["membership"]) if leader["membership"] else {}
     silent = [name for name in peers if name not in held]
-    advice = "If it holds a newer one, stop the job, bring it up with provision.yml and run again."
+    advice = (
+        f"If it holds a newer one, stop the job, bring it up with {wording.verb('provision')} and run again."
+    )
     return [f"{listed(silent)}: in the mesh, but could not be asked for a checkpoint. {advice}"] * bool(
         silent
     )

@@ -16,7 +16,7 @@ from ...module_utils.contract.published import (
     WorkerStatus,
 )
 from ...module_utils.contract.survey import Survey
-from . import pace, tenants
+from . import pace, tenants, wording
 from .fleet import Fleet, Host
 from .members import plan_table
 from .nodes import chosen_gpus
@@ -40,7 +40,10 @@ def fresh_plan(fleet: Fleet) -> FleetPlan:
 
 
 def damage(survey: Survey) -> list[str]:
-    return [f"{message} It counts as missing, and site.yml writes it anew." for message in survey["damage"]]
+    return [
+        f"{message} It counts as missing, and {wording.verb('site')} writes it anew."
+        for message in survey["damage"]
+    ]
 
 
 def fleet_status(

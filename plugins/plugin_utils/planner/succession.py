@@ -8,7 +8,7 @@ from typing import Literal
 from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.jobs import LEADERLESS, REPLACED, JobRecord, Launch, describe_job, is_active
 from ...module_utils.contract.survey import Survey
-from . import tenants
+from . import tenants, wording
 from .launch import TERMS, last_of_name
 from .settings import Settings
 
@@ -50,7 +50,7 @@ def decide(
             if action == "join" and "job_procs" in changed:
                 raise WiretrainError(
                     f"hosts can join the running job '{current['name']}' only if the others keep their "
-                    "job_procs. Restore those, or set job_replace=true."
+                    f"job_procs. Restore those, or {wording.give('job_replace=true')}."
                 )
             if action != "launch":
                 return action, current
@@ -59,7 +59,7 @@ def decide(
     ):
         raise WiretrainError(
             f"{describe_job(current)} is running, and this one differs from it. Wait for it, stop it, give "
-            "this one another job_name, or set job_queue=true or job_replace=true."
+            f"this one another job_name, or {wording.give('job_queue=true', 'job_replace=true')}."
         )
     last = last_of_name(surveys)
     done = last and last["identity"] == launch["identity"] and last["state"] in ("succeeded", "stopped")
@@ -73,8 +73,8 @@ def decide(
     taken = tenants.describe_obstacles(tenants.obstacles(surveys, launch["name"]), launch["nodes"])
     if taken and not settings.job_replace:
         raise WiretrainError(
-            f"{taken}, and this one differs from it. Wait for it, stop it, choose other job_hosts, or set "
-            "job_queue=true or job_replace=true."
+            f"{taken}, and this one differs from it. Wait for it, stop it, choose other job_hosts, or "
+            f"{wording.give('job_queue=true', 'job_replace=true')}."
         )
     return "launch", current or last
 
@@ -165,6 +165,6 @@ def _rejoin(launch: Launch, current: JobRecord, jobs: Mapping[str, JobRecord | N
     if launch["terms"] != current["terms"]:
         raise WiretrainError(
             f"hosts can join the running job '{current['name']}' only with the {', '.join(TERMS)} "
-            "that it was launched with. Use those, or stop it and set job_rerun=true."
+            f"that it was launched with. Use those, or stop it and {wording.give('job_rerun=true')}."
         )
     return "join"

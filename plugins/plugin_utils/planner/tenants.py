@@ -11,6 +11,7 @@ from ...module_utils.contract.messages import Standing
 from ...module_utils.contract.published import QueuedJob
 from ...module_utils.contract.queue_entries import Waiting
 from ...module_utils.contract.survey import Survey
+from . import wording
 
 
 def best_record(records: Mapping[str, JobRecord | None]) -> JobRecord | None:
@@ -90,7 +91,9 @@ def describe_obstacles(found: Mapping[str, str], hosts: Iterable[str]) -> str:
 
 def require_one(names: Iterable[str]) -> None:
     if len(distinct := list(dict.fromkeys(names))) > 1:
-        raise WiretrainError(f"There are several jobs: {listed(distinct)}. Say which, with job_name=NAME.")
+        raise WiretrainError(
+            f"There are several jobs: {listed(distinct)}. Say which, with {wording.option('job_name=NAME')}."
+        )
 
 
 def require_whole(queued: Waiting, resources: ResourceRequest, surveys: Mapping[str, Survey]) -> None:
@@ -102,7 +105,7 @@ def require_whole(queued: Waiting, resources: ResourceRequest, surveys: Mapping[
         trouble = "for other hosts" if differs else f"but has not reached {listed(lacking)}"
         raise WiretrainError(
             f"The job '{queued['name']}' is queued as launch {queued['launch']}, {trouble}. "
-            "Take it out with stop.yml and its name, and run again."
+            f"Take it out with {wording.verb('stop')} and its name, and run again."
         )
 
 

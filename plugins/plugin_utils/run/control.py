@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.jobs import FINAL_STATES, JobRecord
-from ..planner import history, stacks, status, tenants
+from ..planner import history, stacks, status, tenants, wording
 from .context import Outcome, Run
 from .job import JobOrders, watching
 
@@ -34,7 +34,9 @@ def locate(run: Run, wanted: str | None = None, *, alone: bool = False) -> JobOr
         named = f" named '{run.fleet.settings.job_name}'" if by_name else ""
         raise WiretrainError(f"No job{named} has run on {listed(run.available)}.")
     if len(names) > 1 and not by_name:
-        run.console.warn([f"This is the newest job, '{job['name']}'. For another, set job_name=NAME."])
+        run.console.warn(
+            [f"This is the newest job, '{job['name']}'. For another, {wording.give('job_name=NAME')}."]
+        )
     return watching(run, job["name"], job["launch"], list(run.available))
 
 

@@ -12,7 +12,7 @@ from ...module_utils.contract.mesh import peers_of
 from ...module_utils.contract.messages import CollectiveRequest, ProbeRequest
 from ...module_utils.contract.published import Controller
 from ...module_utils.contract.survey import Survey
-from ..planner import links
+from ..planner import links, wording
 from ..planner.doctor import Doctor, Measurement, Pair
 from ..planner.problems import Problems
 from ..report import findings
@@ -46,9 +46,8 @@ def examination(run: Run) -> ExaminationOrders:
 
 def load(run: Run) -> LoadOrders:
     if not _may_load(run):
-        run.console.warn(
-            ["A job is running, so bandwidth and the all-reduce are not tested. doctor_load=true tests them."]
-        )
+        remedy = f"{wording.option('doctor_load=true')} tests them."
+        run.console.warn([f"A job is running, so bandwidth and the all-reduce are not tested. {remedy}"])
         return {"rounds": [], "collective": {}}
     doctor = Doctor(run.fleet, _examined(run))
     return {"rounds": doctor.rounds(), "collective": doctor.collective()}
@@ -63,7 +62,7 @@ def diagnosis(run: Run) -> Outcome:
         errors.add(name, f"cannot be examined: {error}")
     tables = {name: s["membership"]["table"] for name, s in surveys.items() if s["membership"]}
     if link := next(links.pending(list(tables), tables), None):
-        errors.add((), f"the link {link} is not set up. Run provision.yml without --limit.")
+        errors.add((), f"the link {link} is not set up. Run {wording.verb('provision')} without --limit.")
     reduced = {name: each["workers"] for name, each in run.record.reduced.read(run.fleet.hosts).items()}
     document = Doctor(run.fleet, surveys).diagnose(
         rates=_rates(run), reduced=reduced, errors=errors, controller=_controller()

@@ -13,7 +13,7 @@ from ...module_utils.contract.errors import listed
 from ...module_utils.contract.jobs import REPLACED, JobRecord, Launch, OrderExtras
 from ...module_utils.contract.state import DataDir
 from ...module_utils.contract.transfers import Seed, Watch
-from ..planner import launch, nodes, placement, ranks, resuming, succession, tenants
+from ..planner import launch, nodes, placement, ranks, resuming, succession, tenants, wording
 from ..planner.fleet import Fleet
 from ..transfer import checkpoint, ignoring, source
 from ..transfer.collection import supervisor_version
@@ -75,12 +75,12 @@ def plan(run: Run) -> JobOrders:
             f"{'Would launch' if run.check_mode else 'Launching'} '{new['name']}' as {new['id']}: "
             f"{world.size(new['nodes'])} worker(s) on {len(world.trainers(new['nodes']))} node(s){where} run "
             f"{_words(run, new)}\n"
-            "Ctrl-C leaves it running; run the same command to attach, or stop.yml to stop it."
+            f"Ctrl-C leaves it running; run the same command to attach, or {wording.verb('stop')} to stop it."
         )
         return result | _handing_out(run, _with_start(run, new), token)
     assert earlier is not None
     if action != "nothing" and (changed := succession.unapplied(new, earlier, surveys, settings)):
-        remedy = "job_replace=true applies that, in a new launch."
+        remedy = f"{wording.option('job_replace=true')} applies that, in a new launch."
         run.console.warn([f"Not applied to the running job: the change of {', '.join(changed)}. {remedy}"])
     if action == "join":
         new = succession.continued(succession.joinable(new, earlier, surveys, settings), earlier)
@@ -99,7 +99,7 @@ def plan(run: Run) -> JobOrders:
     else:
         run.console.say(
             f"The job '{earlier['name']}' has already {_past(earlier)}, so there is nothing to do. "
-            "job_rerun=true repeats it."
+            f"{wording.option('job_rerun=true')} repeats it."
         )
     return result | watching(run, earlier["name"], earlier["launch"], earlier["hosts"])
 
@@ -141,7 +141,8 @@ def _queueing(run: Run, part: Fleet, new: Launch, token: str) -> JobOrders:
     run.console.say(
         f"{'Would queue' if run.check_mode else 'Queueing'} '{new['name']}' as {new['id']}, behind "
         f"{len(queue)} other(s): {_words(run, new)}\n"
-        "The hosts start it by themselves. To take it out of the queue, run stop.yml with its name."
+        "The hosts start it by themselves. "
+        f"To take it out of the queue, run {wording.verb('stop')} with its name."
     )
     orders = _handing_out(run, _with_start(run, new), token)
     orders["code_ahead"], orders["code_enclosed"] = orders["code_ahead"] + orders["code_enclosed"], []

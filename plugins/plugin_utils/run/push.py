@@ -8,7 +8,7 @@ from ...module_utils.contract.datasets import Dataset
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.mesh import own_member
 from ...module_utils.contract.state import NODE_DATA
-from ..planner import spreading
+from ..planner import spreading, wording
 from ..planner.problems import Problems
 from ..planner.settings import NAME
 from ..transfer import upload
@@ -38,7 +38,7 @@ def dataset(run: Run) -> DatasetOrders:
     hosts = [host.name for host in run.fleet.trainers if host.name in run.available]
     for host in hosts:
         if not (run.available[host]["supervisor"] and run.available[host]["node"]):
-            problems.add(host, "its node is not running. Run provision.yml.")
+            problems.add(host, f"its node is not running. Run {wording.verb('provision')}.")
     problems.raise_any()
     if not hosts:
         raise WiretrainError("No trainer is available.")

@@ -15,7 +15,7 @@ from ...module_utils.contract.jobs import (
     is_active,
 )
 from ...module_utils.contract.published import QueuedJob
-from ..planner import history, pace, placement, tenants
+from ..planner import history, pace, placement, tenants, wording
 from ..planner.problems import Problems
 from ..planner.status import fleet_status
 from .context import Outcome, Run
@@ -38,7 +38,9 @@ def summarize(run: Run) -> Outcome:
     ):
         lines.append(found["description"])
     if job and is_active(job):
-        lines.append("It needs no controller. Run the same command to attach, or stop.yml to stop it.")
+        lines.append(
+            f"It needs no controller. Run the same command to attach, or {wording.verb('stop')} to stop it."
+        )
     if fetched:
         count = sum(each["fetched"] for each in fetched.values())
         size = sum(each["bytes"] for each in fetched.values())
@@ -58,7 +60,7 @@ def summarize(run: Run) -> Outcome:
     run.console.say("\n".join(lines))
     outcome: Outcome = {"publish": {"wiretrain_job": job}}
     if followed and (job is None or job["state"] == "unknown"):
-        return outcome | {"failure": "No node can say how the job is doing. See status.yml."}
+        return outcome | {"failure": f"No node can say how the job is doing. See {wording.verb('status')}."}
     if job and job["failure"]:
         message = f"The job '{job['name']}' failed. {job['detail']}\n{job['failure']['output']}"
         code = run.record.start.read()["source"]
@@ -135,7 +137,9 @@ def hint_at_left_out(output: str, left_out: list[str]) -> str:
     for name in left_out:
         ending = r"(/|['\"])" if name.endswith("/") else r"(?![\w.])"
         if re.search(rf"(^|[\s'\"=]|\./|/job/src/){re.escape(name.rstrip('/'))}{ending}", output):
-            advice = "If git ignores it, job_include sends it all the same; for data, see push.yml."
+            advice = (
+                f"If git ignores it, job_include sends it all the same; for data, see {wording.verb('push')}."
+            )
             return f"\n{name} was left out of job_src. {advice}"
     return ""
 

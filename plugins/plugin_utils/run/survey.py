@@ -13,7 +13,19 @@ from ...module_utils.contract.mesh import Table
 from ...module_utils.contract.nodes import NodeSpec
 from ...module_utils.contract.published import PROJECT_FILE
 from ...module_utils.contract.transfers import Code
-from ..planner import fleet, hosts, images, launch, links, members, nodes, placement, recovery, status
+from ..planner import (
+    fleet,
+    hosts,
+    images,
+    launch,
+    links,
+    members,
+    nodes,
+    placement,
+    recovery,
+    status,
+    wording,
+)
 from ..planner.problems import Problems
 from ..transfer import requirements, seed, source
 from ..transfer.collection import supervisor_version
@@ -202,7 +214,7 @@ def _check_rotation(run: Run, problems: Problems) -> None:
                 name, "not reachable, and it would be cut off by new keys. Bring it back, or use mesh_remove."
             )
         elif run.available[name]["supervisor"] is None:
-            problems.add(name, "its node is not running. Run provision.yml.")
+            problems.add(name, f"its node is not running. Run {wording.verb('provision')}.")
 
 
 def _requirements(run: Run) -> dict[str, nodes.Requirements | None]:
