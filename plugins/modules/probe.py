@@ -59,7 +59,7 @@ def run_test(module: AnsibleModule, state: StateDir) -> Result:
     request = expect(call.request, module.params["request"], "the request")
     answer = supervisor_client.ask(state, call, request, timeout=request["seconds"] + MARGIN_SECONDS)
     if answer is None:
-        raise WiretrainError("its supervisor does not answer. Run provision.yml.")
+        raise WiretrainError("its supervisor does not answer.", reason="not_provisioned")
     if call is PROBE and (node := state.node.salvage()):
         answer["software"] = container.software(state, node["user"])
     return {"answer": answer}

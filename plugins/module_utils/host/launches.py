@@ -63,7 +63,7 @@ def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode:
         state, lambda status: _has_taken(status, previous), seconds=ACCEPT_SECONDS
     )
     if status is None:
-        raise WiretrainError("its node is not running. Run provision.yml.")
+        raise WiretrainError("its node is not running.", reason="not_provisioned")
     job = status["job"]
     if previous and previous["launch"]["id"] == launch["id"]:
         if is_active(job):  # Hosts are joining a running launch. Nothing else about it may change.
@@ -119,7 +119,7 @@ def withdraw(state: StateDir, launches: Collection[str], *, check_mode: bool) ->
 
 def readmit(state: StateDir, hosts: list[str]) -> None:
     if supervisor_client.ask(state, READMIT, Hosts(hosts=hosts)) is None:
-        raise WiretrainError("its node is not running. Run provision.yml.")
+        raise WiretrainError("its node is not running.", reason="not_provisioned")
 
 
 def stop(
@@ -164,7 +164,7 @@ def history(data: DataDir) -> list[JobRecord]:
 def data_dir(state: StateDir) -> DataDir:
     node = state.node.salvage()
     if node is None:
-        raise WiretrainError("it has no node yet. Run provision.yml.")
+        raise WiretrainError("it has no node yet.", reason="not_provisioned")
     return DataDir(Path(node["data_dir"]))
 
 

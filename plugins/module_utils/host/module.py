@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..contract.errors import WiretrainError
+from ..contract.errors import WiretrainError, task_failure
 from ..contract.schema import parse
 from ..contract.state import StateDir
 from ..contract.transfers import pack_json, unpack_json
@@ -27,9 +27,9 @@ def run_module(options: Mapping[str, object], work: Callable[[AnsibleModule, Sta
     try:
         module.params = {**module.params, **(unpack_json(packed) if packed else {})}
         result = work(module, StateDir.of(module.params["name"]))
-    except (WiretrainError, OSError) as error:
+    except Exception as error:
         module.params = {}  # Ansible would echo them.
-        module.fail_json(msg=str(error))
+        module.fail_json(**task_failure(error))
     if packed:
         module.params, result = {}, {"changed": result.get("changed", False), "packed": pack_json(result)}
     module.exit_json(**result)

@@ -22,6 +22,7 @@ from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.files import file_digest
 from ...module_utils.contract.state import NODE_DATA
 from ...module_utils.contract.transfers import MANIFEST, Code, Manifest, SourceFile
+from ..planner import wording
 from ..planner.launch import default_script
 from ..planner.settings import Settings
 from .collection import EXAMPLES
@@ -78,7 +79,8 @@ def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Sour
             largest = max(found, key=lambda path: found[path].st_size).relative_to(root)
             raise WiretrainError(
                 f"job_src {root} holds more than 1 GiB, {largest} for one. "
-                "List data in .gitignore, and send it with push.yml or mount it with node_volumes."
+                f"List data in .gitignore, and send it with {wording.verb('push')} or mount it with "
+                "node_volumes."
             )
     # An included file's folders may themselves be ignored.
     for parent in {path.parent for path in found} - found.keys():

@@ -15,6 +15,7 @@ from ...module_utils.contract import datasets
 from ...module_utils.contract.datasets import Dataset, Transfer
 from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.published import PortForward
+from ..planner import wording
 
 KEPT_BYTES = 4096
 # Joins its input and output to a Unix socket. sshd may forbid forwarding, and hosts need not have socat.
@@ -34,8 +35,9 @@ while block := node.recv(1 << 20):
 
 
 def measure(folder: Path, name: str, *, quick: bool) -> Dataset:
+    named = f"{wording.either(playbook='push_src', command='The folder')} {folder}"
     if not folder.is_dir():
-        raise WiretrainError(f"push_src {folder} is not a folder.")
+        raise WiretrainError(f"{named} is not a folder.")
     _check_rsync()
     try:
         # Inside a folder that an outward link leads to, rsync would misjudge which links lead out again.
@@ -46,9 +48,9 @@ def measure(folder: Path, name: str, *, quick: bool) -> Dataset:
                 size, files = size + info.st_size, files + 1
                 version.update(os.fsencode(f"{path.relative_to(folder)} {info.st_size} {info.st_mtime_ns}\0"))
     except OSError as error:
-        raise WiretrainError(f"push_src {folder} cannot be read in full: {error}") from error
+        raise WiretrainError(f"{named} cannot be read in full: {error}") from error
     if not files:  # As with a disk that is not mounted.
-        raise WiretrainError(f"push_src {folder} has no files, and would empty the hosts' copies.")
+        raise WiretrainError(f"{named} has no files, and would empty the hosts' copies.")
     return Dataset(
         name=name,
         folder=str(folder),
