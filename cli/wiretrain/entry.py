@@ -7,7 +7,6 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from click.shell_completion import CompletionItem
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Typed
 
-from .options import Target
+from .options import Target, note_invocation
 
 # The first word that is no option ends the options.
 CONTEXT = {"allow_interspersed_args": False}
@@ -55,20 +54,19 @@ def launching(command: Callable[..., None]) -> Callable[..., None]:
         variables |= {} if (hosts := given.pop("hosts")) is None else {"job_hosts": hosts}
         for flag, setting in switches.items():
             variables |= setting if given.pop(flag) else {}
-        command(_with_line(target, words).setting(**variables, wiretrain_typed=typed), **given)
+        _note_line(target, words)
+        command(target.setting(**variables, wiretrain_typed=typed), **given)
 
     return wrapper
 
 
-def _with_line(target: Target, words: tuple[str, ...]) -> Target:
+def _note_line(target: Target, words: tuple[str, ...]) -> None:
     """Keep the user's own command line for remedies that repeat it, unless it may hold a secret."""
     options = sys.argv[1 : len(sys.argv) - len(words)]
-    if any(re.search(r"secret|pass|token|key", word, re.I) and "=" in word for word in options):
-        return target
-    end = len(options) - (options[-1:] == ["--"])
-    return replace(
-        target, typed=target.typed | {"options": options[:end], "script": [*options[end:], *words]}
-    )
+    if not any(re.search(r"secret|pass|token|key", word, re.I) and "=" in word for word in options):
+        end = len(options) - (options[-1:] == ["--"])
+        script = [*options[end:], *words]
+        note_invocation({"inventory": target.inventory, "options": options[:end], "script": script})
 
 
 def _entry(words: tuple[str, ...], *, is_module: bool, shell: str | None) -> dict[str, object]:

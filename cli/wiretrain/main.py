@@ -7,17 +7,20 @@ import os
 import pkgutil
 import shlex
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import click
 from click.shell_completion import shell_complete
-from rich.console import Console
 
-from . import entry, metrics, report, visiting
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.report import overview
+
+from . import entry, metrics, visiting
 from .logs import LiveLog, MergedLog
 from .options import Target, host_names, named, targeted
 from .playbook import run_playbook
-from .progress import Progress, Quiet
+from .progress import Progress, Quiet, print_blocks
 
 MAX_FOLLOWED_HOSTS = 256
 # These verbs, with paramiko, would nearly double the time that the others take to start.
@@ -43,9 +46,17 @@ def main() -> None:
     """Train with PyTorch across GPU hosts on any networks, over WireGuard."""
 
 
-def _console() -> Console:
-    """In a pipe, a table's row stays on one line."""
-    return Console(width=None if sys.stdout.isatty() else 1000)
+def query(playbook: str, target: Target, *, even_if_failed: bool = False) -> Any:
+    """Run a playbook quietly, and return the document that it publishes under its own name."""
+    key = f"wiretrain_{playbook}"
+    return dict(run_playbook(playbook, target, Quiet(), enough=key if even_if_failed else ""))[key]
+
+
+def show(document: Any, blocks: Callable[[Any], Iterable[overview.Block]], *, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(document, indent=2))
+    else:
+        print_blocks(blocks(document))
 
 
 def perform(playbook: str, target: Target, *, check: bool = False, launches: bool = False) -> None:
@@ -55,11 +66,10 @@ def perform(playbook: str, target: Target, *, check: bool = False, launches: boo
     except KeyboardInterrupt:
         advice = "Run the same command to finish the work."
         if launches:
-            place = shlex.join(target.typed["inventory"])
             advice = (
                 "A job that was launched keeps running.\n"
-                f"  Attach: the same command, or wiretrain logs -f {place}\n"
-                f"  Stop:   wiretrain stop {place}"
+                f"  Attach: the same command, or wiretrain logs -f {shlex.join(target.inventory)}\n"
+                f"  Stop:   wiretrain stop {shlex.join(target.inventory)}"
             )
         click.echo(f"\nInterrupted. {advice}", err=True)
         sys.exit(130)
@@ -117,10 +127,7 @@ def readmit(target: Target, hosts: tuple[str, ...]) -> None:
 @as_json
 def stacks(target: Target, as_json: bool) -> None:
     """Show what each worker is doing now, with equal stacks grouped."""
-    if as_json:
-        click.echo(json.dumps(run_playbook("stacks", target, Quiet())["wiretrain_stacks"], indent=2))
-    else:
-        perform("stacks", target)
+    show(query("stacks", target), overview.stacks, as_json=as_json)
 
 
 @main.command()
@@ -147,7 +154,7 @@ def down(target: Target, check: bool, purge: bool, yes: bool) -> None:
     """Remove the containers and the keys."""
     target = target.plus("-e", "mesh_purge=true") if purge else target
     if not (yes or check):
-        question = run_playbook("teardown", target.plus("--check"), Quiet())["wiretrain_teardown"]
+        question = query("teardown", target.plus("--check"))
         if not question["confirmed"]:
             click.confirm(question["question"], abort=True, err=True)
     perform("teardown", target.plus("-e", "mesh_teardown=true"), check=check)
@@ -158,11 +165,7 @@ def down(target: Target, check: bool, purge: bool, yes: bool) -> None:
 @as_json
 def plan(target: Target, as_json: bool) -> None:
     """Show the addresses and ranks that a fresh fleet would get. Contacts no host."""
-    document = run_playbook("plan", target, Quiet())["wiretrain_plan"]
-    if as_json:
-        click.echo(json.dumps(document, indent=2))
-    else:
-        _console().print(report.plan_table(document))
+    show(query("plan", target), overview.plan, as_json=as_json)
 
 
 @main.command()
@@ -181,10 +184,9 @@ def status(target: Target, as_json: bool, prometheus: bool, output: Path) -> Non
     """Show the nodes, their GPUs and links, and the job."""
     if as_json and prometheus:
         raise click.UsageError("Choose either --json or --prometheus.")
-    document = run_playbook("status", target, Quiet())["wiretrain_status"]
+    document = query("status", target)
     if not (as_json or prometheus):
-        for part in report.status(document):
-            _console().print(part)
+        print_blocks(overview.status(document))
         return
     try:
         with click.open_file(output, "w", atomic=True) as stream:
@@ -207,7 +209,7 @@ def doctor(target: Target, as_json: bool, parameters: str | None, load: bool) ->
     if not as_json:
         perform("doctor", target)
         return
-    document = run_playbook("doctor", target, Quiet(), enough="wiretrain_doctor")["wiretrain_doctor"]
+    document = query("doctor", target, even_if_failed=True)
     click.echo(json.dumps(document, indent=2))
     sys.exit(0 if document["ok"] else 1)
 
@@ -236,11 +238,7 @@ def logs(
 @as_json
 def jobs(target: Target, as_json: bool) -> None:
     """List the queued, running and past launches."""
-    document = run_playbook("jobs", target, Quiet())["wiretrain_jobs"]
-    if as_json:
-        click.echo(json.dumps(document, indent=2))
-    else:
-        _console().print(report.jobs_table(document) if document["jobs"] else "No job has run yet.")
+    show(query("jobs", target), overview.history, as_json=as_json)
 
 
 @main.command()

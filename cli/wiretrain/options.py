@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import re
 import subprocess
 import sysconfig
@@ -14,7 +15,7 @@ from typing import Any
 
 import click
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Invocation
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import INVOCATION, Invocation
 
 from . import project
 
@@ -46,7 +47,7 @@ class Target:
 
     project_arguments: list[str]
     arguments: list[str]
-    typed: Invocation
+    inventory: list[str]  # The -i options that the user has typed.
     verbosity: int = 0
     answers: dict[str, str] = field(default_factory=dict, repr=False)  # To Ansible's prompts.
 
@@ -56,6 +57,12 @@ class Target:
     def setting(self, **variables: object) -> Target:
         """Text stays text, whatever Jinja would make of it."""
         return self.plus("-e", json.dumps(_unsafe(variables))) if variables else self
+
+
+def note_invocation(typed: Invocation) -> None:
+    """Remedies are worded to match, both in this process and in the playbook's, which inherits it."""
+    os.environ[INVOCATION] = json.dumps(typed)
+    click.get_current_context().call_on_close(lambda: os.environ.pop(INVOCATION, None))
 
 
 def _unsafe(value: object) -> object:
@@ -108,8 +115,8 @@ def targeted(command: Callable[..., None]) -> Callable[..., None]:
             if argument.startswith("--vault-id=") and argument.rpartition("@")[2].endswith("prompt"):
                 raise click.UsageError("Use --ask-vault-pass to type a vault password.")
         sources = [word for source in inventory for word in ("-i", source)]
-        invocation = Invocation(inventory=typed, options=[], script=[])
-        command(Target([*sources, *found.arguments], arguments, invocation, verbose, answers), **given)
+        note_invocation(Invocation(inventory=typed, options=[], script=[]))
+        command(Target([*sources, *found.arguments], arguments, typed, verbose, answers), **given)
 
     options = [
         click.option(

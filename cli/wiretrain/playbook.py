@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shlex
 import signal
@@ -20,7 +19,6 @@ import ansible_runner
 import click
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import (
-    INVOCATION,
     LISTENER,
     REDRAWS,
     Notice,
@@ -68,7 +66,6 @@ def run_playbook(name: str, target: Target, observer: Observer, *, enough: str =
                     ),
                     # ansible-core 2.19 imports DSA from cryptography, which would warn in every run.
                     "PYTHONWARNINGS": "ignore:DSA is deprecated",
-                    INVOCATION: json.dumps(target.typed),
                     LISTENER: str(socket),
                     **({REDRAWS: "1"} if observer.redraws else {}),
                 },

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter
+from collections.abc import Iterable
 from typing import Self
 
+from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.spinner import Spinner
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Notice
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.report import overview
 
 from .loglines import Line, parse
 from .playbook import Event
@@ -25,6 +29,22 @@ MARKS = {"ok": Text("✓", "green"), "failed": Text("✗", "red")}
 # Blank lines, the prompts that are answered for the user, and what Ansible says of each host's Python.
 NOISE = re.compile(r"\s*((Vault|BECOME|SSH) password[^:]*:\s*|.*using the discovered Python interpreter.*)*")
 HOST_KEY_HINT = "Check its fingerprint and approve it with `wiretrain init` or ssh."
+
+
+def print_blocks(blocks: Iterable[overview.Block]) -> None:
+    def text(value: object) -> Text:
+        return Text(overview.cell(value), value.colour if isinstance(value, overview.Coloured) else "")
+
+    console = Console(width=None if sys.stdout.isatty() else 1000)  # In a pipe, a row stays on one line.
+    for block in blocks:
+        if isinstance(block, overview.Table):
+            columns = (Column(header, overflow="fold") for header in block.headers)
+            table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+            for row in block.rows:
+                table.add_row(*map(text, row))
+            console.print(table)
+        else:
+            console.print(text(block), soft_wrap=True)  # A command in a remedy must survive copying.
 
 
 class Quiet:

@@ -17,7 +17,7 @@ class ActionModule(Action, options=("name", "survey", "port")):
         if not self.uses_ssh:
             raise WiretrainError("it is not reached with the ssh connection. Use `docker exec` on the host.")
         if not (survey["supervisor"] and survey["node"]):
-            raise WiretrainError(f"its node is not running. Run {wording.verb('provision')}.")
+            raise WiretrainError(wording.node_is_down())
         access = Access(
             host=self.host,
             ssh=self.ssh_command("-o", "ControlPath=none", "-o", "LogLevel=ERROR"),

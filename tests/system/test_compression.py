@@ -10,12 +10,11 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, ranks
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import ranks
 from wiretrain_node.patches import compression
 from wiretrain_torch import DiLoCo
 
-from ..unit.factories import fleet, provisioned, settings
+from ..unit.factories import fleet, settings
 from ..unit.test_planner_launch import planned
 from .test_diloco import _dynamo_is_imported, gather, loss_of  # noqa: F401
 
@@ -141,13 +140,3 @@ def test_compression_makes_another_job_and_none_keeps_the_released_identity():
 
     assert len(set(identities)) == len(choices)
     assert identities[0] == "15c9b588b03431dbc879265e907a848034e414c53cc57779ae8a1d2636bb93f6"
-
-
-def test_a_supervisor_that_cannot_compress_is_named():
-    hosts = fleet(job_compression="fp16")
-    surveys = provisioned(hosts)
-    surveys["b"]["can_compress"] = False
-
-    launch.check_ready(fleet(), surveys, code_bytes=0)
-    with pytest.raises(WiretrainError, match=r"^b: its supervisor is too old for job_compression"):
-        launch.check_ready(hosts, surveys, code_bytes=0)

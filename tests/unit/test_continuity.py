@@ -188,11 +188,3 @@ def test_the_result_of_islands_takes_the_place_of_a_checkpoint_that_was_saved_la
     assert fetch(trainers, tmp_path / "results", is_result=True) == {
         "checkpoint/ckpt.pt": archive("the result")
     }
-
-
-def test_a_supervisor_that_would_ignore_the_checkpoints_source_is_named():
-    new, _ = start(None)
-    surveys = {"a": {"supervisor": {"version": "this"}}, "b": {"supervisor": {"version": "older"}}}
-
-    with pytest.raises(WiretrainError, match=r"^b: its supervisor is from another release"):
-        launch.check_releases(new | {"nodes": surveys, "checkpoint_from": {}}, surveys, "this")

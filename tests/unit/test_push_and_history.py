@@ -112,5 +112,3 @@ def test_resume_arguments_go_where_they_surely_belong(command, shell):
     )
 
     assert (None if mistakes else planned["shell"]) == shell
-    with pytest.raises(WiretrainError, match="another release, and may not run job_command"):
-        launch.check_releases(planned, provisioned(hosts), "another")

@@ -49,9 +49,9 @@ class Action(BareAction):
     def run(self, tmp: None = None, task_vars: Variables | None = None) -> dict[str, object]:
         super().run(tmp, task_vars)
         self._variables = task_vars or {}
-        if self.uses_ssh:
-            self.adjust_ssh()
         try:
+            if self.uses_ssh:
+                self.adjust_ssh()
             return {"changed": False, **self.perform(transform_to_native_types(self.raw_arguments))}
         except ModuleFailed as failure:
             return dict(failure.result)

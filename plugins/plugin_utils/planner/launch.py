@@ -85,7 +85,7 @@ def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems,
     for name, survey in surveys.items():
         node, host = survey["node"], fleet.hosts[name]
         if node is None or survey["supervisor"] is None:
-            problems.add(name, f"its node is not running. Run {wording.verb('provision')}.")
+            problems.add(name, wording.node_is_down())
         elif host.uses_gpus != bool(node["gpus"]):
             problems.add(name, f"its node was made with another node_gpus. Run {wording.verb('provision')}.")
         elif node["visible_gpus"] < node["gpus"]:
@@ -93,10 +93,6 @@ def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems,
                 name,
                 f"torch {node['torch']} finds {node['visible_gpus']} of its {node['gpus']} GPUs. "
                 f"Use a CUDA image that fits the driver, and run {wording.verb('provision')}.",
-            )
-        elif fleet.settings.job_compression != "none" and not survey["can_compress"]:
-            problems.add(
-                name, f"its supervisor is too old for job_compression. Run {wording.verb('provision')}."
             )
         if (free := survey["data_dir"]["free_bytes"]) < LEAST_FREE_BYTES + 2 * code_bytes:
             problems.add(
@@ -216,26 +212,6 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
     if settings.job_hosts or settings.job_queue:
         launch["apart"] = True
     return launch
-
-
-def check_releases(launch: Launch, surveys: Mapping[str, Survey], version: str) -> None:
-    """An older supervisor ignores what it does not know."""
-    needs = {
-        "checkpoint_from": "take in the checkpoint",
-        "shell": "run job_command",
-        "notify": "run job_notify",
-        "diloco": "apply job_compression=diloco",
-        "islands": "apply job_islands",
-        "stall_timeout": "apply job_stall_timeout",
-        "apart": "apply job_hosts or job_queue",
-    }
-    statuses = {name: surveys[name]["supervisor"] for name in launch["nodes"]}
-    others = [name for name, status in statuses.items() if status and status["version"] != version]
-    for key in needs.keys() & launch.keys() if others else ():
-        raise WiretrainError(
-            f"{listed(others)}: its supervisor is from another release, and may not {needs[key]}. "
-            f"Stop any job, run {wording.verb('provision')}, and run again."
-        )
 
 
 def last_of_name(surveys: Mapping[str, Survey]) -> JobRecord | None:

@@ -84,7 +84,7 @@ def check(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> No
     for name, survey in surveys.items():
         status, membership = survey["supervisor"], survey["membership"]
         if status is None or membership is None:
-            problems.add(name, f"its node is not running. Run {wording.verb('provision')}.")
+            problems.add(name, wording.node_is_down())
         elif status["tunnel"]["error"]:
             problems.add(name, f"the tunnel is down: {status['tunnel']['error']}")
         else:
@@ -127,16 +127,16 @@ def check_software(fleet: Fleet, surveys: Mapping[str, Survey], problems: Proble
         )
 
 
-def warn_of_other_releases(surveys: Mapping[str, Survey], version: str, warnings: Problems) -> None:
-    """Such a supervisor works with the others, but lacks the fixes of this release."""
+def other_releases(surveys: Mapping[str, Survey], version: str) -> Problems:
+    """The nodes that do not run this controller's supervisor. A node changes release only while idle."""
+    found, provision = Problems(), wording.verb("provision")
     for name, survey in surveys.items():
         if (status := survey["supervisor"]) and status["version"] != version:
-            remedy = (
-                "Provisioning replaces it once its job has ended."
-                if is_active(status["job"])
-                else f"Run {wording.verb('provision')} to replace it."
-            )
-            warnings.add(name, f"its supervisor is from another release of wiretrain. {remedy}")
+            remedy = f"Run {provision} to replace it."
+            if is_active(survey["job"]) or survey["queue"]:
+                remedy = f"Wait for its job or stop it, and then run {provision}."
+            found.add(name, f"its supervisor is from another release, so it takes no new launch. {remedy}")
+    return found
 
 
 def warn_of_ipv6(fleet: Fleet, surveys: Mapping[str, Survey], warnings: Problems) -> None:

@@ -61,10 +61,14 @@ def remedy(reason: str | None) -> str:
         "not_provisioned": f"Run {verb('provision')}.",
         "other_release": f"Run {verb('provision')} with the newest wiretrain.",
         "no_path": f"Run {verb('doctor')}.",
-        "gpu_lost": f"See {verb('status')}.",
+        "gpu_lost": f"See {verb('status')}; the host may need a reboot.",
         "nested_launcher": f"Run it through {option('job_command')} instead.",
     }
     return remedies.get(reason or "", "")
+
+
+def node_is_down() -> str:
+    return with_remedy("its node is not running.", "not_provisioned")
 
 
 def with_remedy(cause: str, reason: str | None) -> str:
@@ -73,4 +77,4 @@ def with_remedy(cause: str, reason: str | None) -> str:
 
 
 def _invocation() -> Invocation | None:
-    return parse(Invocation, os.environ[INVOCATION].encode()) if INVOCATION in os.environ else None
+    return parse(Invocation, os.environ[INVOCATION]) if INVOCATION in os.environ else None

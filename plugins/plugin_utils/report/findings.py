@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ...module_utils.contract.published import Diagnosis, LinkReport, NodeReport
+from .overview import Table, plain
 
 LARGEST_MATRIX = 8
 LISTED_LINKS = 12
@@ -14,7 +15,7 @@ LARGEST_LABELLED_MAP = 16
 
 
 def text(document: Diagnosis) -> str:
-    lines = [*_links(document), "", *_nodes(document["nodes"]), ""]
+    lines = [_links(document), "", _nodes(document["nodes"]), ""]
     if (reduced := document["all_reduce"]) is None:
         lines.append("All-reduce: not run.")
     elif reduced["ok"]:
@@ -25,7 +26,7 @@ def text(document: Diagnosis) -> str:
             f"{estimate['seconds']:.1f} s, at the pace of {' -> '.join(estimate['slowest'])}."
         )
     lines += [f"{found['severity'].upper()} {found['message']}" for found in document["problems"]]
-    return "\n".join(lines if document["problems"] else [*lines, "No problems found."])
+    return plain(lines if document["problems"] else [*lines, "No problems found."])
 
 
 def draw(document: Diagnosis, path: Path) -> bool:
@@ -73,34 +74,29 @@ def _words(link: LinkReport) -> list[str]:
     return [path, *rate, f"{link['rtt_ms']:.1f} ms", f"MTU {link['mtu']}"]
 
 
-def _links(document: Diagnosis) -> list[str]:
+def _links(document: Diagnosis) -> Table | str:
     hosts, links = [node["host"] for node in document["nodes"]], document["links"]
     if not links:
-        return ["No link was tested."]
+        return "No link was tested."
     if len(hosts) > LARGEST_MATRIX:
         worst = sorted(links, key=lambda link: (link["ok"], link["mbit_s"] or 0))[:LISTED_LINKS]
-        rows = [[link["from"], "->", link["to"], ", ".join(_words(link))] for link in worst]
-        return [f"The worst of {len(links)} links:", *_table(rows)]
+        rows = [[f"{link['from']} -> {link['to']}", ", ".join(_words(link))] for link in worst]
+        return Table((f"The worst of {len(links)} links:", ""), rows)
     cells = {(link["from"], link["to"]): _words(link) for link in links}
-    rows = [["from \\ to", *hosts]]
+    rows = []
     for host in hosts:
         columns = [[host], *(cells.get((host, peer), ["-"]) for peer in hosts)]
         rows += [[" ".join(words[line : line + 2]) for words in columns] for line in (0, 2)]
-    return _table(rows)
+    return Table(["from \\ to", *hosts], rows)
 
 
-def _nodes(nodes: list[NodeReport]) -> list[str]:
-    rows = [["node", "WireGuard", "GPUs", "torch", "NCCL", "shm free", "disk free", "clock"]]
+def _nodes(nodes: list[NodeReport]) -> Table:
+    rows = []
     for node in nodes:
-        words: list[object] = [node["host"], node["wireguard"], node["gpus"], node["torch"], node["nccl"]]
-        words += [
+        software = node["wireguard"], node["gpus"], node["torch"], node["nccl"]
+        free = (
             size and f"{size / 2**30:.1f} GiB" for size in (node["shm_free_bytes"], node["disk_free_bytes"])
-        ]
-        words.append(None if node["clock_ahead_s"] is None else f"{node['clock_ahead_s']:+.2f} s")
-        rows.append(["-" if word is None else str(word) for word in words])
-    return _table(rows)
-
-
-def _table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        )
+        clock = None if node["clock_ahead_s"] is None else f"{node['clock_ahead_s']:+.2f} s"
+        rows.append([node["host"], *software, *free, clock])
+    return Table(("node", "WireGuard", "GPUs", "torch", "NCCL", "shm free", "disk free", "clock"), rows)

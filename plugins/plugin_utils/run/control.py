@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.jobs import FINAL_STATES, JobRecord
 from ..planner import history, stacks, status, tenants, wording
+from ..report import overview
 from .context import Outcome, Run
 from .job import JobOrders, watching
 
@@ -111,7 +112,7 @@ def show_stacks(run: Run, name: str | None) -> Outcome:
     if silent := [host for job in jobs for host in job["nodes"] if host not in nodes]:
         run.console.warn([f"{listed(silent)}: gave no stacks. It is down, or runs an earlier release."])
     document = stacks.grouped(nodes)
-    run.console.say(stacks.text(document))
+    run.console.say(overview.plain(overview.stacks(document)))
     return {"publish": {"wiretrain_stacks": document}}
 
 

@@ -13,7 +13,7 @@ from ...module_utils.contract.errors import listed
 from ...module_utils.contract.jobs import REPLACED, JobRecord, Launch, OrderExtras
 from ...module_utils.contract.state import DataDir
 from ...module_utils.contract.transfers import Seed, Watch
-from ..planner import launch, nodes, placement, ranks, resuming, succession, tenants, wording
+from ..planner import launch, links, nodes, placement, ranks, resuming, succession, tenants, wording
 from ..planner.fleet import Fleet
 from ..transfer import checkpoint, ignoring, source
 from ..transfer.collection import supervisor_version
@@ -70,6 +70,7 @@ def plan(run: Run) -> JobOrders:
     if action == "queue":
         return result | _queueing(run, part, new, token)
     if action == "launch":
+        _require_release(run, new)
         where = f" ({listed(new['nodes'])})" if settings.job_hosts else ""
         run.console.say(
             f"{'Would launch' if run.check_mode else 'Launching'} '{new['name']}' as {new['id']}: "
@@ -84,8 +85,7 @@ def plan(run: Run) -> JobOrders:
         run.console.warn([f"Not applied to the running job: the change of {', '.join(changed)}. {remedy}"])
     if action == "join":
         new = succession.continued(succession.joinable(new, earlier, surveys, settings), earlier)
-        if "shell" in new:
-            launch.check_releases(new, surveys, supervisor_version())
+        _require_release(run, new)
         running = [name for name, job in tenants.holders(surveys).items() if job["launch"] == new["id"]]
         joining = [name for name in new["nodes"] if name not in running or name not in earlier["hosts"]]
         run.console.say(
@@ -125,6 +125,11 @@ def _launch(run: Run, part: Fleet, token: str) -> Launch:
     return launch.plan_launch(part, run.available, code["command"], origin)
 
 
+def _require_release(run: Run, new: Launch) -> None:
+    """One launch has one release. An older supervisor would ignore the settings that it does not know."""
+    links.other_releases({name: run.surveys[name] for name in new["nodes"]}, supervisor_version()).raise_any()
+
+
 def _words(run: Run, new: Launch) -> str:
     words = " ".join(filter(None, [run.fleet.settings.job_command, shlex.join(new["command"])]))
     return shorten(words, SHOWN_COMMAND, placeholder=" ...")
@@ -138,6 +143,7 @@ def _queueing(run: Run, part: Fleet, new: Launch, token: str) -> JobOrders:
         kept = " It keeps the secrets that it was given then." * bool(run.fleet.settings.job_secrets)
         run.console.say(f"The job '{new['name']}' is already queued as launch {same['launch']}.{kept}")
         return {"scheduler": same["scheduler"], **watching(run, new["name"], same["launch"], same["hosts"])}
+    _require_release(run, new)
     run.console.say(
         f"{'Would queue' if run.check_mode else 'Queueing'} '{new['name']}' as {new['id']}, behind "
         f"{len(queue)} other(s): {_words(run, new)}\n"
@@ -157,7 +163,6 @@ def _with_start(run: Run, new: Launch) -> Launch:
     """Say what the launch starts from, and tell it where to find that."""
     start, left_out = resuming.plan(new, run.fleet.settings, run.available), run.source["left_out"]
     new = {**new, "checkpoint_from": start.source} if start.source else new
-    launch.check_releases(new, run.available, supervisor_version())
     if notes := [f"Left out of job_src: {listed(left_out)}."] * bool(left_out) + start.notes:
         run.console.say("\n".join(notes))
     run.console.warn(run.source["warnings"] + start.warnings)

@@ -66,8 +66,7 @@ def verify(run: Run) -> Outcome:
     for name, outcome in run.record.nodes.read(run.fleet.hosts).items():
         for notice in outcome["notices"]:
             warnings.add(name, notice)
-    links.warn_of_other_releases(run.available, supervisor_version(), warnings)
-    run.console.warn(warnings.lines())
+    run.console.warn(warnings.lines() + links.other_releases(run.available, supervisor_version()).lines())
     links.check(run.fleet, run.available, problems)
     images.check_built_for(run.fleet, run.available, problems)
     pattern = run.fleet.settings.job_hosts

@@ -38,7 +38,7 @@ def dataset(run: Run) -> DatasetOrders:
     hosts = [host.name for host in run.fleet.trainers if host.name in run.available]
     for host in hosts:
         if not (run.available[host]["supervisor"] and run.available[host]["node"]):
-            problems.add(host, f"its node is not running. Run {wording.verb('provision')}.")
+            problems.add(host, wording.node_is_down())
     problems.raise_any()
     if not hosts:
         raise WiretrainError("No trainer is available.")

@@ -214,7 +214,7 @@ def _check_rotation(run: Run, problems: Problems) -> None:
                 name, "not reachable, and it would be cut off by new keys. Bring it back, or use mesh_remove."
             )
         elif run.available[name]["supervisor"] is None:
-            problems.add(name, f"its node is not running. Run {wording.verb('provision')}.")
+            problems.add(name, wording.node_is_down())
 
 
 def _requirements(run: Run) -> dict[str, nodes.Requirements | None]:
