@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobState
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import (
     FleetStatus,
     NodeStatus,
 )
 
-JOB_STATES = ("starting", "running", "restarting", "succeeded", "failed", "stopped", "unknown")
+JOB_STATES = get_args(JobState)
 HOST, LINK, GPU, WORKER = ("host",), ("host", "peer"), ("host", "gpu"), ("name", "host", "rank")
 # Each metric's labels after `mesh`, and its help. A name that ends in _total is a counter's.
 FAMILIES = {

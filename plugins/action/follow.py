@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from typing import cast
 
 from ..module_utils.contract.jobs import JobRecord, is_active
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.transfers import Tail, Turn, Watch
 from ..plugin_utils.adapter import events
-from ..plugin_utils.adapter.action import Action, Arguments, Result, Unreachable
+from ..plugin_utils.adapter.action import Action, Arguments, Result, T, Unreachable
 from ..plugin_utils.planner import wording
 
 POLL_SECONDS = 15
@@ -31,20 +32,16 @@ class ActionModule(
 
     def _await_turn(self, args: Arguments) -> None:
         question = {"name": args["name"], **args["job"], "launch": args["launch"], "query": "queue"}
-        seen, answered_at = None, time.monotonic()
+        seen = None
         while True:
-            try:
-                detail = self.call("job_info", Turn, **question, seen=seen, wait=POLL_SECONDS)["detail"]
-            except Unreachable:
-                if time.monotonic() - answered_at > REBOOT_SECONDS:
-                    raise
-                time.sleep(2)
-                continue
+            detail = self._ask(Turn, {**question, "seen": seen, "wait": POLL_SECONDS}, REBOOT_SECONDS)[
+                "detail"
+            ]
             if detail is None:
                 return
             if detail and detail != seen:
                 events.say(f"Job '{args['job']['job_name']}' is queued: {detail}.")
-            seen, answered_at = detail, time.monotonic()
+            seen = detail
 
     def _follow(self, args: Arguments) -> JobRecord | None:
         watch = expect(Watch, args["job"], "the job")
@@ -58,7 +55,8 @@ class ActionModule(
         bars: dict[str, str] | None = {} if args["output"] and events.redraws() else None
         while True:
             wait = 0 if args["until"] == "now" else POLL_SECONDS
-            answer = self._ask({**question, "cursor": cursor, "seen": seen, "wait": wait, "bars": bars})
+            question |= {"cursor": cursor, "seen": seen, "wait": wait, "bars": bars}
+            answer = self._ask(Tail, question, RECONNECT_SECONDS)
             job = answer["job"]
             if megabytes := answer["skipped_bytes"] / 1e6:
                 events.say(
@@ -82,20 +80,19 @@ class ActionModule(
             elif (answer["text"] or bars) and not answer["more"]:
                 time.sleep(float(args.get("pause", 0)))  # Each call costs the host some CPU.
 
-    def _ask(self, question: Arguments) -> Tail:
-        """Ask again for a while if SSH fails or the node restarts, as the job may outlive either."""
+    def _ask(self, kind: type[T], question: Arguments, seconds: int) -> T:
+        """Ask again for `seconds` if SSH fails or the node restarts, as the job may outlive either."""
         deadline = None
         while True:
             late = deadline is not None and time.monotonic() > deadline
             try:
-                answer = self.call("job_info", Tail, **question)
-                job = answer["job"]
-                if late or not (
-                    question["wait"] and job and job["state"] == "unknown" and job["restarts_left"]
-                ):
+                answer = self.call("job_info", kind, **question)
+                job = cast(JobRecord | None, answer.get("job"))
+                may_return = question["wait"] and job and job["state"] == "unknown" and job["restarts_left"]
+                if late or not may_return:
                     return answer
             except Unreachable:
                 if late:
                     raise
-            deadline = deadline or time.monotonic() + RECONNECT_SECONDS
+            deadline = deadline or time.monotonic() + seconds
             time.sleep(2)

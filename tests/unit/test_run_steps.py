@@ -99,6 +99,14 @@ def test_a_job_of_another_release_is_attached_to_located_and_stopped(run_on):
     assert control.stop(run, None, None)["launches"] == ["0001-abcdef"]
 
 
+def test_a_renamed_host_is_provisioned_before_it_trains(run_on):
+    surveys = factories.provisioned(factories.fleet("ab"))
+    surveys["new"] = surveys.pop("b")
+
+    with pytest.raises(WiretrainError, match=r"^new: the mesh still knows it as b\. Run provision\.yml"):
+        job.plan(run_on(factories.fleet(["a", "new"]), surveys))
+
+
 def failure_of(run_on, *, answering="abc", outside="", output="", **reason):
     fleet = factories.fleet()
     run = run_on(fleet, {}, outside)

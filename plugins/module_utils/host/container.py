@@ -131,7 +131,7 @@ def start(name: str, container: Container) -> None:
 
 
 def try_out(wanted: Container, worker: list[str], *, name: str, mesh_name: str) -> Software:
-    """Do in a passing container all that could keep the node from working, and say what a worker finds.
+    """Start a throwaway container with the wanted settings, and return the software that a worker finds.
 
     It publishes a port of Docker's choice on the host's loopback, so a node that runs is not disturbed.
     """

@@ -124,7 +124,7 @@ def inspect(kind: str, name: str) -> Any:
 
 
 def translates_ipv6() -> bool:
-    """Without that, a container's IPv6 address leads nowhere."""
+    """Whether Docker does NAT for IPv6, without which a container cannot reach IPv6 peers."""
     return succeeds("ip6tables", "--table=nat", "--list-rules", "DOCKER") or succeeds(
         "nft", "list", "table", "ip6", "docker-bridges"
     )

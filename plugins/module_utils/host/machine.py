@@ -83,7 +83,7 @@ def can_run_containers() -> bool:
 
 
 def most_open_files() -> int:
-    """The highest limit that root can give a process, up to the one that Docker gave before version 29."""
+    """The highest limit on open files that root can set, capped at Docker's default before version 29."""
     own = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     kernels = int(Path("/proc/sys/fs/nr_open").read_text())
     return min(1 << 20, kernels if _is_capable(CAP_SYS_RESOURCE) else own)

@@ -22,18 +22,8 @@ def ensure(state: StateDir, port: int) -> PortForward:
     uid = (machine.login()[0] or "0").partition(":")[0]
     name, node = f"door-{port}-{uid}", state.root.name
     if not _is_open(state.control / name):
-        run(
-            "docker",
-            "exec",
-            "--detach",
-            node,
-            "python3",
-            *container.SUPERVISOR,
-            "door",
-            name,
-            str(port),
-            uid,
-        )
+        forward = ("python3", *container.SUPERVISOR, "door", name, str(port), uid)
+        run("docker", "exec", "--detach", node, *forward)
         deadline = time.monotonic() + START_SECONDS
         while not _is_open(state.control / name):
             if time.monotonic() > deadline:

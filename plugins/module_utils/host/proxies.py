@@ -18,17 +18,17 @@ ON_LOOPBACK = re.compile(r"(\w+://)?(.*@)?(localhost|127\.[\d.]+|\[::1\])(:\d+)?
 
 
 def of_logins() -> dict[str, str]:
-    """sudo drops these variables, unless it is told to keep them."""
+    """/etc/environment is read as well, because sudo drops these variables by default."""
     return _among({**machine.assignments(ENVIRONMENT), **os.environ})
 
 
 def for_downloads() -> dict[str, str]:
-    """Where logins have none, the one through which Docker pulls images."""
+    """The proxy of login shells, or else the one through which Docker pulls images."""
     return of_logins() or _of_engine()
 
 
 def for_workers(subnet: str) -> dict[str, str]:
-    """A node has a loopback of its own, where it would look for such a proxy in vain."""
+    """A proxy on the host's loopback is left out, as the node has its own loopback and cannot reach it."""
     found = of_logins()
     if not found or any(ON_LOOPBACK.fullmatch(found.get(name, "")) for name in NAMES[:2]):
         return {}

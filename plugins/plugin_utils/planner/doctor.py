@@ -27,7 +27,7 @@ from .pairs import Ends
 from .problems import Problems
 
 COLLECTIVE_PORT = 29402
-SLOW_SHARE = 0.25  # Of the rate that the better links have.
+SLOW_SHARE = 0.25  # A link is slow below this share of the upper quartile's rate.
 LEAST_SHM_BYTES = 256 << 20
 BYTES_A_PARAMETER = 4
 MTU_SLACK = 16
@@ -129,7 +129,7 @@ class Doctor:
         }
 
     def _needs(self, pair: Pair) -> set[str]:
-        """The hosts and uplinks that a test of this pair loads. An outside address stands for its uplink."""
+        """The hosts and uplinks that a test of this pair loads. Hosts behind one address share one."""
         ends = Ends(self.surveys)
         view = ends.view(*pair)
         relay = view and view["relay"]
@@ -160,7 +160,7 @@ class Doctor:
         relayed = {(link["from"], link["to"]): link["relay"] for link in reports if link["relay"]}
         cuts = Counter(host for host, _ in relayed)
         for a, b in (pair for pair in self.probed if pair in relayed):
-            # The remedy goes to the end that has more such pairs.
+            # The host with more relayed pairs is the likelier cause, so the remedy is for that one.
             name, peer = (b, a) if cuts[a] > cuts[b] else (a, b)
             warnings.add(
                 (a, b),
@@ -260,7 +260,7 @@ def _check_rates(rates: Mapping[Pair, float | None], errors: Problems, warnings:
 
 
 def _check_collective(reduced: Mapping[str, list[WorkerResult]], deadline: int, errors: Problems) -> None:
-    """A worker that fails makes the others wait for it, so they are named only if none has failed."""
+    """A failed worker makes the others time out, so timeouts are reported only if no worker has failed."""
     bad = [
         (name, worker) for name, workers in reduced.items() for worker in workers if worker["state"] != "ok"
     ]

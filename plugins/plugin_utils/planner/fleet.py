@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ...module_utils.contract.errors import listed
 from . import recovery
-from .problems import Problems, grouped, shared
+from .problems import Problems, grouped, outliers, shared
 from .settings import JOB_WIDE, MESH_WIDE, Settings
 from .values import Endpoint
 
@@ -86,12 +86,9 @@ def check(fleet: Fleet, problems: Problems) -> None:
 def _check_agreement(fleet: Fleet, problems: Problems) -> None:
     for variables, hosts in ((MESH_WIDE, list(fleet.hosts.values())), (JOB_WIDE, fleet.trainers)):
         for variable in variables:
-            usual, *others = grouped(
-                {host.name: repr(getattr(host.settings, variable)) for host in hosts}
-            ).values()
-            for other in others:
+            for odd, usual in outliers({host.name: repr(getattr(host.settings, variable)) for host in hosts}):
                 problems.add(
-                    other, f"{variable} differs from that of {listed(usual)}. Set it once, in [all:vars]."
+                    odd, f"{variable} differs from that of {listed(usual)}. Set it once, in [all:vars]."
                 )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ...module_utils.contract.errors import WiretrainError
@@ -10,20 +9,21 @@ from ...module_utils.contract.jobs import FINAL_STATES, JobRecord
 from ...module_utils.contract.published import History, PastJob, QueuedJob
 from ...module_utils.contract.survey import Survey
 from . import wording
-from .tenants import best_record
+from .tenants import each_launch
 
 
 def launches(surveys: Mapping[str, Survey]) -> list[JobRecord]:
-    """Oldest first, each as the host that knows best has it."""
-    records: defaultdict[str, dict[str, JobRecord | None]] = defaultdict(dict)
+    """Oldest first."""
+    records: dict[tuple[str, str], JobRecord] = {}
     for host, survey in surveys.items():
         for job in survey["history"]:
-            # One that never ended is no longer running, unless it is the host's current job.
-            state = job["state"] if job["state"] in FINAL_STATES else "unknown"
-            records[job["launch"]][host] = {**job, "state": state}
+            # A launch that never ended is no longer running, unless it is the host's current job.
+            records[host, job["launch"]] = (
+                job if job["state"] in FINAL_STATES else {**job, "state": "unknown"}
+            )
         if current := survey["job"]:
-            records[current["launch"]][host] = current
-    best = filter(None, map(best_record, records.values()))
+            records[host, current["launch"]] = current
+    best = each_launch((host, job) for (host, _), job in records.items())
     return sorted(best, key=lambda job: (job["number"], job["started_at"]))
 
 

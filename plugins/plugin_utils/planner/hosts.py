@@ -48,24 +48,16 @@ class Preparation(TypedDict):
 
 def prepare(host: Host, survey: Survey) -> Preparation:
     engine, firewall = survey["engine"], survey["firewall"]
-    toolkit = host.uses_gpus and not survey["has_gpu_hook"]
+    needs_restart = host.uses_gpus and (not survey["has_gpu_hook"] or engine["misses_hook"])
+    missing = _missing_packages(host, survey)
     steps = {
-        "install wireguard-tools": not survey["has_wg"],
-        "install the NVIDIA Container Toolkit": toolkit,
-        "install Docker": not engine["installed"],
-        "install the kernel's extra modules": survey["lacks_docker_modules"],
+        **dict.fromkeys(missing, True),
         "create GPU devices at boot": host.uses_gpus and survey["lacks_gpu_unit"],
         "start Docker": engine["error"] is not None,
-        "restart Docker": engine["error"] is None and (toolkit or (host.uses_gpus and engine["misses_hook"])),
+        "restart Docker": engine["error"] is None and needs_restart,
     }
     if firewall:
         steps[f"open the port in {firewall['name']}"] = not firewall["open"]
-    rpms = {
-        "install wireguard-tools": "wireguard-tools",
-        "install the NVIDIA Container Toolkit": "nvidia-container-toolkit",
-        "install Docker": DOCKER_RPMS.get(survey["distribution"], "docker-ce"),
-        "install the kernel's extra modules": f"kernel-modules-extra-{survey['system']['kernel']}",
-    }
     return Preparation(
         steps=[step for step, needed in steps.items() if needed],
         distribution=survey["distribution"],
@@ -73,9 +65,23 @@ def prepare(host: Host, survey: Survey) -> Preparation:
         port=host.settings.mesh_port,
         nvidia_repository=host.settings.host_nvidia_repository.rstrip("/"),
         docker_repository=host.settings.host_docker_repository.rstrip("/"),
-        installs=any(steps[step] for step in rpms),
-        rpms=[name for step, name in rpms.items() if steps[step]],
+        installs=bool(missing),
+        rpms=list(missing.values()),
     )
+
+
+def _missing_packages(host: Host, survey: Survey) -> dict[str, str]:
+    """The step that installs each, and its name where the host uses dnf."""
+    missing = {}
+    if not survey["has_wg"]:
+        missing["install wireguard-tools"] = "wireguard-tools"
+    if host.uses_gpus and not survey["has_gpu_hook"]:
+        missing["install the NVIDIA Container Toolkit"] = "nvidia-container-toolkit"
+    if not survey["engine"]["installed"]:
+        missing["install Docker"] = DOCKER_RPMS.get(survey["distribution"], "docker-ce")
+    if survey["lacks_docker_modules"]:
+        missing["install the kernel's extra modules"] = f"kernel-modules-extra-{survey['system']['kernel']}"
+    return missing
 
 
 def check(
@@ -84,14 +90,8 @@ def check(
     for names in shared({name: survey["identity"] for name, survey in surveys.items()}).values():
         problems.add(names, "these are one machine. List it once; job_procs sets its number of workers.")
     for name in changing:
-        host, survey = fleet.hosts[name], surveys[name]
-        for found in (
-            _system(host, survey),
-            _network(host, survey),
-            _gpus(host, survey),
-            _folders(host, survey),
-        ):
-            for message in found:
+        for check_one in (_system, _network, _gpus, _folders):
+            for message in check_one(fleet.hosts[name], surveys[name]):
                 problems.add(name, message)
 
 
@@ -114,8 +114,7 @@ def _system(host: Host, survey: Survey) -> list[str]:
             "this is itself a container, as on RunPod or Vast, and cannot run Docker. "
             "Rent a VM or a whole machine."
         )
-    installs = [step for step in orders["steps"] if step.startswith("install")]
-    if installs and orders["package_manager"] is None:
+    if (installs := _missing_packages(host, survey)) and orders["package_manager"] is None:
         found.append(f"its distribution has neither apt nor dnf, so {' and '.join(installs)} by hand.")
     running = engine["containers"] + ([host.settings.mesh_name] if survey["supervisor"] else [])
     if "restart Docker" in orders["steps"] and running and not host.settings.host_restart_docker:

@@ -25,6 +25,14 @@ OFFICIAL = {
 }
 
 
+class Obstacle(NamedTuple):
+    text: str
+    needs_driver: int | None = None  # Set if a driver of this version would remove the obstacle.
+
+    def __str__(self) -> str:
+        return self.text
+
+
 class Choice(NamedTuple):
     images: dict[str, str]  # By host.
     note: str | None  # Why `auto` has chosen as it has, where that is news.
@@ -36,7 +44,7 @@ def choose(
     images = {name: fleet.hosts[name].settings.node_image for name in surveys}
     gpus = {name: chosen_gpus(fleet.hosts[name], survey) for name, survey in surveys.items()}
     for name in changing:
-        # An image that runs already may bring NVIDIA's libraries for an older driver.
+        # An image that already runs is not checked: it may hold NVIDIA's libraries for an older driver.
         is_new = images[name] not in (AUTO_IMAGE, (node := surveys[name]["node"]) and node["image"])
         if is_new and (reason := _obstacle(images[name], gpus[name])):
             problems.add(name, f"{reason}. Upgrade the driver, or choose another node_image.")
@@ -53,7 +61,7 @@ def choose(
     }
     running = grouped({name: s["node"]["image"] if s["node"] else None for name, s in auto.items()})
     current = next((image for image in running if image in OFFICIAL), None)
-    # The first of the images that the fewest hosts object to.
+    # Take the image that the fewest hosts cannot run, and among equals the one that already runs.
     best = min(OFFICIAL, key=lambda image: (len(obstacles[image]), image != current))
     absent = [name for name in fleet.hosts if name not in changing and (name not in surveys or name in auto)]
     is_held = absent or any(is_active(survey["job"]) for survey in auto.values())
@@ -78,26 +86,30 @@ def check_built_for(fleet: Fleet, surveys: Mapping[str, Survey], problems: Probl
             problems.add(name, reason)
 
 
-def _obstacle(image: str, gpus: list[Gpu]) -> str | None:
-    """An image of the user's own tells its CUDA only by its name, and its GPUs only once it is there."""
+def _obstacle(image: str, gpus: list[Gpu]) -> Obstacle | None:
+    """An unofficial image's CUDA version is read from its name. Its GPUs are checked after the pull."""
     cuda = re.search(r"(?:cuda[:-]?|\bcu)(1[1-3])(?:\b|\d\b)", image)
     needed = DRIVER_FOR_CUDA[int(cuda[1])] if cuda else min(DRIVER_FOR_CUDA.values())
     called = image if image in OFFICIAL else "node_image"
     for gpu in gpus:
         if not can_run(OFFICIAL.get(image, "").split(), gpu["capability"]):
-            return f"its {gpu['name']} has compute capability {gpu['capability']}, which {called} lacks"
+            return Obstacle(
+                f"its {gpu['name']} has compute capability {gpu['capability']}, which {called} lacks"
+            )
         if int(gpu["driver"].partition(".")[0]) < needed:
-            return f"its NVIDIA driver is {gpu['driver']}, and {called} needs {needed} or later"
+            return Obstacle(
+                f"its NVIDIA driver is {gpu['driver']}, and {called} needs {needed} or later", needed
+            )
     return None
 
 
-def _way_out(host: str, best: str, obstacles: Mapping[str, Mapping[str, str]]) -> str:
-    remedy = "Upgrade its driver" if "driver" in obstacles[best][host] else "Leave it out"
+def _way_out(host: str, best: str, obstacles: Mapping[str, Mapping[str, Obstacle]]) -> str:
+    remedy = "Upgrade its driver" if obstacles[best][host].needs_driver else "Leave it out"
     for image, objections in obstacles.items():
         if host not in objections:
             other, reason = next(iter(objections.items()))
             return f"It could run {image}, but {other} cannot: {reason}. {remedy}, or set node_image."
     for image, objections in obstacles.items():
-        if needed := re.search(r"needs (\d+)", objections[host]) if image != best else None:
-            return f"With driver {needed[1]} it could run {image}. Upgrade its driver, or set node_image."
+        if image != best and (needed := objections[host].needs_driver):
+            return f"With driver {needed} it could run {image}. Upgrade its driver, or set node_image."
     return f"No other official image fits it either. {remedy}, or set node_image."

@@ -11,9 +11,9 @@ from ...module_utils.contract.files import digest_of
 from ...module_utils.contract.jobs import IslandTerms, JobRecord, Launch
 from ...module_utils.contract.nodes import NodeRecord
 from ...module_utils.contract.survey import Survey
-from . import images, links, placement, ranks, recovery, resuming, wording
+from . import images, links, members, placement, ranks, recovery, resuming, wording
 from .fleet import Fleet
-from .problems import Problems, grouped
+from .problems import Problems, outliers
 from .settings import Settings
 from .tenants import best_record
 
@@ -71,11 +71,9 @@ def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int)
     if sum(host.name in surveys for host in fleet.trainers) < needed or leader.name in away:
         remedy = placement.going_on_without(fleet, fleet.hosts, away)
         problems.add(away, f"the job needs it, and it is not available. Bring it back. {remedy}".strip())
-    tables = {name: survey["membership"]["table"] for name, survey in surveys.items() if survey["membership"]}
     check_nodes(fleet, surveys, problems, code_bytes=code_bytes)
     problems.raise_any()
-    if link := next(links.pending(list(surveys), tables), None):
-        problems.add((), f"the link {link} is not set up. Run {wording.verb('provision')} without --limit.")
+    links.check_set_up(surveys, problems)
     links.check_software(fleet, surveys, problems)
     problems.raise_any()
 
@@ -84,8 +82,10 @@ def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems,
     images.check_built_for(fleet, surveys, problems)
     for name, survey in surveys.items():
         node, host = survey["node"], fleet.hosts[name]
-        if node is None or survey["supervisor"] is None:
+        if node is None or survey["supervisor"] is None or survey["membership"] is None:
             problems.add(name, wording.node_is_down())
+        elif (former := survey["membership"]["host"]) != name:
+            problems.add(name, f"the mesh still knows it as {former}. Run {wording.verb('provision')}.")
         elif host.uses_gpus != bool(node["gpus"]):
             problems.add(name, f"its node was made with another node_gpus. Run {wording.verb('provision')}.")
         elif node["visible_gpus"] < node["gpus"]:
@@ -126,12 +126,11 @@ def warnings(fleet: Fleet, surveys: Mapping[str, Survey]) -> list[str]:
 
 def _check_datasets(held: Mapping[str, Mapping[str, str]], warnings: Problems) -> None:
     for dataset in sorted({dataset for each in held.values() for dataset in each}):
-        versions = grouped({host: each.get(dataset, "none") for host, each in held.items()})
-        if unfinished := versions.pop("", None):
+        versions = {host: each.get(dataset, "none") or None for host, each in held.items()}
+        if unfinished := [host for host, version in versions.items() if version is None]:
             warnings.add(unfinished, f"the push of {dataset} has not finished. Push it again.")
-        for hosts in list(versions.values())[1:]:
-            usual = listed(next(iter(versions.values())))
-            warnings.add(hosts, f"its dataset {dataset} is not the same as on {usual}. Push it again.")
+        for odd, usual in outliers(versions):
+            warnings.add(odd, f"its dataset {dataset} is not the same as on {listed(usual)}. Push it again.")
 
 
 def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], origin: Origin) -> Launch:
@@ -139,11 +138,7 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
     nodes: dict[str, NodeRecord] = {
         name: survey["node"] for name, survey in surveys.items() if survey["node"]
     }
-    addresses = {
-        name: membership["table"]["members"][name]["address"]
-        for name, survey in surveys.items()
-        if name in fleet.hosts and (membership := survey["membership"])
-    }
+    addresses = members.addresses({name: each for name, each in surveys.items() if name in fleet.hosts})
     trainers = [host for host in fleet.trainers if host.name in surveys]
     procs = {host.name: host.settings.job_procs or nodes[host.name]["gpus"] or 1 for host in trainers}
     restarts = settings.job_max_restarts
@@ -219,5 +214,5 @@ def last_of_name(surveys: Mapping[str, Survey]) -> JobRecord | None:
 
 
 def _distinct(values: Iterable[str]) -> list[str]:
-    """So that the identity does not depend on the number of hosts."""
+    """Without repeats, so that adding a host does not change the job's identity."""
     return sorted(set(values))

@@ -7,13 +7,14 @@ from itertools import combinations
 
 from ...module_utils.contract.errors import listed
 from ...module_utils.contract.jobs import is_active
-from ...module_utils.contract.mesh import Member, Table
+from ...module_utils.contract.mesh import Table
 from ...module_utils.contract.survey import Survey
 from . import wording
 from .fleet import Fleet
+from .members import keys_of, tables_of
 from .nodes import wants_ipv6
 from .pairs import Ends, check_keys
-from .problems import Problems, grouped
+from .problems import Problems, grouped, outliers
 
 ALL_PAIRS_UP_TO = 16
 CLOCK_TOLERANCE_SECONDS = 5
@@ -39,16 +40,18 @@ def is_configured(tables: Mapping[str, Table], a: str, b: str) -> bool:
 
 def _knows(tables: Mapping[str, Table], host: str, peer: str) -> bool:
     seen, own = tables[host]["members"].get(peer), tables[peer]["members"].get(peer)
-    return bool(seen and own and seen["address"] == own["address"] and _keys(seen) & _keys(own))
-
-
-def _keys(member: Member) -> set[str]:
-    return {key for key in (member["public_key"], member["next_public_key"]) if key}
+    return bool(seen and own and seen["address"] == own["address"] and keys_of([seen]) & keys_of([own]))
 
 
 def pending(names: Sequence[str], tables: Mapping[str, Table]) -> Iterator[str]:
     if len(tables) < len(names) or any(table != tables[names[0]] for table in tables.values()):
         yield from (f"{a} <-> {b}" for a, b in combinations(names, 2) if not is_configured(tables, a, b))
+
+
+def check_set_up(surveys: Mapping[str, Survey], problems: Problems) -> None:
+    tables = tables_of(surveys)
+    if link := next(pending(list(tables), tables), None):
+        problems.add((), f"the link {link} is not set up. Run {wording.verb('provision')} without --limit.")
 
 
 def probes(
@@ -100,30 +103,19 @@ def check(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> No
 
 def check_software(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> None:
     nodes = {name: node for name, survey in surveys.items() if (node := survey["node"])}
-    for image, users in grouped(
-        {name: (node["image"], node["architecture"]) for name, node in nodes.items()}
-    ).items():
-        usual, *others = grouped({name: nodes[name]["image_digest"] for name in users}).values()
-        for other in others:
-            problems.add(
-                other,
-                f"{image[0]} is a different image here than on {listed(usual)}. "
-                "Pull it again on each host, or "
-                "pin node_image by digest.",
-            )
-    versions = grouped(
-        {
-            name: f"torch {node['torch']} with NCCL {node['nccl']}"
-            if node["nccl"]
-            else f"torch {node['torch']}"
-            for name, node in nodes.items()
-            if fleet.hosts[name].trains
-        }
-    )
-    for version in list(versions)[1:]:
-        expected, hosts = next(iter(versions.items()))
+    images = grouped({name: (node["image"], node["architecture"]) for name, node in nodes.items()})
+    for (image, _), users in images.items():
+        for odd, usual in outliers({name: nodes[name]["image_digest"] for name in users}):
+            remedy = "Pull it again on each host, or pin node_image by digest."
+            problems.add(odd, f"{image} is a different image here than on {listed(usual)}. {remedy}")
+    versions = {
+        name: f"torch {node['torch']}" + (f" with NCCL {node['nccl']}" if node["nccl"] else "")
+        for name, node in nodes.items()
+        if fleet.hosts[name].trains
+    }
+    for odd, usual in outliers(versions):
         problems.add(
-            versions[version], f"has {version}, but {listed(hosts)} has {expected}. Use one node_image."
+            odd, f"has {versions[odd[0]]}, but {listed(usual)} has {versions[usual[0]]}. Use one node_image."
         )
 
 
@@ -147,8 +139,8 @@ def warn_of_ipv6(fleet: Fleet, surveys: Mapping[str, Survey], warnings: Problems
             warnings.add(
                 name,
                 "its Docker engine gives containers no IPv6, so its node cannot dial IPv6 endpoints. "
-                "Upgrade to "
-                "Docker 27, or set `experimental` and `ip6tables` in daemon.json, and provision again.",
+                "Upgrade to Docker 27, or set `experimental` and `ip6tables` in daemon.json, and "
+                "provision again.",
             )
 
 

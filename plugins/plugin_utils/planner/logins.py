@@ -8,7 +8,7 @@ OLD_PYTHON = "Its Python is older than 3.9. Install a newer one, and name it in 
 REMEDIES = {
     "must have a tty": (
         "Its sudoers has `requiretty`. Add `Defaults:USER !requiretty` for the SSH user, or run with "
-        "`-e ansible_pipelining=false`, which is slower and puts secrets in a passing file on the host."
+        "`-e ansible_pipelining=false`, which is slower and puts secrets in a temporary file on the host."
     ),
     "waiting for privilege escalation prompt": (
         "If it has sudo-rs, as Ubuntu has from 25.10, Ansible does not know its prompt: set "

@@ -9,7 +9,7 @@ from ipaddress import IPv4Address
 from ...module_utils.contract.errors import listed
 from ...module_utils.contract.files import digest_of
 from ...module_utils.contract.jobs import JobRecord, is_active
-from ...module_utils.contract.mesh import WIREGUARD_OVERHEAD, Member, Table
+from ...module_utils.contract.mesh import WIREGUARD_OVERHEAD, Member, Table, own_member
 from ...module_utils.contract.queue_entries import Waiting
 from ...module_utils.contract.survey import Survey
 from . import wording
@@ -32,20 +32,20 @@ def plan_table(
     known = {
         name: member
         for name, member in known.items()
-        if name not in settings.mesh_remove and _keys([member]).isdisjoint(revoked)
+        if name not in settings.mesh_remove and keys_of([member]).isdisjoint(revoked)
     }
 
     members = {name: member for name, member in known.items() if name not in fleet.hosts}
-    for name, address in _addresses(fleet, known, changing, problems).items():
+    for name, address in _assign_addresses(fleet, known, changing, problems).items():
         member = _member(fleet.hosts[name], address, known.get(name), surveys.get(name), name in changing)
-        if not _keys([member]).isdisjoint(revoked):
+        if not keys_of([member]).isdisjoint(revoked):
             problems.add(
                 name,
                 f"its key was revoked with mesh_remove. Take it out of the inventory, or run "
                 f"{wording.verb('teardown')} with --limit on it so that it can join with a new key.",
             )
         members[name] = member
-    _part_hostnames(settings.mesh_name, members, known)
+    _make_hostnames_unique(settings.mesh_name, members, known)
     if len(members) > MAX_HOSTS:
         problems.add(
             (), f"the mesh would have {len(members)} members, of at most {MAX_HOSTS}. Use mesh_remove."
@@ -88,13 +88,27 @@ def hostname(mesh_name: str, host: str) -> str:
     return label if label == plain else f"{label}-{digest_of(plain)[:6]}"
 
 
-def _keys(members: Iterable[Member]) -> set[str]:
+def tables_of(surveys: Mapping[str, Survey]) -> dict[str, Table]:
+    """The member table that each host stores."""
+    return {name: each["membership"]["table"] for name, each in surveys.items() if each["membership"]}
+
+
+def addresses(surveys: Mapping[str, Survey]) -> dict[str, str]:
+    """The mesh address that each host's own table gives it."""
+    return {
+        name: own_member(each["membership"])["address"]
+        for name, each in surveys.items()
+        if each["membership"]
+    }
+
+
+def keys_of(members: Iterable[Member]) -> set[str]:
     return {key for member in members for key in (member["public_key"], member["next_public_key"]) if key}
 
 
 def _stored_tables(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> list[Table]:
     """Each distinct table, the newest first."""
-    holders = {name: membership["table"] for name, s in surveys.items() if (membership := s["membership"])}
+    holders = tables_of(surveys)
     tables: list[Table] = []
     for table in sorted(holders.values(), key=lambda table: -table["revision"]):
         if table not in tables:
@@ -111,9 +125,9 @@ def _stored_tables(fleet: Fleet, surveys: Mapping[str, Survey], problems: Proble
         strangers = sorted(
             name
             for name, member in table["members"].items()
-            if name not in ours and member["public_key"] and _keys([member]).isdisjoint(our_keys)
+            if name not in ours and member["public_key"] and keys_of([member]).isdisjoint(our_keys)
         )
-        if strangers and _keys(table["members"].values()).isdisjoint(_keys(others)):
+        if strangers and keys_of(table["members"].values()).isdisjoint(keys_of(others)):
             problems.add(
                 [name for name, held in holders.items() if held == table],
                 f"in a mesh with {listed(strangers)}, apart from the other hosts' mesh of the same name. If "
@@ -148,7 +162,7 @@ def _known_members(claims: Iterable[tuple[str, Member]], revoked: Mapping[str, s
     taken = set(revoked)
     for name, member in claims:
         if name not in known:
-            wanted = {member["address"], *_keys([member])}
+            wanted = {member["address"], *keys_of([member])}
             if wanted.isdisjoint(taken):
                 known[name] = member
                 taken |= wanted
@@ -159,7 +173,7 @@ def _follow_renames(
     fleet: Fleet, surveys: Mapping[str, Survey], known: dict[str, Member], problems: Problems
 ) -> None:
     """A key identifies a machine, whatever the inventory calls it."""
-    owners = {key: name for name, member in known.items() for key in _keys([member])}
+    owners = {key: name for name, member in known.items() for key in keys_of([member])}
     advice = f"Check ansible_host; if it is a clone, run {wording.verb('teardown')} with --limit on it."
     for key, names in shared({name: survey["public_key"] for name, survey in surveys.items()}).items():
         if owners.get(key) not in fleet.hosts:
@@ -176,17 +190,17 @@ def _removed_keys(
     fleet: Fleet, surveys: Mapping[str, Survey], stored: list[Table], known: Mapping[str, Member]
 ) -> dict[str, str]:
     """Each key that any table has under a name in mesh_remove, unless its machine has been renamed since."""
-    in_use = _keys(member for name, member in known.items() if name in fleet.hosts)
+    in_use = keys_of(member for name, member in known.items() if name in fleet.hosts)
     in_use |= {key for s in surveys.values() for key in (s["public_key"], s["next_public_key"]) if key}
     return {
         key: name
         for table in stored
         for name in table["members"].keys() & fleet.settings.mesh_remove
-        for key in _keys([table["members"][name]]) - in_use
+        for key in keys_of([table["members"][name]]) - in_use
     }
 
 
-def _addresses(
+def _assign_addresses(
     fleet: Fleet, known: Mapping[str, Member], changing: Collection[str], problems: Problems
 ) -> dict[str, str]:
     subnet = fleet.settings.mesh_subnet
@@ -195,7 +209,7 @@ def _addresses(
     for name, member in known.items():
         address = member["address"]
         fits = subnet.network_address < IPv4Address(address) < subnet.broadcast_address
-        if member["public_key"] is None:  # Only a reservation, which gives way.
+        if member["public_key"] is None:  # The address is only reserved, so a host that pins it wins.
             if fits and name not in pins and address not in pins.values():
                 holders[address] = name
         elif name not in changing and not fits:
@@ -211,18 +225,18 @@ def _addresses(
         if name not in kept and holders.setdefault(pin, name) != name and pins.get(holders[pin]) != pin:
             problems.add(name, f"mesh_address {pin} belongs to {holders[pin]}. Choose another.")
 
-    addresses = {name: address for address, name in holders.items()}
+    assigned = {name: address for address, name in holders.items()}
     # No other host gets a pinned address, even if its own host cannot move to it in this run.
     taken = {*holders, *pins.values()}
     free = (address for address in map(str, subnet.hosts()) if address not in taken)
     for name in fleet.hosts:
-        if name not in addresses and (spare := next(free, None)):
-            addresses[name] = spare
-        elif name not in addresses:
+        if name not in assigned and (spare := next(free, None)):
+            assigned[name] = spare
+        elif name not in assigned:
             problems.add(
                 name, f"mesh_subnet {subnet} has no free address. Use a larger range, or mesh_remove."
             )
-    return {name: addresses[name] for name in fleet.hosts if name in addresses}
+    return {name: assigned[name] for name in fleet.hosts if name in assigned}
 
 
 def _member(host: Host, address: str, old: Member | None, survey: Survey | None, changing: bool) -> Member:
@@ -246,7 +260,7 @@ def _member(host: Host, address: str, old: Member | None, survey: Survey | None,
     return member
 
 
-def _part_hostnames(mesh_name: str, members: dict[str, Member], known: Collection[str]) -> None:
+def _make_hostnames_unique(mesh_name: str, members: dict[str, Member], known: Collection[str]) -> None:
     """A renamed member keeps its container's hostname, which a new host under its old name would get too."""
     taken = set()
     for name in [name for name in known if name in members] + [name for name in members if name not in known]:

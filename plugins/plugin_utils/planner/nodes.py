@@ -42,7 +42,7 @@ def chosen_gpus(host: Host, survey: Survey) -> list[Gpu]:
 
 
 def wants_ipv6(host: Host, survey: Survey, table: Table) -> bool:
-    """Only where needed: Docker then turns on IPv6 forwarding, which costs some hosts their route."""
+    """Only if a peer needs it, as Docker then turns on IPv6 forwarding and some hosts lose their route."""
     if not any(":" in address for address in survey["local_addresses"]):
         return False
     if host.settings.mesh_ipv6 is not None:
@@ -59,7 +59,7 @@ def gpu_names(host: Host, survey: Survey, node: NodeRecord) -> list[str]:
 
 
 def peer_networks(table: Table) -> list[str]:
-    """Docker takes its subnets from private ranges, and knows nothing of the peers that are in those."""
+    """The private ranges that peers are dialled in. Docker must not give the node's network one of them."""
     members = table["members"].values()
     addresses = (str(member["endpoint"]).rpartition(":")[0] for member in members)
     found = {IPv4Network(f"{text}/16", strict=False) for text in addresses if re.fullmatch(r"[\d.]+", text)}

@@ -10,14 +10,14 @@ from ...module_utils.contract.published import JobPace
 
 FEWEST_SECONDS = 5
 NOTABLE_SHARE = 0.25
-# A straggler computes for so much more of the time than the others do, both as a ratio and as a share.
+# A host is a straggler if its share of computing time exceeds the others' by this ratio and this margin.
 STRAGGLER_RATIO, STRAGGLER_MARGIN = 1.3, 0.15
 
 
 def explain(name: str, hosts: Mapping[str, Pace]) -> JobPace | None:
-    """`hosts` has the pace of each one's slowest worker.
+    """Split the time into computing and waiting. `hosts` has the pace of each host's slowest worker.
 
-    No one keeps the slowest host waiting, so its wait is the link's. The others' further wait is for it.
+    The slowest host waits only for the network. Any longer wait on another host is time lost to that host.
     """
     if not hosts or min(pace["seconds"] for pace in hosts.values()) < FEWEST_SECONDS:
         return None

@@ -13,7 +13,7 @@ from ...module_utils.contract.survey import Survey
 from . import wording
 from .problems import Problems
 
-RECENT_SECONDS = 12  # A lost peer is dialled more often than this.
+RECENT_SECONDS = 12  # A node dials a lost peer more often than this, so a longer silence means no packets.
 
 
 @dataclass(frozen=True)
@@ -77,16 +77,13 @@ class Ends:
             return f"{peer} does not answer ({result['error']}), though a {view['path']} path leads there."
         theirs, ours = (self.member(host, seen_by=name)["endpoint"] for host in (peer, name))
         where = (
-            f"at {theirs}"
+            f" at {theirs}"
             if theirs
-            else f"which dials {ours},"
-            if ours
-            else "which cannot be dialled either,"
+            else f", which {f'dials {ours}' if ours else 'cannot be dialled either'},"
         )
         return (
-            f"no WireGuard handshake with {peer}{' ' if theirs else ', '}{where} after {waited} s, "
-            "and no relay "
-            f"reaches both. {self.remedy(name, peer)}"
+            f"no WireGuard handshake with {peer}{where} after {waited} s, and no relay reaches both. "
+            f"{self.remedy(name, peer)}"
         )
 
     def _without_ipv6(self, *hosts: str) -> Iterator[str]:

@@ -106,7 +106,7 @@ def _kind(fleet: Fleet, name: str, survey: Survey) -> str:
 
 
 def _costs(surveys: Mapping[str, Survey]) -> dict[str, dict[str, float]]:
-    """Round trips count by their order of size, so that noise does not decide."""
+    """A link costs the logarithm of its round trip, so that jitter does not change which hosts are chosen."""
     costs: dict[str, dict[str, float]] = {name: {} for name in surveys}
     for name, survey in surveys.items():
         if status := survey["supervisor"]:

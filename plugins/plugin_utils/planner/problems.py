@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from ...module_utils.contract.errors import WiretrainError, listed
@@ -38,6 +38,12 @@ def grouped(values: Mapping[str, K | None]) -> dict[K, list[str]]:
         if value is not None:
             groups[value].append(host)
     return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
+
+
+def outliers(values: Mapping[str, K | None]) -> Iterator[tuple[list[str], list[str]]]:
+    """Each group of hosts whose value is not the most common one, with the hosts that have that."""
+    groups = list(grouped(values).values())
+    return ((odd, groups[0]) for odd in groups[1:])
 
 
 def shared(values: Mapping[str, K | None]) -> dict[K, list[str]]:

@@ -23,7 +23,7 @@ class Start(NamedTuple):
 
 
 def holdings(surveys: Mapping[str, Survey]) -> dict[str, Holding]:
-    """Of the hosts, and of the members that the inventory does not list."""
+    """What each host stores of this job, also those mesh members that the inventory does not list."""
     others = (item for survey in surveys.values() for item in (survey["elsewhere"] or {}).items())
     return {name: survey["holding"] for name, survey in surveys.items()} | {
         n: each for n, each in others if each
@@ -55,9 +55,18 @@ def plan(launch: Launch, settings: Settings, surveys: Mapping[str, Survey]) -> S
         for name, each in held.items()
         if (checkpoint := each["checkpoint"]) and checkpoint["folder"] == launch["checkpoint_dir"]
     }
-    warnings = _unasked(leader, held)
+    warnings = []
+    peers = peers_of(leader["membership"]) if leader["membership"] else {}
+    if silent := [name for name in peers if name not in held]:
+        warnings.append(
+            f"{listed(silent)}: in the mesh, but could not be asked for a checkpoint. If it holds a newer "
+            f"one, stop the job, bring it up with {wording.verb('provision')} and run again."
+        )
+    if not found and settings.job_resume_from:
+        seeded = CheckpointSource(host=trainers[0], address=None)
+        return Start(seeded, [f"Sending {settings.job_resume_from}."], warnings)
     if not found:
-        return _afresh(settings, trainers[0], warnings)
+        return Start(None, [], warnings)
     trains = set(trainers)
     best = max(found, key=lambda name: (found[name]["id"], name in trains))
     notes = [f"Its checkpoint is on {best}: {found[best]['description']}."]
@@ -76,25 +85,6 @@ def plan(launch: Launch, settings: Settings, surveys: Mapping[str, Survey]) -> S
         return Start(None, notes, warnings)
     members = leader["membership"]["table"]["members"] if leader["membership"] else {}
     return Start(CheckpointSource(host=best, address=members[best]["address"]), notes, warnings)
-
-
-def _afresh(settings: Settings, first: str, warnings: list[str]) -> Start:
-    if not settings.job_resume_from:
-        return Start(None, [], warnings)
-    return Start(
-        CheckpointSource(host=first, address=None), [f"Sending {settings.job_resume_from}."], warnings
-    )
-
-
-def _unasked(leader: Survey, held: Mapping[str, Holding]) -> list[str]:
-    peers = peers_of(leader["membership"]) if leader["membership"] else {}
-    silent = [name for name in peers if name not in held]
-    advice = (
-        f"If it holds a newer one, stop the job, bring it up with {wording.verb('provision')} and run again."
-    )
-    return [f"{listed(silent)}: in the mesh, but could not be asked for a checkpoint. {advice}"] * bool(
-        silent
-    )
 
 
 def _changes(before: Launch, launch: Launch) -> str:

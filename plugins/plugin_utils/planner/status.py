@@ -18,7 +18,7 @@ from ...module_utils.contract.published import (
 from ...module_utils.contract.survey import Survey
 from . import pace, tenants, wording
 from .fleet import Fleet, Host
-from .members import plan_table
+from .members import plan_table, tables_of
 from .nodes import chosen_gpus
 from .problems import Problems
 from .tenants import best_record
@@ -54,7 +54,7 @@ def fleet_status(
     job_name: str | None = None,
 ) -> FleetStatus:
     """`failures` says why a host that SSH reaches has given no survey."""
-    tables = [survey["membership"]["table"] for survey in surveys.values() if survey["membership"]]
+    tables = tables_of(surveys).values()
     members = max(tables, key=lambda table: table["revision"])["members"] if tables else {}
     nodes: list[NodeStatus] = []
     holders, active = tenants.holders(surveys), activities(surveys)

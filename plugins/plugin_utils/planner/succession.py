@@ -12,24 +12,12 @@ from . import tenants, wording
 from .launch import TERMS, last_of_name
 from .settings import Settings
 
-# What a running launch cannot take on: its fields, and the variables that set them.
-FIXED = {
-    "rendezvous": "job_rendezvous",
-    "rdzv_endpoint": "job_rdzv_endpoint",
-    "rdzv_conf": "job_rdzv_conf",
-    "min_nodes": "job_min_nodes",
-    "max_restarts": "job_max_restarts",
-    "recovery_timeout": "job_recovery_timeout",
-    "checkpoint_dir": "job_checkpoint_dir",
-    "resume_args": "job_resume_args",
-    "timeout": "job_timeout",
-    "join_timeout": "job_join_timeout",
-    "peer_timeout": "job_peer_timeout",
-    "stop_grace": "job_stop_grace",
-    "log_limit": "job_log_limit",
-    "notify": "job_notify",
-    "stall_timeout": "job_stall_timeout",
-}
+# The fields that a running launch cannot change. The variable that sets each is job_FIELD.
+FIXED = (
+    *("rendezvous", "rdzv_endpoint", "rdzv_conf", "min_nodes", "max_restarts", "recovery_timeout"),
+    *("checkpoint_dir", "resume_args", "timeout", "join_timeout", "peer_timeout", "stop_grace"),
+    *("log_limit", "notify", "stall_timeout"),
+)
 
 Action = Literal["launch", "queue", "join", "attach", "nothing"]
 
@@ -116,9 +104,7 @@ def unapplied(
     changed: dict[str, None] = {}
     for name, survey in surveys.items():
         if (running := survey["holding"]["launch"]) and running["id"] == current["launch"]:
-            changed |= {
-                variable: None for key, variable in FIXED.items() if running.get(key) != launch.get(key)
-            }
+            changed |= {f"job_{key}": None for key in FIXED if running.get(key) != launch.get(key)}
             before, after = running["nodes"].get(name), launch["nodes"].get(name)
             if before and after and before["procs"] != after["procs"]:
                 changed["job_procs"] = None

@@ -12,18 +12,23 @@ from ...module_utils.contract.published import QueuedJob
 from ...module_utils.contract.queue_entries import Waiting
 from ...module_utils.contract.survey import Survey
 from . import wording
+from .problems import grouped
 
 
-def best_record(records: Mapping[str, JobRecord | None]) -> JobRecord | None:
-    """The launch that is running, or else the newest, as the host that knows best has recorded it."""
+def each_launch(records: Iterable[tuple[str, JobRecord | None]]) -> list[JobRecord]:
+    """Of the hosts' records of each launch, the most authoritative."""
 
     def trust(item: tuple[str, JobRecord]) -> tuple[bool, tuple[int, str], bool, bool]:
         host, job = item
         return job["state"] != "unknown", authority(job), host == job["leader"], job["state"] in FINAL_STATES
 
-    known = [(host, job) for host, job in records.items() if job]
-    launches = {job["launch"]: job for _, job in sorted(known, key=trust)}
-    return max(launches.values(), key=lambda job: (is_active(job), job["number"]), default=None)
+    known = [(host, job) for host, job in records if job]
+    return list({job["launch"]: job for _, job in sorted(known, key=trust)}.values())
+
+
+def best_record(records: Mapping[str, JobRecord | None]) -> JobRecord | None:
+    """The launch that is running, or else the newest."""
+    return max(each_launch(records.items()), key=lambda job: (is_active(job), job["number"]), default=None)
 
 
 def holders(surveys: Mapping[str, Survey]) -> dict[str, JobRecord]:
@@ -31,17 +36,13 @@ def holders(surveys: Mapping[str, Survey]) -> dict[str, JobRecord]:
 
 
 def running(surveys: Mapping[str, Survey]) -> list[JobRecord]:
-    """Oldest first, each as the host that knows best has it."""
-    records: dict[str, dict[str, JobRecord | None]] = {}
-    for name, survey in surveys.items():
-        if job := survey["job"]:
-            records.setdefault(job["launch"], {})[name] = job
-    jobs = (job for job in map(best_record, records.values()) if job and is_active(job))
+    """Oldest first."""
+    jobs = filter(is_active, each_launch((name, survey["job"]) for name, survey in surveys.items()))
     return sorted(jobs, key=lambda job: (job["number"], job["launch"]))
 
 
 def waiting(surveys: Mapping[str, Survey]) -> list[Waiting]:
-    """In order. A queue entry that its scheduler no longer has is only waiting to be deleted."""
+    """In order. A host's entry is stale if the launch's scheduler is up and no longer has it."""
     begun = {job["launch"] for survey in surveys.values() if (job := survey["job"])}
     up = {name for name, survey in surveys.items() if survey["supervisor"]}
     found = {
@@ -83,9 +84,7 @@ def obstacles(surveys: Mapping[str, Survey], name: str) -> dict[str, str]:
 
 
 def describe_obstacles(found: Mapping[str, str], hosts: Iterable[str]) -> str:
-    causes: dict[str, list[str]] = {}
-    for host in filter(found.__contains__, hosts):
-        causes.setdefault(found[host], []).append(host)
+    causes = grouped({host: found.get(host) for host in hosts})
     return "; ".join(f"{cause} on {listed(names)}" for cause, names in causes.items())
 
 
@@ -97,7 +96,7 @@ def require_one(names: Iterable[str]) -> None:
 
 
 def require_whole(queued: Waiting, resources: ResourceRequest, surveys: Mapping[str, Survey]) -> None:
-    """That the same job is in the queue already helps only if it is queued as it is now asked for."""
+    """Refuse to attach to a queued job that asks for other hosts, or that some of its hosts never got."""
     hosts = [host for host in queued["hosts"] if host in surveys]
     lacking = [h for h in hosts if all(each["launch"] != queued["launch"] for each in surveys[h]["queue"])]
     differs = queued["count"] != resources["count"] or not (resources["count"] or hosts == resources["hosts"])
@@ -112,5 +111,7 @@ def require_whole(queued: Waiting, resources: ResourceRequest, surveys: Mapping[
 def _standing(each: Waiting, surveys: Mapping[str, Survey]) -> Standing:
     status = surveys[each["scheduler"]]["supervisor"] if each["scheduler"] in surveys else None
     if status is None:
-        return Standing(detail=f"waiting for {each['scheduler']}, which keeps it and is down", blocks=False)
+        return Standing(
+            detail=f"waiting for {each['scheduler']}, which schedules it and is down", blocks=False
+        )
     return status.get("queue", {}).get(each["launch"], Standing(detail="just queued", blocks=True))

@@ -43,9 +43,7 @@ class Run:
     private_files: list[str]
     inventory_problems: Problems
     inventory_warnings: Problems
-    is_set: Callable[
-        [str], bool
-    ]  # Whether the user has given a variable, which is then not just its default.
+    is_set: Callable[[str], bool]  # Whether the user has set a variable, as opposed to its default.
     matching: Callable[[str], list[str]]  # The hosts of a pattern.
 
     @cached_property

@@ -50,7 +50,7 @@ def dequeued(run: Run, launch: str) -> JobOrders:
 
 
 def stop(run: Run, name: str | None, launch: str | None) -> StopOrders:
-    """A record that its node has left unfinished counts too, or the node would go on with it."""
+    """A launch on a node that is down is stopped too, or the node would resume it when it is back."""
     records = (survey["job"] for survey in run.available.values())
     begun = {job["launch"]: job["name"] for job in records if job and job["state"] not in FINAL_STATES}
     queued = {each["launch"]: each["name"] for each in tenants.waiting(run.available)}
@@ -58,7 +58,7 @@ def stop(run: Run, name: str | None, launch: str | None) -> StopOrders:
     if name is None and launch is None:
         if run.is_set("job_name") and run.fleet.settings.job_name in (running | queued).values():
             return stop(run, run.fleet.settings.job_name, None)
-        # Without a name, only the one job that runs or waits is meant beyond doubt.
+        # Without a name, stop a job only if there is just one that could be meant.
         names = list((running or begun or queued).values())
         tenants.require_one(names)
         chosen = {each: its_name for each, its_name in (begun or queued).items() if its_name in names}
@@ -82,7 +82,7 @@ def stop(run: Run, name: str | None, launch: str | None) -> StopOrders:
     schedulers = {each["scheduler"] for each in tenants.waiting(run.available) if each["launch"] in chosen}
     if away := sorted(schedulers - run.available.keys()):
         run.console.warn(
-            [f"{listed(away)}: keeps that job, and does not answer. Stop it again when it is back."]
+            [f"{listed(away)}: schedules that job, and does not answer. Stop it again when it is back."]
         )
     return {"launches": list(chosen)}
 

@@ -12,7 +12,7 @@ from ...module_utils.contract.mesh import peers_of
 from ...module_utils.contract.messages import CollectiveRequest, ProbeRequest
 from ...module_utils.contract.published import Controller
 from ...module_utils.contract.survey import Survey
-from ..planner import links, wording
+from ..planner import links, members, wording
 from ..planner.doctor import Doctor, Measurement, Pair
 from ..planner.problems import Problems
 from ..report import findings
@@ -30,7 +30,7 @@ class LoadOrders(Outcome):
 
 
 def examination(run: Run) -> ExaminationOrders:
-    tables = {name: s["membership"]["table"] for name, s in run.available.items() if s["membership"]}
+    tables = members.tables_of(run.available)
     up = [name for name, survey in run.available.items() if survey["supervisor"]]
     requests: dict[str, ProbeRequest] = {
         name: {
@@ -60,9 +60,7 @@ def diagnosis(run: Run) -> Outcome:
             errors.add(name, "not reachable over SSH. Check the host, or take it out of the inventory.")
     for name, error in run.record.test_errors.read(run.fleet.hosts).items():
         errors.add(name, f"cannot be examined: {error}")
-    tables = {name: s["membership"]["table"] for name, s in surveys.items() if s["membership"]}
-    if link := next(links.pending(list(tables), tables), None):
-        errors.add((), f"the link {link} is not set up. Run {wording.verb('provision')} without --limit.")
+    links.check_set_up(surveys, errors)
     reduced = {name: each["workers"] for name, each in run.record.reduced.read(run.fleet.hosts).items()}
     document = Doctor(run.fleet, surveys).diagnose(
         rates=_rates(run), reduced=reduced, errors=errors, controller=_controller()
@@ -76,11 +74,9 @@ def diagnosis(run: Run) -> Outcome:
         f"{findings.text(document)}\nWrote {' and '.join(str(folder / name) for name in written)}."
     )
     outcome: Outcome = {"publish": {"wiretrain_doctor": document}}
-    return (
-        outcome
-        if document["ok"]
-        else outcome | {"failure": f"The doctor found {len(errors.lines())} error(s)."}
-    )
+    if not document["ok"]:
+        outcome["failure"] = f"The doctor found {len(errors.lines())} error(s)."
+    return outcome
 
 
 def _controller() -> Controller:

@@ -196,7 +196,7 @@ def _handing_out(run: Run, new: Launch, token: str) -> JobOrders:
         if (node := run.surveys[name]["node"])
     }
     lacking = [name for name in orders if not run.surveys[name]["holds_code"]]
-    # A job that runs is not stopped before all hosts hold its successor's code.
+    # The code goes ahead if a running job is replaced, so that a failed upload does not stop that job.
     active = succession.displaced(new, run.available)
     encloses = not active and run.source["size"] <= ENCLOSED_BYTES
     return {

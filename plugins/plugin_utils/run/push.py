@@ -6,9 +6,8 @@ from pathlib import Path
 
 from ...module_utils.contract.datasets import Dataset
 from ...module_utils.contract.errors import WiretrainError, listed
-from ...module_utils.contract.mesh import own_member
 from ...module_utils.contract.state import NODE_DATA
-from ..planner import spreading, wording
+from ..planner import members, spreading, wording
 from ..planner.problems import Problems
 from ..planner.settings import NAME
 from ..transfer import upload
@@ -56,20 +55,14 @@ def spread(run: Run) -> SpreadOrders:
     if not rooms:
         raise WiretrainError("No trainer is ready for the dataset.")
     hosts = spreading.order(rooms)
-    addresses = {
-        name: own_member(membership)["address"]
-        for name in hosts
-        if (membership := run.surveys[name]["membership"])
-    }
+    addresses = members.addresses(run.surveys)
     rounds = [{host: addresses[source] for host, source in each.items()} for each in spreading.rounds(hosts)]
     return {"first": hosts[0], "rounds": rounds}
 
 
 def pushed(run: Run) -> Outcome:
-    done, place = (
-        run.record.transfers.read(run.fleet.hosts),
-        NODE_DATA.datasets / run.record.dataset.read()["name"],
-    )
+    done = run.record.transfers.read(run.fleet.hosts)
+    place = NODE_DATA.datasets / run.record.dataset.read()["name"]
     sent = sum(each["sent_files"] or 0 for each in done.values())
     deleted = sum(each["deleted_files"] for each in done.values())
     run.console.say(
