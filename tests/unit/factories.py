@@ -103,7 +103,6 @@ def survey(name, **changes):
         unreadable_mounts=[],
         unwritable_mounts=[],
         supervisor=None,
-        can_compress=True,
         holds_code=False,
         datasets={},
         history=[],

@@ -77,7 +77,6 @@ class Survey(Keys):
     unreadable_mounts: list[str]
     unwritable_mounts: list[str]
     supervisor: Optional[Status]
-    can_compress: bool  # The supervisor of release 0.1 cannot.
     holds_code: bool
     datasets: dict[str, str]  # The version of each, which is empty if it is not whole.
     job: Optional[JobRecord]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import zipfile
 from pathlib import Path
 
 from ..commands import succeeds
@@ -20,7 +19,6 @@ from ..contract.messages import (
 from ..contract.nodes import AUTO_IMAGE, NodeRecord
 from ..contract.state import DataDir, StateDir
 from ..contract.survey import Survey
-from ..contract.workers import STARTUP_FILE
 from . import container, engine, keys, launches, machine, members, nvidia, supervisor_client
 from .node import spec_that_holds
 
@@ -100,8 +98,6 @@ def take(
         unreadable_mounts=unreadable,
         unwritable_mounts=unwritable,
         supervisor=status,
-        can_compress=zipfile.is_zipfile(state.supervisor)
-        and zipfile.Path(state.supervisor, STARTUP_FILE).exists(),
         holds_code=code is not None and launches.holds_code(data, code),
         datasets={path.name: path.read_text() for path in data.pushed.glob("[!.]*")},
         job=supervisor_client.current_job(state, status),
