@@ -30,9 +30,7 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
         listing = self.call_in_bulk("job_info", Listing, {}, **question, query="files")
         earlier = Earlier.of(job_folder, listing["job"]) if listing["job"] else None
         islands = listing["job"] or Islands()
-        saved = [artifact for artifact in listing["files"] if "blob" in artifact]
-        own = [artifact for artifact in listing["files"] if "blob" not in artifact]
-        download, saved_download = Download(folder, own, args.get("patterns"), earlier), None
+        download, saved_download = Download(folder, listing["files"], args.get("patterns"), earlier), None
         if not self.check_mode:
             self._transfer(question, download)
             if earlier and (snapshot := checkpoint.rank(listing, self.host)) and args.get("checkpoint"):
@@ -40,7 +38,7 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
                     if not newest.exists() or newest.read() < snapshot:
                         saved_download = checkpoint.fetch(
                             job_folder,
-                            saved,
+                            listing["checkpoint"],
                             earlier,
                             partial(self._transfer, question),
                             is_result=islands.get("result") == self.host,
@@ -48,17 +46,17 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
                         if saved_download and saved_download.is_whole:
                             newest.write(snapshot)
         downloads = [download, saved_download] if saved_download else [download]
-        done = [artifact for each in downloads for artifact in each.done]
+        done = [artifact for each in downloads for artifact in each.done.values()]
         picture = folder / "metrics.png"
         drawn = (
-            any(artifact["name"] == METRICS for artifact in done)
+            METRICS in download.done
             and find_spec("matplotlib")  # The collection can be installed without the wheel.
             and draw_metrics(folder / METRICS, picture, title=watch["job_name"])
         )
         fetched = Fetched(
             folder=str(job_folder),
             fetched=len(done),
-            bytes=sum(artifact["size"] for artifact in done),
+            bytes=sum(artifact["stamp"][0] for artifact in done),
             left={reason: listed(names) for each in downloads for reason, names in each.left.items()},
             picture=str(picture) if drawn else None,
             result=islands.get("result"),
@@ -75,10 +73,9 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
         """Ansible's own fetch holds a whole file in memory when it runs with become."""
         for pieces in download.packs():
             remote = self.remote_file("pack")
-            answer = self.call_in_bulk(
-                "job_info", Packed, {"pieces": pieces}, **question, query="pack", target=remote
-            )
+            wanted = {"pieces": pieces, "files": {each.name: download.wanted[each.name] for each in pieces}}
+            answer = self.call_in_bulk("job_info", Packed, wanted, **question, query="pack", target=remote)
             with tempfile.NamedTemporaryFile(dir=self.scratch) as local:
                 self.receive(remote, Path(local.name))
-                with open(local.name, "rb") as stream:
-                    download.unpack(pieces, answer["packed"], stream)
+                with open(local.name, "rb") as pack:
+                    download.unpack(pieces, answer["stale"], pack)

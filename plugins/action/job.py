@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import base64
 import tempfile
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 from ..module_utils.contract.jobs import Order, may_lead
@@ -16,41 +18,34 @@ from ..plugin_utils.transfer import seed, source
 
 class ActionModule(Action):
     def perform(self, args: Arguments) -> Result:
+        code = args.get("source") and expect(Code, args["source"], "the source")
+        blobs = source.blobs(code, saved_in=self.record.folder) if code else {}
+        args = without(args, "source")
+        if args.get("seed"):
+            self._send(seed.packs(expect(Seed, args["seed"], "the seed")), args)
+            return {"changed": True}
         if args["state"] == "staged":
-            return self._stage(self._contents(args), without(args, "source"))
-        if args["state"] == "seeded":
-            return self._seed(expect(Seed, args["seed"], "the seed"), args)
+            missing = self.call_in_bulk("job", Staged, {"blobs": list(blobs)}, **args)["missing"]
+            self._send(source.packs({digest: blobs[digest] for digest in missing}), args)
+            # One of the blobs is the manifest.
+            return {"changed": bool(missing), "sent_files": max(0, len(missing) - 1)}
         if args["state"] in ("started", "queued"):
             order = expect(Order, {**args["order"], "launch": args["launch"]}, "the order")
             trains = order["launch"]["nodes"][self.host]["procs"]
             notifies = "notify" in order["launch"] and may_lead(order["launch"], self.host)
-            secrets = seal(self.own_settings().job_secrets if trains or notifies else {})
-            code = self._enclosed(self._contents(args)) if args.get("source") else {}
-            others = without(args, "order", "launch", "source")
-            return self.call("job", Empty, **others, **code, order=order, secrets=secrets)
+            args = {
+                **without(args, "launch"),
+                "order": order,
+                "secrets": seal(self.own_settings().job_secrets if trains or notifies else {}),
+                "content": base64.b64encode(b"".join(chain(*source.packs(blobs)))).decode() or None,
+            }
         return self.call("job", Empty, **args)
 
-    def _contents(self, args: Arguments) -> dict[str, Path]:
-        return source.blobs(expect(Code, args["source"], "the source"), saved_in=self.record.folder)
-
-    def _stage(self, contents: dict[str, Path], args: Arguments) -> Result:
-        missing = self.call_in_bulk("job", Staged, {"blobs": list(contents)}, **args)["missing"]
-        if missing and not self.check_mode:
-            with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-                archive = Path(folder, "code.gz")
-                source.write_archive(archive, {digest: contents[digest] for digest in missing})
-                self.call("job", Staged, **args, archive=self.send(archive))
-        # One of the blobs is the manifest.
-        return {"changed": bool(missing), "sent_files": max(0, len(missing) - 1)}
-
-    def _seed(self, wanted: Seed, args: Arguments) -> Result:
-        if not self.check_mode:
-            with tempfile.NamedTemporaryFile(dir=self.scratch) as piece:
-                for offset in seed.pieces(wanted, Path(piece.name)):
-                    self.call("job", Empty, **args, offset=offset, archive=self.send(Path(piece.name)))
-        return {"changed": True}
-
-    def _enclosed(self, contents: dict[str, Path]) -> Arguments:
-        with tempfile.NamedTemporaryFile(dir=self.scratch) as archive:
-            source.write_archive(Path(archive.name), contents)
-            return {"content": base64.b64encode(archive.read()).decode()}
+    def _send(self, packs: Iterable[Iterable[bytes]], args: Arguments) -> None:
+        offset = 0
+        with tempfile.NamedTemporaryFile(dir=self.scratch) as local:
+            for blocks in () if self.check_mode else packs:
+                with open(local.name, "wb") as pack:
+                    size = sum(map(pack.write, blocks))
+                self.call("job", Empty, **args, pack=self.send(Path(local.name)), offset=offset)
+                offset += size

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-
 DOCUMENTATION = r"""
 module: job
 short_description: Send code to a node, and start or stop a launch there
@@ -18,20 +16,19 @@ attributes:
 options:
   state:
     description:
-      - V(staged) stores code without touching a running job.
-      - V(seeded) stores C(job_resume_from) for the launch that follows.
+      - V(staged) stores O(source) or O(seed) for the launch that follows, and leaves a running job alone.
       - V(queued) leaves a launch with the node, to be started when its hosts are free.
       - V(stopped) returns when no process of the job is left on the node.
       - V(readmitted) has the job's leader take back O(hosts), which it had left out.
     type: str
-    choices: [staged, seeded, started, queued, stopped, readmitted]
+    choices: [staged, started, queued, stopped, readmitted]
     required: true
   source: {description: "The planner's scan of job_src. With V(started), it is sent whole.", type: dict}
   blobs: {description: The digests of the files that the code consists of., type: list, elements: str}
-  archive: {description: A file on the host that holds the missing ones., type: str}
-  seed: {description: "For V(seeded), what to send, from the planner.", type: dict}
-  offset: {description: "For V(seeded), how many bytes have come before O(archive).", type: int, default: 0}
-  content: {description: "For V(started), an archive of them all in base64.", type: str}
+  seed: {description: "The planner's job_resume_from, to be sent in place of code.", type: dict}
+  pack: {description: A file on the host with some of what is being sent., type: str}
+  offset: {description: How many bytes the packs before it had., type: int, default: 0}
+  content: {description: "For V(started), all the code's packs in base64.", type: str}
   launch: {description: "For V(started), the launch, from the planner.", type: dict}
   order: {description: "For V(started), this node's part in it.", type: dict}
   resources: {description: "For V(queued), which hosts it may get.", type: dict}
@@ -55,11 +52,14 @@ sent_files: {description: How many files the host lacked., returned: when staged
 """
 
 import base64
+import io
 import time
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
+from ..module_utils.contract.allocation import ResourceRequest
 from ..module_utils.contract.jobs import Order
 from ..module_utils.contract.queue_entries import QueueEntry
 from ..module_utils.contract.schema import expect
@@ -70,11 +70,11 @@ from ..module_utils.host.module import Result, locked, run_module, unseal
 OPTIONS = {
     "state": {
         "type": "str",
-        "choices": ["staged", "seeded", "started", "queued", "stopped", "readmitted"],
+        "choices": ["staged", "started", "queued", "stopped", "readmitted"],
         "required": True,
     },
     "blobs": {"type": "list", "elements": "str"},
-    "archive": {"type": "str"},
+    "pack": {"type": "str"},
     "seed": {"type": "dict"},
     "offset": {"type": "int", "default": 0},
     "content": {"type": "str", "no_log": True},  # Or the code would be in the host's system log.
@@ -101,35 +101,34 @@ def converge(module: AnsibleModule, state: StateDir) -> Result:
             launches.readmit(state, params["hosts"])
         return {"changed": True}
     with locked(state, check_mode=check_mode):
-        if params["state"] == "queued":
-            given = {
-                "order": params["order"],
-                "wish": params["resources"],
-                "secrets": unseal(params["secrets"]),
-            }
-            entry = expect(
-                QueueEntry, {**given, "queued_at": time.time(), "round": 0, "chosen": None}, "the entry"
-            )
-            return {"changed": launches.enqueue(state, entry, check_mode=check_mode)}
-        if params["state"] == "started":
-            order = expect(Order, params["order"], "the order")
-            if params["content"] and not check_mode:
-                launches.store_blobs(
-                    launches.data_dir(state), io.BytesIO(base64.b64decode(params["content"]))
-                )
-            changed = launches.start(state, order, unseal(params["secrets"]), check_mode=check_mode)
-            return {"changed": changed, "diff": {"before": {}, "after": order["launch"]}}
-        data = launches.data_dir(state)
-        if params["state"] == "seeded":
-            launches.store_seed(
-                data, params["seed"]["job_name"], Path(params["archive"]), offset=params["offset"]
-            )
-            return {"changed": True}
-        if params["archive"]:
-            with open(params["archive"], "rb") as archive:
-                launches.store_blobs(data, archive)
+        return _stage(state, params) if params["state"] == "staged" else _launch(state, params, check_mode)
+
+
+def _stage(state: StateDir, params: Mapping[str, Any]) -> Result:
+    data = launches.data_dir(state)
+    if not params["pack"]:
         missing = launches.missing_blobs(data, params["blobs"] or [])
-        return {"changed": bool(params["archive"] or missing), "missing": missing}
+        return {"changed": bool(missing), "missing": missing}
+    with open(params["pack"], "rb") as pack:
+        if params["seed"]:
+            launches.store_seed(data, params["seed"]["job_name"], pack, offset=params["offset"])
+        else:
+            launches.store_code(data, pack)
+    return {"changed": True}
+
+
+def _launch(state: StateDir, params: Mapping[str, Any], check_mode: bool) -> Result:
+    order, secrets = expect(Order, params["order"], "the order"), unseal(params["secrets"])
+    if params["state"] == "queued":
+        wanted = expect(ResourceRequest, params["resources"], "the resources")
+        entry = QueueEntry(
+            order=order, wish=wanted, secrets=secrets, queued_at=time.time(), round=0, chosen=None
+        )
+        return {"changed": launches.enqueue(state, entry, check_mode=check_mode)}
+    if params["content"] and not check_mode:
+        launches.store_code(launches.data_dir(state), io.BytesIO(base64.b64decode(params["content"])))
+    changed = launches.start(state, order, secrets, check_mode=check_mode)
+    return {"changed": changed, "diff": {"before": {}, "after": order["launch"]}}
 
 
 if __name__ == "__main__":

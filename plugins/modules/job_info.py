@@ -30,7 +30,8 @@ options:
   quiet_in: {description: States in which O(seen) is ignored., type: list, elements: str, default: []}
   keep_up: {description: Skip lines rather than fall behind., type: bool, default: false}
   bars: {description: "The progress bars that the reader shows, if it shows any.", type: dict}
-  pieces: {description: Parts of listed files., type: list, elements: dict}
+  files: {description: Entries of the listing., type: dict}
+  pieces: {description: Parts of those files., type: list, elements: list}
   target: {description: A new file in the SSH user's temporary folder., type: str}
 """
 
@@ -48,18 +49,21 @@ skipped_bytes: {description: How many bytes were passed over., returned: for a l
 bars: {description: The progress bar of each source., returned: for a log, type: dict}
 more: {description: Whether more lines are waiting., returned: for a log, type: bool}
 detail: {description: What it waits for. Null once it has left the queue., returned: for a queue, type: str}
-files: {description: The job's files., returned: for files, type: list, elements: dict}
-packed: {description: Whether each piece was copied., returned: for a pack, type: list, elements: bool}
+files: {description: The job's files by name., returned: for files, type: dict}
+checkpoint: {description: Those of its newest checkpoint., returned: for files, type: dict}
+stale: {description: The files that have changed since the listing., returned: for a pack, type: list}
 """
 
 import os
+from itertools import starmap
 from pathlib import Path
 
 from ansible.module_utils.basic import AnsibleModule
 
+from ..module_utils.contract.bundles import Piece
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import DataDir, StateDir
-from ..module_utils.contract.transfers import Packed, Piece
+from ..module_utils.contract.transfers import Artifacts, Packed
 from ..module_utils.host import artifacts, logtail
 from ..module_utils.host.module import Result, run_module
 
@@ -74,7 +78,8 @@ OPTIONS = {
     "quiet_in": {"type": "list", "elements": "str", "default": []},
     "keep_up": {"type": "bool", "default": False},
     "bars": {"type": "dict"},
-    "pieces": {"type": "list", "elements": "dict"},
+    "files": {"type": "dict"},
+    "pieces": {"type": "list", "elements": "list"},
     "target": {"type": "str"},
 }
 
@@ -89,11 +94,11 @@ def read(module: AnsibleModule, state: StateDir) -> Result:
         return logtail.turn(state, params["launch"], seen=params["seen"], wait=params["wait"])
     if params["query"] == "files":
         return artifacts.listing(data, job)
-    pieces, target = expect(list[Piece], params["pieces"], "pieces"), Path(params["target"])
+    files, target = expect(Artifacts, params["files"], "the files"), Path(params["target"])
     target.unlink(missing_ok=True)
     with target.open("xb") as stream:
         os.fchown(stream.fileno(), target.parent.stat().st_uid, -1)  # SFTP reads it, without become.
-        return Packed(packed=artifacts.pack(data, job, pieces, stream))
+        return Packed(stale=artifacts.pack(data, job, files, starmap(Piece, params["pieces"]), stream))
 
 
 if __name__ == "__main__":

@@ -106,7 +106,6 @@ class Pair:
         self._launches += 1
         code = source.scan(self.code, include=[], leave_out=()).save(self.code.parent)
         blobs = source.blobs({"root": str(self.code), "code": code}, saved_in=self.code.parent)
-        archive = self.code.with_suffix(".tgz")
         numbered = {"id": f"{self._launches:04d}-test", "number": self._launches}
         launch = (
             self.plan.launch
@@ -117,8 +116,8 @@ class Pair:
         self._members = [each for each in self if each.name in launch["nodes"]]
         for each in self._members:
             missing = launches.missing_blobs(each.data, list(blobs))
-            source.write_archive(archive, {digest: blobs[digest] for digest in missing})
-            launches.store_blobs(each.data, io.BytesIO(archive.read_bytes()))
+            for pack in source.packs({digest: blobs[digest] for digest in missing}):
+                launches.store_code(each.data, io.BytesIO(b"".join(pack)))
             order = {
                 "launch": launch,
                 "host": each.name,

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import holdings
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import bundles, holdings
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import artifacts, launches
@@ -47,11 +47,13 @@ def fetch(trainers, results, *, started_at=0, host="b", meanwhile=lambda: None, 
         meanwhile()
         for pieces in download.packs():
             stream = io.BytesIO()
-            packed = artifacts.pack(data, "job", pieces, stream)
-            download.unpack(pieces, packed, io.BytesIO(stream.getvalue()))
+            stale = artifacts.pack(data, "job", download.wanted, pieces, stream)
+            download.unpack(pieces, stale, io.BytesIO(stream.getvalue()))
 
     earlier = Earlier.of(results, factories.job(started_at=started_at))
-    checkpoint.fetch(results, artifacts.listing(data, "job")["files"], earlier, transfer, is_result=is_result)
+    checkpoint.fetch(
+        results, artifacts.listing(data, "job")["checkpoint"], earlier, transfer, is_result=is_result
+    )
     return {
         str(path.relative_to(results)): path.read_bytes() for path in results.rglob("*") if path.is_file()
     }
@@ -81,17 +83,18 @@ def test_a_damaged_copy_is_replaced_from_a_peer(trainers):
 
 @pytest.mark.parametrize("own", [None, "own"])
 def test_a_seed_arrives_in_pieces_and_counts_only_where_there_is_no_checkpoint(trainers, monkeypatch, own):
-    monkeypatch.setattr(seed, "PIECE_BYTES", 50)
+    monkeypatch.setattr(bundles, "PACK_BYTES", 50)
     trainers.write("controller", "ckpt.pt", archive("seed"))
     trainers.write("controller", "metrics.csv", b"1")
     trainers.write("a", "tokenizer.json", b"{}")
     if own:
         trainers.write("b", "ckpt.pt", archive(own))
-    data, piece = DataDir(trainers.root / "data"), trainers.root / "piece"
-    for offset in seed.pieces(
-        {"path": str(trainers.root / "controller/folder"), "checkpoint_dir": FOLDER}, piece
-    ):
-        launches.store_seed(data, "job", piece, offset=offset)
+    data, offset = DataDir(trainers.root / "data"), 0
+    for blocks in seed.packs({"path": str(trainers.root / "controller/folder"), "checkpoint_dir": FOLDER}):
+        pack = b"".join(blocks)
+        for _ in range(2):  # Ansible may repeat a call whose answer was lost.
+            launches.store_seed(data, "job", io.BytesIO(pack), offset=offset)
+        offset += len(pack)
 
     give(trainers, "a", data.seed("job").read_bytes())
 

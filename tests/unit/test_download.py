@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import bundles
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import file_digest
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir
@@ -39,10 +40,10 @@ class Transfer:
     def finish(self, fetch, *, after_each_pack=lambda: None):
         for pieces in fetch.packs():
             stream = io.BytesIO()
-            packed = artifacts.pack(self.data, "job", pieces, stream)
-            self.pack_sizes.append(stream.tell())
+            stale = artifacts.pack(self.data, "job", fetch.wanted, pieces, stream)
+            self.pack_sizes.append(stream.tell() - sum(len(piece.header) for piece in pieces))
             stream.seek(0)
-            fetch.unpack(pieces, packed, stream)
+            fetch.unpack(pieces, stale, stream)
             after_each_pack()
         return fetch
 
@@ -56,8 +57,8 @@ class Transfer:
 
 @pytest.fixture
 def transfer(tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "PACK_BYTES", PACK_BYTES)
-    monkeypatch.setattr(download, "PACK_PIECES", 3)
+    monkeypatch.setattr(bundles, "PACK_BYTES", PACK_BYTES)
+    monkeypatch.setattr(bundles, "PACK_PIECES", 3)
     return Transfer(tmp_path)
 
 
@@ -78,7 +79,7 @@ def test_only_what_changed_is_fetched_again(transfer):
     transfer.fetch()
     transfer.write("output/newer", b"2")
 
-    assert [artifact["name"] for artifact in transfer.fetch().done] == ["output/newer"]
+    assert list(transfer.fetch().done) == ["output/newer"]
     assert transfer.fetched()["output/newer"] == b"2"
     assert not list(transfer.start().packs())
 
@@ -156,7 +157,7 @@ def test_link_that_appears_after_the_listing_is_not_followed(transfer, swapped):
     assert fetch.left == {"changed while being fetched": ["output/folder/file"]}
 
 
-@pytest.mark.parametrize("change", ["rewritten", "replaced", "deleted"])
+@pytest.mark.parametrize("change", ["rewritten", "replaced", "deleted", "shrunk"])
 def test_file_that_changes_between_packs_keeps_its_earlier_copy(transfer, change):
     transfer.write("output/model.pt", b"earlier")
     transfer.fetch()
@@ -165,6 +166,7 @@ def test_file_that_changes_between_packs_keeps_its_earlier_copy(transfer, change
     changes = {
         "rewritten": lambda: transfer.write("output/model.pt", b"2" * 35),
         "replaced": lambda: transfer.write("saving", b"2" * 35).replace(model),
+        "shrunk": lambda: transfer.write("output/model.pt", b"1" * 12),
         "deleted": lambda: model.unlink(missing_ok=True),
     }
 
@@ -185,14 +187,15 @@ def test_growing_log_is_fetched_as_far_as_it_was_listed(transfer):
     assert transfer.start().wanted
 
 
-def test_cut_transfer_keeps_the_earlier_copy_and_the_next_fetch_completes(transfer):
+@pytest.mark.parametrize("arrived", [b"", b"output/a 5\nla", b"output/b 5\nlater"])
+def test_cut_transfer_keeps_the_earlier_copy_and_the_next_fetch_completes(transfer, arrived):
     transfer.write("output/a", b"earlier")
     transfer.fetch()
     transfer.write("output/a", b"later")
     fetch = transfer.start()
 
     with pytest.raises(WiretrainError, match="cut short"):
-        fetch.unpack(next(fetch.packs()), [True], io.BytesIO(b"la"))
+        fetch.unpack(next(fetch.packs()), [], io.BytesIO(arrived))
 
     assert transfer.fetched()["output/a"] == b"earlier"
     transfer.fetch()
@@ -216,10 +219,10 @@ def test_file_that_became_a_folder_or_the_reverse_does_not_stop_the_rest(transfe
 @pytest.mark.parametrize("name", ["output/../../escape", "output/%2E%2E/%2E%2E/escape"])
 def test_host_cannot_name_a_place_outside_the_results(transfer, name):
     transfer.write("output/a")
-    [artifact] = artifacts.listing(transfer.data, "job")["files"]
+    [artifact] = artifacts.listing(transfer.data, "job")["files"].values()
 
     with pytest.raises(WiretrainError, match="outside the job's folder"):
-        download.Download(transfer.results, [artifact | {"name": name}], None)
+        download.Download(transfer.results, {name: artifact}, None)
 
 
 def test_a_path_that_no_program_can_open_is_left_and_the_rest_is_fetched(transfer, monkeypatch):

@@ -5,7 +5,9 @@ from random import Random
 
 import pytest
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import bundles
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import file_digest
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.run.summary import hint_at_left_out
@@ -140,20 +142,50 @@ def test_script_given_as_job_src_is_refused(tmp_path):
         scan(tmp_path / "a.py")
 
 
-def test_archive_holds_each_content_once_whatever_its_name(tmp_path):
-    root = tmp_path / "code"
-    make(root, **{"a": "same", "b": "same", os.fsdecode(b"caf\xe9"): "other"})
+@pytest.mark.parametrize("joined", [False, True])
+def test_code_arrives_in_bounded_packs_with_each_content_once_whatever_its_name(
+    tmp_path, monkeypatch, joined
+):
+    monkeypatch.setattr(bundles, "PACK_BYTES", 20)
+    root, data = tmp_path / "code", DataDir(tmp_path)
+    make(root, **{"a": "same", "b": "same", "empty": "", "large": "1" * 50, os.fsdecode(b"caf\xe9"): "other"})
     code = scan(root).save(tmp_path)
 
-    source.write_archive(
-        tmp_path / "code.tgz", source.blobs({"root": str(root), "code": code}, saved_in=tmp_path)
-    )
+    blobs = source.blobs({"root": str(root), "code": code}, saved_in=tmp_path)
+    packs = [b"".join(pack) for pack in source.packs(blobs)]
+    for pack in [b"".join(packs)] if joined else packs:
+        assert not launches.holds_code(data, code)
+        launches.store_code(data, io.BytesIO(pack))
 
-    data = DataDir(tmp_path)
-    launches.store_blobs(data, io.BytesIO((tmp_path / "code.tgz").read_bytes()))
     contents = [blob.read_bytes() for blob in data.blobs.iterdir() if blob.name != code]
+    assert len(packs) > 3
     assert launches.holds_code(data, code)
-    assert sorted(contents) == [b"other", b"same"]
+    assert sorted(contents) == [b"", b"1" * 50, b"other", b"same"]
+
+
+@pytest.mark.parametrize("size", [5, 50])
+def test_code_that_changes_after_the_scan_is_refused_and_leaves_nothing(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(bundles, "PACK_BYTES", 20)
+    data, path = DataDir(tmp_path), tmp_path / "train.py"
+    path.write_text("1" * size)
+    digest = file_digest(path)
+    path.write_text("2" + "1" * (size - 1))
+    *earlier, last = (io.BytesIO(b"".join(pack)) for pack in source.packs({digest: path}))
+    for pack in earlier:
+        launches.store_code(data, pack)
+
+    with pytest.raises(WiretrainError, match="changed while it was being sent"):
+        launches.store_code(data, last)
+    assert not list(data.blobs.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("stream", "said"), [(b"../escape 1\nx", "garbled"), (b"0" * 64 + b" 9\nx", "cut short")]
+)
+def test_a_bundle_that_is_garbled_or_cut_leaves_nothing(tmp_path, stream, said):
+    with pytest.raises(WiretrainError, match=said):
+        bundles.unpack(io.BytesIO(stream), tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_commit_is_marked_once_the_code_has_changed(tmp_path):

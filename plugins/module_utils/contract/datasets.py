@@ -3,12 +3,12 @@
 import re
 from typing import Optional, TypedDict
 
+from .files import PARTIAL
 from .published import PortForward
 
 PORT = 873
 # The daemon's modules. The first takes connections only through a port forward.
 WRITABLE, READABLE = "upload", "datasets"
-PARTIAL = ".wiretrain-partial"  # A file that was cut short waits here to be taken up again.
 OPTIONS = (
     *("--recursive", "--links", "--perms", "--times", "--modify-window=-1", "--delete-before"),
     *(f"--partial-dir={PARTIAL}", "--no-inc-recursive", "--info=progress2,stats2", "--no-human-readable"),

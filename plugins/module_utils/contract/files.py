@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Callable
 
+BLOCK_BYTES = 1 << 20
+PARTIAL = ".wiretrain-partial"  # What a file is called, or lies in, until all of it has arrived.
 FEW_FILES = 64  # Beyond so many, one sync of the whole disk is quicker than one for each.
 
 
@@ -21,7 +23,7 @@ def digest_of(value: object) -> str:
 def file_digest(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as stream:
-        while block := stream.read(1 << 20):
+        while block := stream.read(BLOCK_BYTES):
             digest.update(block)
     return digest.hexdigest()
 

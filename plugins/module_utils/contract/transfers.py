@@ -13,8 +13,11 @@ from .jobs import JobRecord
 from .schema import parse
 
 
-class SourceFile(TypedDict):
-    """One entry of a manifest: a file's digest, a link's target, or neither for a folder."""
+class Entry(TypedDict):
+    """One name in a manifest: a file's digest, a link's target, or neither for a folder.
+
+    The manifests of a snapshot and of a fetch have the same entries, with more keys.
+    """
 
     digest: Optional[str]
     link: Optional[str]
@@ -24,7 +27,7 @@ class SourceFile(TypedDict):
 class Manifest(TypedDict):
     """The files of job_src. The digest of this document is part of a job's identity."""
 
-    files: dict[str, SourceFile]
+    files: dict[str, Entry]
 
 
 class Code(TypedDict):
@@ -67,36 +70,30 @@ class Tail(TypedDict):
     skipped_bytes: int  # Before `text`, for a reader who must keep up. Ansible reserves the key `skipped`.
 
 
-class _ArtifactExtras(TypedDict, total=False):
-    blob: str  # For a file of the checkpoint, its digest.
+class _ArtifactExtras(Entry, total=False):
+    inode: int  # Of a regular file that has no digest, as it is not in a snapshot.
     in_checkpoint: bool  # The checkpoint has this same file.
     too_deep: bool  # A folder whose files have paths that no program can open.
 
 
 class Artifact(_ArtifactExtras):
-    # Under `output/`, `src/`, `logs/` or `checkpoint/`. It is percent-encoded, as a name need not be text.
-    name: str
-    regular: bool
-    size: int
-    mode: int
-    mtime_ns: int
-    inode: int
+    stamp: list[int]  # Its size, and its modification time in nanoseconds.
+
+
+# Each name begins with `output/`, `src/`, `logs/` or `checkpoint/`.
+# It is percent-encoded, as a file's name need not be text.
+Artifacts = dict[str, Artifact]
 
 
 class Listing(TypedDict):
-    files: list[Artifact]
-    job: Optional[JobRecord]  # The last launch of this name.
+    files: Artifacts
+    checkpoint: Artifacts
     snapshot: Optional[list[int]]  # The id of the one that the checkpoint's files are from.
-
-
-class Piece(TypedDict):
-    artifact: Artifact
-    offset: int
-    length: int
+    job: Optional[JobRecord]  # The last launch of this name.
 
 
 class Packed(TypedDict):
-    packed: list[bool]  # For each piece, whether its file was still the one that was listed.
+    stale: list[str]  # Left out of the pack, as they have changed since they were listed.
 
 
 MANIFEST = Format(Manifest, mode=0o644)

@@ -12,7 +12,7 @@ from ..commands import CommandError, run, succeeds
 from ..contract import datasets
 from ..contract.datasets import Dataset, Room, Transfer
 from ..contract.errors import WiretrainError
-from ..contract.files import write_atomically
+from ..contract.files import PARTIAL, write_atomically
 from ..contract.state import NODE_DATA, NODE_STATE, StateDir
 from . import container, launches, port_forwards, proxies
 from .image import SLOW_SECONDS
@@ -86,7 +86,7 @@ def mark(state: StateDir, dataset: Dataset, *, is_whole: bool) -> None:
             f"{NODE_DATA.datasets}/{name}",
             "-depth",
             "-path",
-            f"*/{datasets.PARTIAL}*",
+            f"*/{PARTIAL}*",
             "-delete",
         ]
         run("docker", "exec", state.root.name, *_worker(state), *tidy, timeout=SLOW_SECONDS)

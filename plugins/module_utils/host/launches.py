@@ -35,21 +35,20 @@ def holds_code(data: DataDir, code: str) -> bool:
     return not missing_blobs(data, [code]) and not missing_blobs(data, _blobs_of(data, code))
 
 
-def store_blobs(data: DataDir, archive: IO[bytes]) -> None:
-    """`archive` is a bundle in gzip."""
+def store_code(data: DataDir, pack: IO[bytes]) -> None:
     data.blobs.mkdir(exist_ok=True)
     data.blobs.chmod(0o755)
-    with gzip.open(archive) as bundle:
+    with gzip.open(pack) as bundle:
         if bundles.unpack(bundle, data.blobs):
             raise WiretrainError("a file in job_src changed while it was being sent. Run again.")
 
 
-def store_seed(data: DataDir, job: str, piece: Path, *, offset: int) -> None:
-    """Add to the archive of job_resume_from. The node checks its digests as it takes it in."""
+def store_seed(data: DataDir, job: str, pack: IO[bytes], *, offset: int) -> None:
+    """Add to the archive of job_resume_from. The node checks its digests when it unpacks it."""
     data.seed(job).parent.mkdir(parents=True, exist_ok=True)
-    with piece.open("rb") as source, data.seed(job).open("ab") as archive:
+    with data.seed(job).open("ab") as archive:
         archive.truncate(offset)
-        shutil.copyfileobj(source, archive)
+        shutil.copyfileobj(pack, archive)
 
 
 def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode: bool) -> bool:

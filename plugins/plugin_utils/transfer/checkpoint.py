@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...module_utils.contract.jobs import Islands, authority
-from ...module_utils.contract.transfers import Artifact, Listing, decode_name
+from ...module_utils.contract.transfers import Artifacts, Listing, decode_name
 from .download import Download, Earlier, is_copy
 
 NAME = "checkpoint"
@@ -25,7 +25,7 @@ def rank(listing: Listing, host: str) -> list[int] | None:
 
 def fetch(
     job_folder: Path,
-    artifacts: list[Artifact],
+    artifacts: Artifacts,
     earlier: Earlier,
     transfer: Callable[[Download], None],
     *,
@@ -37,12 +37,12 @@ def fetch(
     counts although another has saved later.
     """
     present, staging = job_folder / NAME, job_folder / ".fetching"
-    wanted = {decode_name(artifact["name"]): artifact for artifact in artifacts if artifact["regular"]}
+    wanted = {decode_name(name): artifact for name, artifact in artifacts.items() if artifact["digest"]}
     held = {str(path.relative_to(job_folder)): path for path in present.rglob("*") if not path.is_dir()}
     kept = {name for name in held.keys() & wanted.keys() if is_copy(held[name].stat(), wanted[name])}
     if kept == held.keys() == wanted.keys():
         return Download(job_folder, artifacts, None)
-    newest = max((artifact["mtime_ns"] for artifact in wanted.values()), default=0)
+    newest = max((artifact["stamp"][1] for artifact in wanted.values()), default=0)
     if not is_result and any(held[name].stat().st_mtime_ns > newest for name in held.keys() - kept):
         return None
     shutil.rmtree(staging, ignore_errors=True)

@@ -14,14 +14,13 @@ from typing import BinaryIO, NamedTuple
 
 from pathspec import GitIgnoreSpec
 
+from ...module_utils.contract import bundles
 from ...module_utils.contract.errors import WiretrainError
-from ...module_utils.contract.files import file_digest
+from ...module_utils.contract.files import PARTIAL
 from ...module_utils.contract.jobs import JobRecord
-from ...module_utils.contract.transfers import Artifact, Piece, decode_name
+from ...module_utils.contract.transfers import Artifact, Artifacts, decode_name
 from . import ignoring
 
-PACK_BYTES = 256 << 20  # What a fetch needs of the host's disk.
-PACK_PIECES = 50_000
 SHOWN_NAME = 200
 BLOCKED = "a fetched file is now a folder, or the reverse; move it away"
 
@@ -55,116 +54,93 @@ class Earlier(NamedTuple):
 
 class Download:
     def __init__(
-        self,
-        folder: Path,
-        artifacts: list[Artifact],
-        patterns: list[str] | None,
-        earlier: Earlier | None = None,
+        self, folder: Path, files: Artifacts, patterns: list[str] | None, earlier: Earlier | None = None
     ) -> None:
-        self.wanted: list[Artifact] = []
-        self.done: list[Artifact] = []
+        self.wanted: Artifacts = {}
+        self.done: Artifacts = {}
         self.left: defaultdict[str, list[str]] = defaultdict(list)
         self.displaced = 0  # How many of another launch's files were moved to `earlier`.
         self._folder, self._earlier = folder, earlier
-        self._broken: set[str] = set()
+        self._stale: set[str] = set()
         self._made: set[Path] = set()
         spec = None if patterns is None else ignoring.patterns(patterns)
-        for artifact in artifacts:
-            name = decode_name(artifact["name"])
+        for encoded, artifact in files.items():
+            name = decode_name(encoded)
             area, _, within = name.partition("/")
             named = area == "output" if spec is None else is_named(spec, within, name)
             if artifact.get("in_checkpoint") and not (spec and named):
                 continue  # It is fetched once, with the checkpoint.
             if not named and area not in ("logs", "checkpoint"):
-                self._leave(artifact, "job_fetch can name them")
+                self._leave(name, "job_fetch can name them")
             elif artifact.get("too_deep"):
-                self._leave(artifact, "their paths are too long")
-            elif not artifact["regular"]:
-                self._leave(artifact, "links and special files are not followed")
-            else:
-                self._consider(artifact)
+                self._leave(name, "their paths are too long")
+            elif not (artifact["digest"] or "inode" in artifact):
+                self._leave(name, "links and special files are not followed")
+            elif self._needs(name, artifact):
+                self.wanted[encoded] = artifact
 
     @property
     def is_whole(self) -> bool:
         return len(self.done) == len(self.wanted)
 
-    def packs(self) -> Iterator[list[Piece]]:
-        pack: list[Piece] = []
-        room = PACK_BYTES
-        for artifact in self.wanted:
-            for offset in range(0, artifact["size"] or 1, PACK_BYTES):
-                length = min(PACK_BYTES, artifact["size"] - offset)
-                if length > room or len(pack) == PACK_PIECES:
-                    yield pack
-                    pack, room = [], PACK_BYTES
-                if artifact["name"] not in self._broken:
-                    pack.append(Piece(artifact=artifact, offset=offset, length=length))
-                    room -= length
-        if pack:
-            yield pack
+    def packs(self) -> Iterator[list[bundles.Piece]]:
+        for pack in bundles.packs({name: artifact["stamp"][0] for name, artifact in self.wanted.items()}):
+            if pieces := [piece for piece in pack if piece.name not in self._stale]:
+                yield pieces
 
-    def unpack(self, pieces: list[Piece], packed: list[bool], stream: BinaryIO) -> None:
+    def unpack(self, pieces: list[bundles.Piece], stale: list[str], pack: BinaryIO) -> None:
         """A file takes its name only when it is whole, so an earlier copy outlives any interruption."""
-        for piece, intact in zip(pieces, packed, strict=True):
-            artifact, path = piece["artifact"], self._path(piece["artifact"])
-            partial = path.with_name(".wiretrain-partial")
-            if not intact:
+        self._stale.update(stale)
+        for piece in pieces:
+            name, artifact = decode_name(piece.name), self.wanted[piece.name]
+            path = self._folder / name
+            partial = path.with_name(PARTIAL)
+            if piece.name in self._stale:
                 partial.unlink(missing_ok=True)
-                self._broken.add(artifact["name"])
-                self._leave(artifact, "changed while being fetched")
+                self._leave(name, "changed while being fetched")
                 continue
+            if pack.read(len(piece.header)) != piece.header:
+                raise WiretrainError(f"the transfer of {path} was cut short. Fetch again.")
             if path.parent not in self._made:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 self._made.add(path.parent)
-            with partial.open("ab" if piece["offset"] else "wb") as target:
-                left = piece["length"]
-                while block := stream.read(min(left, 1 << 20)):
-                    left -= target.write(block)
-            if left:
-                raise WiretrainError(f"the transfer of {path} was cut short. Fetch again.")
-            if piece["offset"] + piece["length"] < artifact["size"]:
-                continue
-            if "blob" in artifact and file_digest(partial) != artifact["blob"]:
+            if not bundles.receive(piece, pack, partial, artifact["digest"]):
                 partial.unlink()
-                self._leave(artifact, "damaged there")
-            else:
+                self._leave(name, "damaged there")
+            elif piece.is_last:
                 partial.chmod(artifact["mode"] & 0o777 | 0o600)
-                os.utime(partial, ns=(artifact["mtime_ns"], artifact["mtime_ns"]))
-                self._make_way(path, artifact)
+                os.utime(partial, ns=(artifact["stamp"][1],) * 2)
+                self._make_way(name, path)
                 partial.replace(path)
-                self.done.append(artifact)
+                self.done[piece.name] = artifact
 
-    def _consider(self, artifact: Artifact) -> None:
+    def _needs(self, name: str, artifact: Artifact) -> bool:
+        if name.startswith("/") or ".." in name.split("/"):
+            raise WiretrainError(f"the host listed {name!r}, which lies outside the job's folder.")
         try:
-            info = self._path(artifact).stat()
+            info = (self._folder / name).stat()
         except FileNotFoundError:
-            self.wanted.append(artifact)
+            return True
         except OSError as error:
-            self._leave(artifact, BLOCKED if error.errno == errno.ENOTDIR else str(error.strerror).lower())
-        else:
-            if stat.S_ISDIR(info.st_mode):
-                self._leave(artifact, BLOCKED)
-            elif not is_copy(info, artifact):
-                self.wanted.append(artifact)
+            self._leave(name, BLOCKED if error.errno == errno.ENOTDIR else str(error.strerror).lower())
+            return False
+        if stat.S_ISDIR(info.st_mode):
+            self._leave(name, BLOCKED)
+            return False
+        return not is_copy(info, artifact)
 
-    def _make_way(self, path: Path, artifact: Artifact) -> None:
-        name = decode_name(artifact["name"])
+    def _make_way(self, name: str, path: Path) -> None:
         # Each launch has logs of its own, so those can only have grown.
         if self._earlier and not name.startswith("logs/") and path.exists() and self._earlier.claims(path):
             self._earlier.keep(path, f"{self._folder.name}/{name}")
             self.displaced += 1
 
-    def _leave(self, artifact: Artifact, reason: str) -> None:
-        name = os.fsencode(decode_name(artifact["name"])).decode(errors="replace")
-        self.left[reason].append(name if len(name) < SHOWN_NAME else f"{name[:SHOWN_NAME]}...")
-
-    def _path(self, artifact: Artifact) -> Path:
-        name = decode_name(artifact["name"])
-        if name.startswith("/") or ".." in name.split("/"):
-            raise WiretrainError(f"the host listed {artifact['name']}, which lies outside the job's folder.")
-        return self._folder / name
+    def _leave(self, name: str, reason: str) -> None:
+        shown = os.fsencode(name).decode(errors="replace")
+        self.left[reason].append(shown if len(shown) < SHOWN_NAME else f"{shown[:SHOWN_NAME]}...")
 
 
 def is_copy(info: os.stat_result, artifact: Artifact) -> bool:
-    """To the microsecond: not every file system keeps nanoseconds."""
-    return (info.st_size, info.st_mtime_ns // 1000) == (artifact["size"], artifact["mtime_ns"] // 1000)
+    """Times are compared to the microsecond, as not every file system keeps nanoseconds."""
+    size, mtime_ns = artifact["stamp"]
+    return (info.st_size, info.st_mtime_ns // 1000) == (size, mtime_ns // 1000)

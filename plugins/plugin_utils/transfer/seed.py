@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
-from ...module_utils.contract import holdings
+from ...module_utils.contract import bundles, holdings
 from ...module_utils.contract.errors import WiretrainError
-from ...module_utils.contract.files import file_digest
-from ...module_utils.contract.snapshots import (
-    SINGLE_FILE,
-    File,
-    Snapshot,
-)
+from ...module_utils.contract.snapshots import SINGLE_FILE, File, Snapshot
 from ...module_utils.contract.transfers import Seed
-
-PIECE_BYTES = 256 << 20  # What sending needs of the controller's disk and the SSH user's.
+from .source import entry_of
 
 
 def files(path: Path, checkpoint_dir: str) -> dict[str, Path]:
@@ -33,24 +28,15 @@ def files(path: Path, checkpoint_dir: str) -> dict[str, Path]:
     return {SINGLE_FILE + target.name: named[target.name]} if named.keys() == {target.name} else named
 
 
-def pieces(seed: Seed, piece: Path) -> Iterator[int]:
-    """Write the archive to `piece`, a part at a time, and yield where in the archive that part begins."""
-    paths = files(Path(seed["path"]), seed["checkpoint_dir"])
-    entries = {name: _entry(path) for name, path in paths.items()}
-    contents = {str(entries[name]["digest"]): path for name, path in paths.items()}
-    opened = ((digest, path.open("rb")) for digest, path in contents.items())
-    blocks, offset = holdings.archive(Snapshot(id=[], files=entries), opened), 0
-    while True:
-        with piece.open("wb") as stream:
-            while stream.tell() < PIECE_BYTES and (block := next(blocks, None)):
-                stream.write(block)
-        if not (size := piece.stat().st_size):
-            return
-        yield offset
-        offset += size
-
-
-def _entry(path: Path) -> File:
-    info = path.stat()
-    stamp, mode = [info.st_size, info.st_mtime_ns], info.st_mode & 0o777 | 0o600
-    return File(stamp=stamp, mode=mode, digest=file_digest(path), link=None, writer="job_resume_from")
+def packs(seed: Seed) -> Iterator[Iterator[bytes]]:
+    """Joined together, they are the archive. They are not compressed, as weights hardly shrink."""
+    entries, blobs = {}, {}
+    for name, path in files(Path(seed["path"]), seed["checkpoint_dir"]).items():
+        info = path.stat()
+        entry, stamp = entry_of(path, info), [info.st_size, info.st_mtime_ns]
+        entry["mode"] |= 0o600
+        entries[name] = File(**entry, stamp=stamp, writer="job_resume_from")
+        blobs[str(entry["digest"])] = path
+    first, *others = bundles.in_packs(blobs)
+    yield chain(holdings.archive(Snapshot(id=[], files=entries), ()), first)
+    yield from others

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import getpass
-import gzip
 import hashlib
-import io
 import os
 import posixpath
 import socket
 import stat
-import subprocess
+import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from pathspec import GitIgnoreSpec
 
+from ...module_utils.commands import CommandError, run
 from ...module_utils.contract import bundles
 from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.files import file_digest
 from ...module_utils.contract.state import NODE_DATA
-from ...module_utils.contract.transfers import MANIFEST, Code, Manifest, SourceFile
+from ...module_utils.contract.transfers import MANIFEST, Code, Entry, Manifest
 from ..planner import wording
 from ..planner.launch import default_script
 from ..planner.settings import Settings
@@ -29,6 +28,7 @@ from .collection import EXAMPLES
 from .ignoring import Ignoring, ignores_itself, patterns
 
 MAX_BYTES = 1 << 30
+GZIP_FORMAT = 16 + zlib.MAX_WBITS
 # .lab holds the lab's SSH key.
 NEVER_SENT = (".git", ".lab", "__pycache__")
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
@@ -38,7 +38,7 @@ LATER_EXAMPLES = ("gpt_diloco.py", "gpt_islands.py")
 @dataclass(frozen=True)
 class Source:
     root: Path
-    files: dict[str, SourceFile]
+    files: dict[str, Entry]
     size: int
     left_out: list[str]  # A folder's name ends with a slash.
 
@@ -86,7 +86,7 @@ def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Sour
     for parent in {path.parent for path in found} - found.keys():
         found |= {folder: folder.stat() for folder in (parent, *parent.parents) if root in folder.parents}
     return Source(
-        root, {walk.name(path): _entry(path, info) for path, info in found.items()}, size, walk.left_out
+        root, {walk.name(path): entry_of(path, info) for path, info in found.items()}, size, walk.left_out
     )
 
 
@@ -113,9 +113,15 @@ def blobs(code: Code, *, saved_in: Path) -> dict[str, Path]:
     }
 
 
-def write_archive(target: Path, contents: dict[str, Path]) -> None:
-    with gzip.open(target, "wb", compresslevel=1) as archive, io.BufferedWriter(archive) as buffered:
-        buffered.writelines(bundles.blocks((digest, path.open("rb")) for digest, path in contents.items()))
+def packs(blobs: dict[str, Path]) -> Iterator[Iterator[bytes]]:
+    """In gzip, so a host can also take several of them joined together."""
+    return map(_compressed, bundles.in_packs(blobs))
+
+
+def _compressed(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    compressor = zlib.compressobj(level=1, wbits=GZIP_FORMAT)
+    yield from map(compressor.compress, blocks)
+    yield compressor.flush()
 
 
 def operator() -> str:
@@ -126,8 +132,8 @@ def commit(root: Path) -> str | None:
     """The commit that the code comes from, marked if it has changed since."""
     command = ["git", "-C", str(root), "describe", "--always", "--abbrev=40", "--exclude=*", "--dirty"]
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.strip()
-    except (OSError, subprocess.SubprocessError):
+        return run(*command, timeout=30).strip()
+    except CommandError:
         return None
 
 
@@ -170,9 +176,9 @@ class _Walk:
         return any(folder in path.parents for path in self._leave_out) or ignores_itself(folder)
 
 
-def _entry(path: Path, info: os.stat_result) -> SourceFile:
+def entry_of(path: Path, info: os.stat_result) -> Entry:
     if stat.S_ISLNK(info.st_mode):
-        return SourceFile(digest=None, link=os.readlink(path), mode=0o777)
-    return SourceFile(
+        return Entry(digest=None, link=os.readlink(path), mode=0o777)
+    return Entry(
         digest=file_digest(path) if stat.S_ISREG(info.st_mode) else None, link=None, mode=info.st_mode & 0o777
     )

@@ -12,7 +12,7 @@
     - name: Send the checkpoint to resume from
       wiretrain.fleet.job:
         name: "{{ wiretrain_inventory.name }}"
-        state: seeded
+        state: staged
         seed: "{{ job_plan.seeds[inventory_hostname] }}"
       when: inventory_hostname in job_plan.seeds
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import stat
 import sys
@@ -12,20 +11,25 @@ from itertools import count
 from pathlib import Path
 from typing import Optional
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import bundles
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError, listed
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import file_digest, make_durable
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import (
+    BLOCK_BYTES,
+    PARTIAL,
+    file_digest,
+    make_durable,
+)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.transfers import (
     MANIFEST,
+    Entry,
     Manifest,
-    SourceFile,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Channels, Event
 
-Files = Mapping[str, SourceFile]
+Files = Mapping[str, Entry]
 Content = tuple[Optional[str], Optional[str]]  # A file's digest, and a link's target.
 FOLDER = (None, None)
-BLOCK_BYTES = 1 << 20
 
 
 class Sync:
@@ -56,7 +60,7 @@ class Sync:
         }
         return [f"{what}: {listed(names)}." for what, names in notes.items() if names]
 
-    def _update(self, name: str, entry: SourceFile) -> None:
+    def _update(self, name: str, entry: Entry) -> None:
         path = self._folder / name
         found, is_same = _content_of(path), self._old.get(name) == entry
         if found == _content_in(entry):
@@ -78,7 +82,7 @@ class Sync:
     def _was_sent(self, name: str, found: Content | None) -> bool:
         return any(name in files and _content_in(files[name]) == found for files in self._earlier)
 
-    def _is_cut_short(self, path: Path, entry: SourceFile) -> bool:
+    def _is_cut_short(self, path: Path, entry: Entry) -> bool:
         """A power cut leaves the start of a file, perhaps followed by zeros."""
         if entry["digest"] is None or path.is_symlink() or not path.is_file():
             return False
@@ -88,16 +92,16 @@ class Sync:
                     return False
         return True
 
-    def _create(self, path: Path, entry: SourceFile) -> None:
+    def _create(self, path: Path, entry: Entry) -> None:
         if entry["link"] is not None:
             path.symlink_to(entry["link"])
         elif entry["digest"] is not None:
-            partial, digest = path.with_name(".wiretrain-partial"), hashlib.sha256()
-            with (self._blobs / entry["digest"]).open("rb") as blob, partial.open("wb") as target:
-                while block := blob.read(BLOCK_BYTES):
-                    digest.update(block)
-                    target.write(block)
-            if digest.hexdigest() != entry["digest"]:
+            partial, size = path.with_name(PARTIAL), (self._blobs / entry["digest"]).stat().st_size
+            with (self._blobs / entry["digest"]).open("rb") as blob:
+                is_sound = bundles.receive(
+                    bundles.Piece(path.name, size, 0, size), blob, partial, entry["digest"]
+                )
+            if not is_sound:
                 partial.unlink()
                 raise WiretrainError(f"the stored copy of {path} is damaged. Run again to send it anew.")
             partial.rename(path)
@@ -107,7 +111,7 @@ class Sync:
         self._written.append(path)
 
 
-def _content_in(entry: SourceFile) -> Content:
+def _content_in(entry: Entry) -> Content:
     return entry["digest"], entry["link"]
 
 
@@ -130,7 +134,7 @@ def _set_aside(path: Path) -> Path:
     return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def _set_mode(path: Path, entry: SourceFile) -> None:
+def _set_mode(path: Path, entry: Entry) -> None:
     if entry["link"] is None:
         # The copy is writable even if the original lies in a read-only place.
         path.chmod(entry["mode"] | (0o600 if entry["digest"] else 0o700))
