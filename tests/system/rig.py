@@ -1,9 +1,11 @@
 """Two nodes joined by WireGuard, on which torchrun runs as planned. It needs no Docker and no supervisor."""
 
+import io
 import json
 import os
 import shutil
 import sys
+import zipfile
 from contextlib import contextmanager
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import (
@@ -12,7 +14,8 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh impo
     own_member,
     peers_of,
 )
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.collection import ROOT, STARTUP
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.collection import supervisor_archive
+from wiretrain_node.workers.environment import with_startup
 
 from .namespaces import UPLINK_SUBNET, linked_nodes
 
@@ -32,8 +35,8 @@ class Rig:
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(NOT_INHERITED)}
         env = {**inherited, **self.plan.environment(name)}
         env["WIRETRAIN_OUTPUT_DIR"] = str(self.output_dir(name))  # These nodes have no /job.
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "train"), env.get("PYTHONPATH")]))
-        env["PYTHONPATH"] = f"{self._folder}{os.pathsep}{env['PYTHONPATH']}"  # The shim's part.
+        env["WIRETRAIN_EVENTS_PIPE"] = os.devnull  # The shim's part.
+        env = with_startup(env, self._folder / "code")
         if not self.plan.fleet.hosts[name].uses_gpus:
             env["CUDA_VISIBLE_DEVICES"] = ""  # Its container would be given none.
         arguments = arguments or self.plan.torchrun_arguments(name)
@@ -59,7 +62,7 @@ def rig_for(plan, folder):
             _configure(node, {"host": name, "table": plan.table}, key_file)
             # A stand-in for the node's firewall: TCP reaches the peer through the tunnel or not at all.
             node.run("ip", "rule", "add", "to", UPLINK_SUBNET, "ipproto", "tcp", "prohibit")
-        shutil.copy(STARTUP, folder / "sitecustomize.py")
+        zipfile.ZipFile(io.BytesIO(supervisor_archive())).extractall(folder / "code")
         yield Rig(plan, nodes, folder)
 
 

@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import ranks
-from wiretrain_node.patches import compression
+from wiretrain_node.patches import table
 from wiretrain_torch import DiLoCo
 
 from ..unit.factories import fleet, settings
@@ -29,7 +29,7 @@ def gradients(folder, method, *, steps=1, wrap=DistributedDataParallel, prepare=
 
     def backward(rank):
         os.environ.update(ranks.compression(settings(job_compression=method, job_powersgd_start=2)))
-        compression.patch(DistributedDataParallel)
+        table.apply({table.COMPRESSION})
         model = wrap(new_model(), bucket_cap_mb=0.01)  # PowerSGD hangs on Gloo only with several buckets.
         prepare(model)
         for _ in range(steps):
@@ -92,7 +92,7 @@ def test_a_model_with_its_own_way_is_left_alone(tmp_path, exact, own):
 def test_sparse_and_zero_gradients_pass(tmp_path, method):
     def backward(rank):
         os.environ.update(ranks.compression(settings(job_compression=method, job_powersgd_start=2)))
-        compression.patch(DistributedDataParallel)
+        table.apply({table.COMPRESSION})
         model = DistributedDataParallel(nn.Sequential(nn.Embedding(4, 64, sparse=True), nn.Linear(64, 64)))
         for _ in range(5):
             model.zero_grad()
@@ -117,7 +117,7 @@ class Awkward(nn.Module):
 def test_powersgd_takes_any_parameter_and_recovers_from_an_overflow(tmp_path):
     def backward(rank):
         os.environ.update(ranks.compression(settings(job_compression="powersgd", job_powersgd_start=2)))
-        compression.patch(DistributedDataParallel)
+        table.apply({table.COMPRESSION})
         model, found = DistributedDataParallel(Awkward()), []
         for step in range(6):
             model.zero_grad()

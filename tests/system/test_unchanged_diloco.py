@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import ranks
-from wiretrain_node.patches import diloco
+from wiretrain_node.patches import table
 from wiretrain_torch import rounds
 
 from ..unit.factories import settings
@@ -22,7 +22,7 @@ from .test_diloco import _dynamo_is_imported, flat, gather, loss_of, new_model  
 
 def wrapped(module, **variables):
     os.environ.update(ranks.compression(settings(job_compression="diloco", **variables)))
-    diloco.patch(DistributedDataParallel)
+    table.apply({table.DILOCO})
     return DistributedDataParallel(module)
 
 

@@ -161,7 +161,7 @@ def test_the_last_result_founds_them_before_an_island_with_more_steps():
 ORDERS = """
 import os, torch
 from torch.utils import data
-from wiretrain_node.patches.islands import hooks
+from wiretrain_node.patches import table
 
 def orders():
     torch.manual_seed(0)
@@ -177,7 +177,7 @@ def orders():
 
 first, plain = orders()
 os.environ["WIRETRAIN_ISLAND"] = "1"
-hooks.reseed_torch(data)
+table.apply({table.ISLANDS})
 second, same = orders()
 assert all(one != other and sorted(one) == sorted(other) for one, other in zip(first, second))
 assert (second, plain) == (orders()[0], same)

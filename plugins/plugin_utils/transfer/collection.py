@@ -15,7 +15,6 @@ ROOT = Path(__file__).resolve().parents[3]
 EXAMPLES = ROOT / "train" / "examples"
 SUPERVISOR = ROOT / "train" / "wiretrain_node"
 HELPERS = ROOT / "train" / "wiretrain_torch"
-STARTUP = SUPERVISOR / "patches" / "startup.py"
 MODULE_UTILS = ROOT / "plugins" / "module_utils"
 # The supervisor imports the contract by the same name as the modules do.
 MODULE_UTILS_PACKAGE = PurePosixPath("ansible_collections/wiretrain/fleet/plugins/module_utils")
@@ -30,7 +29,7 @@ def supervisor_archive() -> bytes:
         f"{MODULE_UTILS_PACKAGE}/commands.py": (MODULE_UTILS / "commands.py").read_bytes(),
         **_package(SUPERVISOR, SUPERVISOR.name),
         **_package(HELPERS, f"helpers/{HELPERS.name}"),
-        STARTUP_FILE: STARTUP.read_bytes(),
+        STARTUP_FILE: (SUPERVISOR / "patches" / "startup.py").read_bytes(),
         "__main__.py": b"from wiretrain_node.main import main\n\nmain()\n",
     }
     buffer = io.BytesIO()

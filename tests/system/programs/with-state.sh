@@ -26,4 +26,20 @@ for entry in /*; do
         mount --rbind "$entry" "$root$entry"
     fi
 done
+# A supervisor adds a file to its Python's site-packages, which must never reach the machine's own. With the
+# file STATE/read-only, or on a kernel without overlays, that folder is read-only as in some images.
+for word; do
+    case $word in */bin/python*)
+        for site in $("$word" -I -c 'import site; print(*site.getsitepackages())'); do
+            [ -d "$root$site" ] || continue
+            layer=$(mktemp -d /run/layer.XXXXXX)
+            mkdir "$layer/upper" "$layer/work"
+            if [ -e "$state/read-only" ] ||
+                ! mount -t overlay -o "lowerdir=$site,upperdir=$layer/upper,workdir=$layer/work" overlay "$root$site"
+            then
+                mount --bind -o ro "$site" "$root$site"
+            fi
+        done
+    esac
+done
 exec chroot "$root" "$@"

@@ -18,7 +18,7 @@ Hook = Callable[[Any, Any], Any]
 
 
 class Slot:
-    """DDP takes one hook in its life. It gets this one, so that a script can still register its own."""
+    """DDP accepts only one hook. This one forwards to ours, until the script registers its own."""
 
     def __init__(self, group: Any) -> None:
         self.taken = self._announced = False
@@ -89,47 +89,38 @@ def _torchs_hook(method: str, group: Any) -> tuple[Any, Hook]:
     return state, hook
 
 
+_slots: WeakKeyDictionary[object, Slot] = WeakKeyDictionary()  # Not in the model, which may be pickled.
+
+
 def _say(what: str) -> None:
     say(f"job_compression {what}.")
 
 
-def patch(ddp: Any) -> None:
-    slots: WeakKeyDictionary[object, Slot] = WeakKeyDictionary()  # Not in the model, which may be pickled.
-    initialize, register, register_builtin = (
-        ddp.__init__,
-        ddp.register_comm_hook,
-        ddp._register_builtin_comm_hook,
-    )
+def add_slot(initialize: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    initialize(model, *args, **kwargs)
+    if getattr(model, "compresses_itself", False):
+        _say("leaves DiLoCo alone, which has its own")
+    elif getattr(model, "_comm_hooks", None):  # DDP's mixed_precision has registered one.
+        _say("leaves a model's own hook alone")
+    elif getattr(model, "_use_python_reducer", False):
+        _say("has no effect with torch.compile's python_reducer")
+    elif hasattr(model, "reducer"):
+        _slots[model] = Slot(model.process_group)
+        sys.modules["torch.distributed"]._register_comm_hook(model.reducer, _slots[model], Slot.run)
 
-    @functools.wraps(initialize)
-    def __init__(model: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(model, *args, **kwargs)
-        if getattr(model, "compresses_itself", False):
-            _say("leaves DiLoCo alone, which has its own")
-        elif getattr(model, "_comm_hooks", None):  # DDP's mixed_precision has registered one.
-            _say("leaves a model's own hook alone")
-        elif getattr(model, "_use_python_reducer", False):
-            _say("has no effect with torch.compile's python_reducer")
-        elif hasattr(model, "reducer"):
-            slots[model] = Slot(model.process_group)
-            sys.modules["torch.distributed"]._register_comm_hook(model.reducer, slots[model], Slot.run)
 
-    @functools.wraps(register)
-    def register_comm_hook(model: Any, state: object, hook: Hook) -> None:
-        if model in slots and not slots[model].taken:
-            model._check_comm_hook(hook)
-            getattr(model, "_comm_hooks", []).append((hook, state))
-            slots[model].take(state, hook)
-        else:
-            register(model, state, hook)
+def register_hook(register: Callable[..., None], model: Any, state: object, hook: Hook) -> None:
+    if model in _slots and not _slots[model].taken:
+        model._check_comm_hook(hook)
+        getattr(model, "_comm_hooks", []).append((hook, state))
+        _slots[model].take(state, hook)
+    else:
+        register(model, state, hook)
 
-    @functools.wraps(register_builtin)
-    def _register_builtin_comm_hook(model: Any, comm_hook_type: Any) -> None:
-        if model in slots and not slots[model].taken:
-            hook = getattr(_hooks().default_hooks, f"{comm_hook_type.name.lower()}_hook")
-            slots[model].take(model.process_group, hook)
-        else:
-            register_builtin(model, comm_hook_type)
 
-    ddp.__init__, ddp.register_comm_hook = __init__, register_comm_hook
-    ddp._register_builtin_comm_hook = _register_builtin_comm_hook
+def register_builtin_hook(register: Callable[..., None], model: Any, comm_hook_type: Any) -> None:
+    if model in _slots and not _slots[model].taken:
+        hook = getattr(_hooks().default_hooks, f"{comm_hook_type.name.lower()}_hook")
+        _slots[model].take(model.process_group, hook)
+    else:
+        register(model, comm_hook_type)

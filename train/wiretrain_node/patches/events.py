@@ -22,5 +22,5 @@ def say(sentence: str) -> None:
 
 def refuse(problem: str) -> NoReturn:
     """End the attempt, also if the script catches the error."""
-    tell(problem=problem)
+    tell(problem=problem, reason="refused")
     raise RuntimeError(problem)

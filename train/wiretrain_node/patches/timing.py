@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -34,35 +33,25 @@ class Clock:
 
 CLOCK = Clock()
 _models: WeakKeyDictionary[Any, tuple[int, float]] = WeakKeyDictionary()  # The iteration last seen, and when.
+_steps: Counter[int] = Counter()  # By the id of the optimizer.
 
 
-def count_steps(optimizers: ModuleType) -> None:
+def count_step(optimizer: object, *_: object) -> None:
     """The job's steps are those of its busiest optimizer."""
-    counts: dict[int, int] = {}
-    import torch  # It is still being imported.
+    import torch  # Not at the top, as the script must be the first to import it.
 
-    def after_step(optimizer: object, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            counts[id(optimizer)] = count = counts.get(id(optimizer), 0) + 1
-            CLOCK.note_step(count)
-            for model, (iteration, at) in list(_models.items()):
-                if time.monotonic() - at > LOOK_SECONDS:
-                    _read_times(model, iteration, at)
-
-    if hasattr(optimizers, "register_optimizer_step_post_hook"):
-        optimizers.register_optimizer_step_post_hook(after_step)
+    if not torch.compiler.is_compiling():
+        _steps[id(optimizer)] += 1
+        CLOCK.note_step(_steps[id(optimizer)])
+        for model, (iteration, at) in list(_models.items()):
+            if time.monotonic() - at > LOOK_SECONDS:
+                _read_times(model, iteration, at)
 
 
-def watch_models(ddp: Any) -> None:
-    initialize = ddp.__init__
-
-    @functools.wraps(initialize)
-    def __init__(model: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(model, *args, **kwargs)
-        CLOCK.on_gpu |= getattr(model, "device_type", "cpu") != "cpu"
-        _models[model] = 0, 0.0
-
-    ddp.__init__ = __init__
+def watch_model(initialize: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    initialize(model, *args, **kwargs)
+    CLOCK.on_gpu |= getattr(model, "device_type", "cpu") != "cpu"
+    _models[model] = 0, 0.0
 
 
 def _read_times(model: Any, last: int, looked_at: float) -> None:

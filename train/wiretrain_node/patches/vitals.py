@@ -93,7 +93,7 @@ def _where(frame: FrameType | None) -> str:
 
 
 def _vitals(frame: FrameType | None) -> dict[str, object]:
-    """The contract's Vitals. The contract itself is not on the script's path."""
+    """The contract's Vitals, whose import would delay the start of each worker."""
     rank, collectives, everywhere = _from_torch()
     return {
         "pid": os.getpid(),

@@ -5,21 +5,28 @@ from __future__ import annotations
 import compileall
 import os
 import shutil
+import site
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
-    Launch,
-)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import write_atomically
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Launch
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
-    STARTUP_FILE,
-)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import STARTUP_FILE
 
 CODE = Path("/run/wiretrain-code")
 OWN_PROGRAM = [sys.executable, "-I", "-S", str(CODE)]
+SITE_PACKAGES = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
+# PYTHONPATH leads any Python to our sitecustomize, but a command may replace that variable. This file puts
+# the folder back for the image's Python and job_setup's. It does nothing outside a job.
+PTH_NAME = "zz-wiretrain.pth"
+PTH_LINE = (
+    b"import os, sys; "
+    b"sys.path[:0] = [] if 'sitecustomize' in sys.modules else os.getenv('WIRETRAIN_STARTUP', '').split()\n"
+)
 
 
 def unpack() -> None:
@@ -28,36 +35,61 @@ def unpack() -> None:
     with zipfile.ZipFile(NODE_STATE.supervisor) as archive:
         archive.extractall(CODE)
     compileall.compile_dir(CODE, quiet=2)  # Workers cannot write the bytecode.
+    add_pth_file(_site_folders())
+
+
+def add_pth_file(folders: Iterable[Path]) -> bool:
+    """To the first folder that takes it. Return whether one has it, as all may be read-only mounts."""
+    for folder in folders:
+        with suppress(OSError):
+            path = folder / PTH_NAME
+            if not path.exists() or path.read_bytes() != PTH_LINE:
+                folder.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, PTH_LINE, mode=0o644)
+            return True
+    return False
+
+
+def survives_pythonpath() -> bool:
+    """As the workers' user, whose own site-packages will do if the image's is read-only and no venv."""
+    has_own = not _venv() and not os.environ.get("PYTHONNOUSERSITE")
+    return add_pth_file([*_site_folders(), *[Path(site.getusersitepackages())] * has_own])
+
+
+def _venv() -> Path | None:
+    """The supervisor runs with -S, so sys.prefix does not tell."""
+    prefix = Path(sys.executable).parents[1]
+    return prefix if (prefix / "pyvenv.cfg").exists() else None
+
+
+def _site_folders() -> list[Path]:
+    folders = [venv / SITE_PACKAGES] if (venv := _venv()) else map(Path, site.getsitepackages())
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def with_startup(given: Mapping[str, str], code: Path = CODE) -> dict[str, str]:
+    """Have each Python run patches/startup.py."""
+    startup = str((code / STARTUP_FILE).parent)
+    paths = [startup, *{**os.environ, **given}.get("PYTHONPATH", "").split(os.pathsep)]
+    joined = os.pathsep.join(dict.fromkeys(filter(None, paths)))
+    return {**given, "PYTHONPATH": joined, "WIRETRAIN_STARTUP": startup}
 
 
 def for_attempt(given: Mapping[str, str], launch: Launch, attempt: int | None) -> dict[str, str]:
-    # The helpers come last, so that the user's own copy of wiretrain_torch wins.
-    paths = [given.get("PYTHONPATH", os.environ.get("PYTHONPATH")), str(CODE / "helpers")]
-    return {
-        **given,
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "WIRETRAIN_LAUNCH": launch["id"],
-        "WIRETRAIN_ATTEMPT": str(attempt or 0),
-    }
+    return {**with_startup(given), "WIRETRAIN_LAUNCH": launch["id"], "WIRETRAIN_ATTEMPT": str(attempt or 0)}
 
 
 def with_packages(given: Mapping[str, str], launch: Launch) -> dict[str, str]:
     """Let any Python of the image find what job_setup installs, ahead of the image's own packages."""
-    folder = NODE_DATA.packages(launch["name"])
-    site = folder / f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
     if not launch["setup"]:
         return dict(given)
-
-    def joined(*parts: object) -> str:
-        return os.pathsep.join(map(str, filter(None, parts)))
-
-    current = {**os.environ, **given}
+    folder = NODE_DATA.packages(launch["name"])
+    paths = [str(folder / "bin"), {**os.environ, **given}.get("PATH")]
     return {
-        **given,
-        "PATH": joined(folder / "bin", current.get("PATH")),
-        "PYTHONPATH": joined((CODE / STARTUP_FILE).parent, current.get("PYTHONPATH")),
+        **with_startup(given),
+        "PATH": os.pathsep.join(filter(None, paths)),
         "VIRTUAL_ENV": str(folder),
-        "WIRETRAIN_PACKAGES": str(site),
+        "WIRETRAIN_PACKAGES": str(folder / SITE_PACKAGES),
     }
 
 

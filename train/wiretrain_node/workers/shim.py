@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
-    STARTUP_FILE,
-    Channels,
-    Event,
-)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Channels, Event
 
 # torchrun signals the whole process group, so the script gets these itself.
 RELAYED_SIGNALS = (
@@ -23,14 +20,16 @@ RELAYED_SIGNALS = (
     signal.SIGUSR1,
     signal.SIGUSR2,
 )
+REPLACES_PYTHONPATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
+NEEDS_PYTHONPATH = (
+    "the image's site-packages is read-only, so wiretrain reaches its Python only through PYTHONPATH. "
+    "job_command must keep what that holds, as in PYTHONPATH=.:$PYTHONPATH."
+)
 
 
 def script_environment(channels: Channels) -> dict[str, str]:
-    startup = (Path(__file__).parents[2] / STARTUP_FILE).parent
-    paths = filter(None, [str(startup), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
     return {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)),
         "WIRETRAIN_EVENTS_PIPE": str(channels.events),
         "WIRETRAIN_RESUMES": str(int(channels.brief.require()["resumes"])),
     }
@@ -40,11 +39,26 @@ def command() -> None:
     """Become job_command."""
     channels = Channels(Path(sys.argv[2]))
     brief = channels.brief.require()
+    _check_pythonpath(channels, " ".join(brief["command"]))
     os.chdir(brief["folder"])
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a pipeline would inherit that.
     os.execve(
         brief["command"][0], brief["command"], {"PYTHONUNBUFFERED": "1", **script_environment(channels)}
     )
+
+
+def _check_pythonpath(channels: Channels, text: str) -> None:
+    from .environment import survives_pythonpath  # Not at the top, as it would delay each worker.
+
+    if survives_pythonpath():
+        return
+    needs_patches = "WIRETRAIN_COMPRESSION" in os.environ or "WIRETRAIN_ROUNDS" in os.environ
+    replaces = REPLACES_PYTHONPATH.search(text)
+    if needs_patches and replaces:
+        channels.tell(Event(problem=NEEDS_PYTHONPATH, reason="refused"))
+        sys.exit(1)
+    if needs_patches or replaces:  # A script that the command calls may replace it out of sight.
+        channels.tell(Event(warning=NEEDS_PYTHONPATH))
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from . import environment
 from .account import OUTSIDERS, Account
+from .commands import CHANNELS
 
 KEPT_SECONDS = 1800
 # What Python, the linker or torch read as they load. A torchrun that was loaded with others will not do.
@@ -57,7 +58,12 @@ class Standby:
             self.dismiss()
             with output.open("ab") as stream:
                 process = _spawn(account, env, stream.fileno())
-        orders = {"arguments": arguments, "env": {**account.environment(), **env}, "output": str(output)}
+        orders = {
+            "arguments": arguments,
+            "env": {**account.environment(), **env},
+            "output": str(output),
+            "events": str(CHANNELS.events),
+        }
         # It reads only once torch has loaded, and a pipe holds too little for a large environment.
         threading.Thread(target=_feed, args=(process, json.dumps(orders).encode()), daemon=True).start()
         return process

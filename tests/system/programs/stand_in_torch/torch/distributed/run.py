@@ -4,8 +4,11 @@ import os
 import subprocess
 import sys
 
+from .launcher import api
+
 
 def main():
+    api.LocalElasticAgent()
     split = sys.argv.index("--no-python")
     options = dict(word.split("=", 1) for word in sys.argv[1:split])
     ranks = {"LOCAL_RANK": "0", "RANK": options["--node_rank"], "WORLD_SIZE": options["--nnodes"]}

@@ -1,3 +1,6 @@
 """A stand-in for the part of torchrun that the supervisor configures."""
 
-LocalElasticAgent = object
+
+class LocalElasticAgent:
+    def __init__(self, exit_barrier_timeout=300):
+        pass

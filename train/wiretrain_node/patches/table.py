@@ -1,0 +1,107 @@
+"""Every change to torch, and every private part of torch that a feature relies on."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Collection, Mapping
+from functools import partial
+
+from . import compression, diloco, launchers, timing, vitals
+from .changes import Change, Feature, Patcher
+from .events import tell
+from .islands import hooks as islands
+
+# Gloo's threads take the GIL to drop a finished callback, and abort the process if Python is ending by then.
+# torch has no way to wait for them.
+PAUSE_AT_EXIT_SECONDS = 0.25
+
+COMPRESSION = Feature("job_compression", "gradients would be sent whole", is_required=True)
+DILOCO = Feature("job_compression=diloco", "the hosts would not train by DiLoCo", is_required=True)
+ISLANDS = Feature("job_islands", "the islands would not train one model", is_required=True)
+LENGTH_GROUPS = Feature("reseeded length groups", "with group_by_length, all islands read the same batches")
+STEPS = Feature("the count of steps", "its progress and pace are unknown")
+WAITS = Feature("DDP's timers", "the wait for gradients counts as computing, which hides a slow host")
+COLLECTIVES = Feature("the count of collectives", "a hang is not traced to the rank that is behind")
+WORLD = Feature(
+    "the check that its hosts join one world",
+    "nothing says if each host works alone",
+    on_loss=partial(tell, joined=True),  # Or the summary would claim that they had not.
+)
+LAUNCHERS = Feature("the check of launchers", "a torchrun that leaves out other hosts is not refused")
+EXIT_BARRIER = Feature("torchrun's long exit barrier", "workers that outlast rank 0 by 300 s may be killed")
+
+C10D = "torch.distributed.distributed_c10d"
+COMM_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
+DATA = "torch.utils.data"
+LAUNCHER = "torch.distributed.launcher.api"
+OPTIMIZER = "torch.optim.optimizer"
+PARALLEL, DDP = "torch.nn.parallel.distributed", "DistributedDataParallel"
+TRAINER = "transformers.trainer_pt_utils"
+
+CHANGES = (
+    Change(COMPRESSION, PARALLEL, f"{DDP}.__init__", compression.add_slot),
+    Change(COMPRESSION, PARALLEL, f"{DDP}.register_comm_hook", compression.register_hook),
+    Change(COMPRESSION, PARALLEL, f"{DDP}._register_builtin_comm_hook", compression.register_builtin_hook),
+    Change(COMPRESSION, PARALLEL, f"{DDP}._check_comm_hook"),
+    Change(COMPRESSION, "torch.distributed", "_register_comm_hook"),
+    Change(COMPRESSION, COMM_HOOKS, "default_hooks.allreduce_hook"),
+    Change(DILOCO, PARALLEL, f"{DDP}.__init__", diloco.keep_to_host, takes=("module", "process_group")),
+    Change(DILOCO, PARALLEL, f"{DDP}.forward", diloco.step_before_forward),
+    Change(DILOCO, PARALLEL, f"{DDP}.__getstate__", diloco.allow_copies),
+    Change(DILOCO, PARALLEL, f"{DDP}.join_hook", diloco.refuse_join),
+    Change(DILOCO, PARALLEL, f"{DDP}.register_comm_hook", diloco.refuse_hook),
+    Change(DILOCO, OPTIMIZER, "register_optimizer_step_post_hook"),
+    Change(ISLANDS, OPTIMIZER, "Optimizer.__init__", islands.note_optimizer),
+    Change(ISLANDS, OPTIMIZER, "register_optimizer_step_post_hook", hook=islands.after_step),
+    Change(ISLANDS, "torch.distributed.algorithms.join", "Join.__init__", islands.refuse_join),
+    Change(ISLANDS, DATA, "RandomSampler.__iter__", islands.reseed),
+    Change(ISLANDS, DATA, "SubsetRandomSampler.__iter__", islands.reseed),
+    Change(ISLANDS, DATA, "WeightedRandomSampler.__iter__", islands.reseed),
+    Change(ISLANDS, DATA, "DistributedSampler.__iter__", islands.reseed),
+    Change(LENGTH_GROUPS, TRAINER, "LengthGroupedSampler.__iter__", islands.reseed),
+    Change(LENGTH_GROUPS, TRAINER, "DistributedLengthGroupedSampler.__iter__", islands.reseed),
+    Change(STEPS, OPTIMIZER, "register_optimizer_step_post_hook", hook=timing.count_step),
+    Change(STEPS, "torch", "compiler.is_compiling"),
+    Change(WAITS, PARALLEL, f"{DDP}.__init__", timing.watch_model),
+    Change(WAITS, PARALLEL, f"{DDP}._get_ddp_logging_data"),
+    Change(WAITS, PARALLEL, f"{DDP}._set_ddp_runtime_logging_sample_rate"),
+    Change(COLLECTIVES, C10D, "_world.pg_map"),
+    Change(COLLECTIVES, C10D, "ProcessGroup._get_sequence_number_for_group"),
+    Change(WORLD, C10D, "init_process_group", launchers.watch_world),
+    Change(WORLD, C10D, "get_world_size"),
+    Change(LAUNCHERS, LAUNCHER, "launch_agent", launchers.check_launch),
+    Change(LAUNCHERS, LAUNCHER, "LaunchConfig", takes=("max_nodes", "rdzv_endpoint")),
+    Change(EXIT_BARRIER, LAUNCHER, "LocalElasticAgent", launchers.wait_long, takes=("exit_barrier_timeout",)),
+)
+
+
+def features_of(env: Mapping[str, str]) -> set[Feature]:
+    features = {STEPS, WAITS, COLLECTIVES, WORLD, LAUNCHERS, EXIT_BARRIER}
+    if method := env.get(compression.METHOD):
+        features.add(DILOCO if method == "diloco" else COMPRESSION)
+    if "WIRETRAIN_ROUNDS" in env:
+        features |= {ISLANDS, LENGTH_GROUPS}
+    return features
+
+
+def apply(features: Collection[Feature]) -> None:
+    """To the modules that are loaded, and to the others as they are imported."""
+    Patcher(change for change in CHANGES if change.feature in features).install()
+
+
+def start() -> None:
+    """In each Python that the training starts."""
+    apply(features_of(os.environ))
+    if os.environ.get(compression.METHOD):
+        atexit.register(_let_gloo_finish)
+    own = str(os.getpid())
+    if "RANK" in os.environ and os.environ.get(vitals.WATCHED, own) == own:
+        vitals.start()
+
+
+def _let_gloo_finish() -> None:
+    if "torch" in sys.modules:
+        time.sleep(PAUSE_AT_EXIT_SECONDS)
