@@ -1,6 +1,19 @@
+import sys
+
 import pytest
 
 from .mirrors import Trainers
+
+_intern = sys.intern
+
+
+def intern(string, /):
+    return _intern(str(string))
+
+
+# Ansible replaces sys.intern with an object unless it takes subclasses of str, and torch._dynamo then fails
+# to import, as it needs a function. This one suits both, whichever of them a test imports first.
+sys.intern = intern
 
 
 @pytest.fixture
