@@ -6,6 +6,7 @@ import json
 import re
 
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.adapter import variables
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.settings import JOB_PER_HOST, MESH_WIDE
 
 INTRODUCTION = """\
 # Variables
@@ -14,13 +15,18 @@ INTRODUCTION = """\
 
 Set these in the inventory, in `group_vars` or `host_vars` beside it, or with `-e`. A play's `vars` are not
 read. Null or an empty value means the default. Relative paths count from the folder in which you run the
-command. `mesh_name`, `mesh_subnet`, `mesh_mtu` and `mesh_remove` must be equal on all hosts, and so must the
-`job_` variables other than `job_env`, `job_secrets` and `job_procs`.
+command. {mesh_wide} must be equal on all hosts, and so must the
+`job_` variables other than {job_per_host}.
 """
 
 
+def names(variables: tuple[str, ...]) -> str:
+    *others, last = (f"`{name}`" for name in variables)
+    return f"{', '.join(others)} and {last}"
+
+
 def page() -> str:
-    lines = [INTRODUCTION]
+    lines = [INTRODUCTION.format(mesh_wide=names(MESH_WIDE), job_per_host=names(JOB_PER_HOST))]
     for role in variables.ROLES:
         lines += [f"## The {role} role", "", "| Variable | Type | Default | Meaning |", "|---|---|---|---|"]
         for name, option in variables.role_options(role).items():

@@ -3,6 +3,7 @@
 
 class ModuleDocFragment:
     DOCUMENTATION = r"""
+author: The wiretrain maintainers
 options:
   name:
     description: The mesh, which names the container and the state folder.
@@ -13,4 +14,10 @@ options:
     type: str
 requirements:
   - Python 3.9 or later on the host, and root
+"""
+
+    READ_ONLY = r"""
+attributes:
+  check_mode: {description: Changes nothing., support: full}
+  diff_mode: {description: Changes nothing., support: none}
 """

@@ -5,11 +5,7 @@ module: access
 short_description: Publish the SSH command line that leads into a host's node
 description:
   - Ansible cannot hand over a terminal, so C(wiretrain exec) runs ssh itself, with Ansible's settings.
-author: The wiretrain maintainers
-extends_documentation_fragment: wiretrain.fleet.common
-attributes:
-  check_mode: {description: Changes nothing., support: full}
-  diff_mode: {description: Changes nothing., support: none}
+extends_documentation_fragment: [wiretrain.fleet.common, wiretrain.fleet.common.read_only]
 options:
   survey: {description: What M(wiretrain.fleet.facts) returned., type: dict, required: true}
   port: {description: A port in the node to open a port forward to., type: int}

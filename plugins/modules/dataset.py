@@ -8,7 +8,6 @@ short_description: Take a dataset into a node, from the controller or from anoth
 description:
   - The action plugin of the same name adds V(uploaded), for which it runs rsync on the controller, and
     follows a V(copying) to its end.
-author: The wiretrain maintainers
 extends_documentation_fragment: wiretrain.fleet.common
 attributes:
   check_mode: {description: Sends nothing., support: partial}

@@ -8,11 +8,7 @@ short_description: Read all that the planner needs to know about a host
 description:
   - Reads the host's hardware, routes, engine, public key, member table, node and job. Changes nothing.
   - With O(probe), the node also tests its links to the given peers with a short bulk TCP transfer.
-author: The wiretrain maintainers
-extends_documentation_fragment: wiretrain.fleet.common
-attributes:
-  check_mode: {description: Reads only., support: full}
-  diff_mode: {description: Reads only., support: none}
+extends_documentation_fragment: [wiretrain.fleet.common, wiretrain.fleet.common.read_only]
 options:
   ask: {description: The options below as one mapping from the planner., type: dict}
   port: {description: The UDP port that the node should publish., type: int, required: true}

@@ -6,7 +6,6 @@ short_description: Bring a job's logs and output to the controller
 description:
   - Streams files of any size in bounded memory, skips those that it already has, and follows no link.
   - Draws C(metrics.jsonl) as C(metrics.png) if the controller has matplotlib.
-author: The wiretrain maintainers
 extends_documentation_fragment: wiretrain.fleet.common
 attributes:
   check_mode: {description: Only lists., support: full}

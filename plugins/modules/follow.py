@@ -5,11 +5,7 @@ module: follow
 short_description: Show a launch's progress and output while it runs
 description:
   - Polls one node. The job does not depend on it, so it may be interrupted at any time.
-author: The wiretrain maintainers
-extends_documentation_fragment: wiretrain.fleet.common
-attributes:
-  check_mode: {description: Reads only., support: full}
-  diff_mode: {description: Reads only., support: none}
+extends_documentation_fragment: [wiretrain.fleet.common, wiretrain.fleet.common.read_only]
 options:
   job: {description: "The job's C(job_name) and C(data_dir), from the planner.", type: dict, required: true}
   launch: {description: The launch's id., type: str, required: true}

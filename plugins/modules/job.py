@@ -8,7 +8,6 @@ short_description: Send code to a node, and start or stop a launch there
 description:
   - Hands a launch to the node's supervisor and returns; the job then needs no controller.
   - The action plugin of the same name turns O(source) into the files to store, and supplies O(secrets).
-author: The wiretrain maintainers
 extends_documentation_fragment: wiretrain.fleet.common
 attributes:
   check_mode: {description: Sends and starts nothing., support: full}

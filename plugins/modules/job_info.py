@@ -8,11 +8,7 @@ short_description: Read a job's progress, log and files
 description:
   - The host's side of M(wiretrain.fleet.follow) and M(wiretrain.fleet.fetch). Each call returns a
     bounded amount, and none follows a link that the job has made.
-author: The wiretrain maintainers
-extends_documentation_fragment: wiretrain.fleet.common
-attributes:
-  check_mode: {description: Reads only., support: full}
-  diff_mode: {description: Reads only., support: none}
+extends_documentation_fragment: [wiretrain.fleet.common, wiretrain.fleet.common.read_only]
 options:
   data_dir: {description: The mesh's data folder on the host., type: str, required: true}
   job_name: {description: The job., type: str, required: true}

@@ -9,7 +9,6 @@ description:
   - Creates the host's private key if it has none. The key never leaves the host, and no run overwrites it.
   - With O(membership), stores the member table and the wg0.conf that follows from it. A running node
     applies them without a restart.
-author: The wiretrain maintainers
 extends_documentation_fragment: wiretrain.fleet.common
 attributes:
   check_mode: {description: A key that would be made is returned as a placeholder., support: full}

@@ -10,7 +10,6 @@ description:
   - Replaces a container that differs from O(spec) in any way, but not under a running job unless the
     spec allows it. It first tries the new one beside the old.
   - The action plugin of the same name supplies O(supervisor), O(login) and O(archive).
-author: The wiretrain maintainers
 extends_documentation_fragment: wiretrain.fleet.common
 attributes:
   check_mode: {description: Pulls and builds nothing., support: full}

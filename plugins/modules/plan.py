@@ -9,9 +9,7 @@ description:
   - The step V(inventory) begins a run, and forgets what was found before it.
   - It fails with all the problems that it finds, each with its hosts and its remedy.
 author: The wiretrain maintainers
-attributes:
-  check_mode: {description: Changes nothing., support: full}
-  diff_mode: {description: Changes nothing., support: none}
+extends_documentation_fragment: wiretrain.fleet.common.read_only
 options:
   step:
     description: Where the run stands.

@@ -7,7 +7,6 @@ module: port_forward
 short_description: Give the SSH user a Unix socket that leads to a port in the node
 description:
   - It opens no port on the host. C(ssh -L LOCAL:PATH) forwards to it.
-author: The wiretrain maintainers
 extends_documentation_fragment: wiretrain.fleet.common
 attributes:
   check_mode: {description: Opens it all the same., support: none}
@@ -30,8 +29,7 @@ is_answered: {description: Whether anything listens on the port., returned: succ
 from ..module_utils.host import port_forwards
 from ..module_utils.host.module import run_module
 
+OPTIONS = {"port": {"type": "int", "required": True}}
+
 if __name__ == "__main__":
-    run_module(
-        {"port": {"type": "int", "required": True}},
-        lambda module, state: port_forwards.ensure(state, module.params["port"]),
-    )
+    run_module(OPTIONS, lambda module, state: port_forwards.ensure(state, module.params["port"]))

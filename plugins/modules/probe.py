@@ -7,11 +7,7 @@ module: probe
 short_description: Have a node test its links, their bandwidth or an all-reduce
 description:
   - Passes a request from the planner to the node's supervisor, and returns its answer. Changes nothing.
-author: The wiretrain maintainers
-extends_documentation_fragment: wiretrain.fleet.common
-attributes:
-  check_mode: {description: Reads only., support: full}
-  diff_mode: {description: Reads only., support: none}
+extends_documentation_fragment: [wiretrain.fleet.common, wiretrain.fleet.common.read_only]
 options:
   test:
     description: V(links) also imports torch in the node, to read its versions and count its GPUs.

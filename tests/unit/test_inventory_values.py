@@ -1,9 +1,11 @@
 from dataclasses import fields
+from types import NoneType, UnionType
+from typing import Union, get_args, get_origin, get_type_hints
 
 import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.adapter import variables
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.settings import Settings
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.settings import PARSERS, Settings
 
 from . import factories
 
@@ -17,6 +19,22 @@ def complaints(**given):
 def test_each_documented_variable_is_a_setting_and_null_means_its_default():
     assert variables.options().keys() == {field.name for field in fields(Settings)}
     assert factories.settings(**dict.fromkeys(variables.options())) == factories.settings()
+
+
+@pytest.mark.parametrize("setting", fields(Settings), ids=lambda setting: setting.name)
+def test_a_setting_agrees_with_its_argument_spec(setting):
+    option, declared = variables.options()[setting.name], get_type_hints(Settings)[setting.name]
+    kinds = get_args(declared) if get_origin(declared) in (Union, UnionType) else [declared]
+    classes = tuple(get_origin(kind) or kind for kind in kinds)
+
+    assert isinstance(variables.parse(setting.name, None), classes)
+    assert setting.repr != variables.is_secret(setting.name)
+    if setting.name not in PARSERS:
+        assert classes[0].__name__ == option["type"]
+        assert (NoneType in classes) == ("default" not in option)
+    if "choices" in option:
+        assert not any(complaints(**{setting.name: choice}) for choice in option["choices"])
+        assert complaints(**{setting.name: "another"})
 
 
 @pytest.mark.parametrize(
@@ -39,7 +57,6 @@ def test_each_documented_variable_is_a_setting_and_null_means_its_default():
         ("node_user", 1000, "1000:1000"),
         ("node_volumes", "/mnt/a b:/data/:ro", ["/mnt/a b:/data:ro"]),
         ("job_wait", "no", False),
-        ("job_compression", [], "none"),
         ("job_args", "--a 'b c' $HOME #d", ["--a", "b c", "$HOME", "#d"]),
         ("job_args", ["--steps", 10, " ", ""], ["--steps", "10", " ", ""]),
         ("job_args", "'[1, 2]'", ["[1, 2]"]),

@@ -16,13 +16,14 @@ from ..contract.state import StateDir
 from ..contract.transfers import pack_json, unpack_json
 
 LOCK_SECONDS = 1800  # Another controller may be pulling an image.
+COMMON_OPTIONS = {"name": {"type": "str", "required": True}, "packed": {"type": "str", "no_log": True}}
 
 Result = Mapping[str, object]
 
 
 def run_module(options: Mapping[str, object], work: Callable[[AnsibleModule, StateDir], Result]) -> None:
-    common = {"name": {"type": "str", "required": True}, "packed": {"type": "str", "no_log": True}}
-    module = AnsibleModule({**common, **options}, supports_check_mode=True)
+    """`options` repeats the module's DOCUMENTATION, which a host has no YAML library to read."""
+    module = AnsibleModule({**COMMON_OPTIONS, **options}, supports_check_mode=True)
     packed = module.params["packed"]
     try:
         module.params = {**module.params, **(unpack_json(packed) if packed else {})}

@@ -55,9 +55,7 @@ def parse(name: str, value: object) -> Any:
     option = options()[name]
     if isinstance(value, str) and name not in VERBATIM:
         value = value.strip() or None
-    if value is None or (
-        name == "job_compression" and value in ([], "[]")
-    ):  # Release 0.1 took an empty list.
+    if value is None:
         return _default(name)
     # A float has lost its spelling: 1.10 would become 1.1.
     if option["type"] == "str" and isinstance(value, bool | float | list | dict):
@@ -84,9 +82,7 @@ def parse(name: str, value: object) -> Any:
     typed = result.validated_parameters[name]
     if option["type"] == "list":
         typed = [item.strip() for item in typed if item.strip()]
-    if "choices" in option:
-        typed = typed.lower()
-    return PARSERS.get(name, lambda same: same)(typed)
+    return PARSERS[name](typed) if name in PARSERS else typed
 
 
 def settings_from(given: Mapping[str, object], complain: Callable[[str], None]) -> Settings:

@@ -1,184 +1,131 @@
 """One host's variables, parsed. The roles' argument specs hold their defaults and meanings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from ipaddress import IPv4Address, IPv4Network
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 from ...module_utils.contract.nodes import AUTO_IMAGE
 from . import values
-from .values import Endpoint
+from .values import Endpoint, between, matching, one_of, word_or
+
+NAME = matching(r"\w[\w.-]{0,99}", "up to 100 letters, digits, `.`, `-` or `_`")
+_MESH_NAME = matching(r"[A-Za-z0-9][\w-]{1,31}", "2 to 32 letters, digits, `-` or `_`")
+_URL = matching(r"(https?|file)://\S+", "a URL")
+_PYTHON = matching(r"(/[\w.+@-]+)+/python[\d.]*", "a path such as /opt/venv/bin/python3")
+_IMAGE = matching(r"\w[\w./:@-]*", "`auto` or an image's name, such as registry.example/team/torch:2")
+_ALGORITHM = matching(r"\w{1,15}", "`auto`, `host` or a name such as `bbr`", any_case=True)
+_SHA256 = matching("[0-9a-f]{64}", "64 hexadecimal digits", any_case=True)
+_HOST_FOLDER = matching(r"/[^:]*", "an absolute path on the host, without a colon")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    host_restart_docker: bool
-    host_nvidia_repository: str
-    host_docker_repository: str
+    """A field's annotation names its parser. Without one, only the argument spec's type is checked."""
 
-    mesh_name: str
-    mesh_subnet: IPv4Network
-    mesh_address: IPv4Address | None
-    mesh_port: int
-    mesh_endpoint: Endpoint | None  # None: peers cannot dial this host.
-    mesh_mtu: int | None  # None: auto.
-    mesh_relay: bool | None  # None: auto.
-    mesh_ipv6: bool | None  # None: auto.
+    host_restart_docker: bool
+    host_nvidia_repository: Annotated[str, _URL]
+    host_docker_repository: Annotated[str, _URL]
+
+    mesh_name: Annotated[str, _MESH_NAME]
+    mesh_subnet: Annotated[IPv4Network, values.subnet]
+    mesh_address: Annotated[IPv4Address | None, values.address]
+    mesh_port: Annotated[int, between(1, 65535)]
+    mesh_endpoint: Annotated[Endpoint | None, values.endpoint]  # None: peers cannot dial this host.
+    mesh_mtu: Annotated[int | None, word_or("auto", between(576, 65455))]
+    mesh_relay: Annotated[bool | None, values.switch]  # None: auto.
+    mesh_ipv6: Annotated[bool | None, values.switch]  # None: auto.
     mesh_remove: list[str]
-    mesh_link_timeout: int
-    mesh_batch: str
+    mesh_link_timeout: Annotated[int, between(1)]
+    mesh_batch: Annotated[str, matching(r"[1-9]\d*%?", "a count or a percentage")]
     mesh_trainer_group: str
     mesh_coordinator_group: str
     mesh_teardown: bool
     mesh_purge: bool
 
-    node_image: str
-    node_image_source: str
-    node_python: str | None
+    node_image: Annotated[str, lambda text: AUTO_IMAGE if text.lower() == AUTO_IMAGE else _IMAGE(text)]
+    node_image_source: Annotated[str, one_of("registry", "controller")]
+    node_python: Annotated[str | None, _PYTHON]
     node_registry_username: str | None
     node_registry_password: str | None = field(repr=False)
-    node_packages: list[str]
+    node_packages: Annotated[list[str], values.packages]
     node_requirements: str | None
-    node_gpus: int | None  # None: all.
+    node_gpus: Annotated[int | None, word_or("all", between(0))]
     node_gpu_devices: list[str]
-    node_user: str | None
-    node_volumes: list[str]
-    node_data_dir: str | None
-    node_shm_size: int | None
-    node_congestion_control: str
-    node_sysctls: dict[str, str]
-    node_wireguard_go: str
-    node_wireguard_go_sha256: str | None
+    node_user: Annotated[str | None, values.user]
+    node_volumes: Annotated[list[str], values.volumes]
+    node_data_dir: Annotated[str | None, _HOST_FOLDER]
+    node_shm_size: Annotated[int | None, values.size]
+    node_congestion_control: Annotated[str, _ALGORITHM]
+    node_sysctls: Annotated[dict[str, str], values.sysctls]
+    node_wireguard_go: Annotated[str, values.wireguard_go]
+    node_wireguard_go_sha256: Annotated[str | None, _SHA256]
     node_wireguard_go_ipv6: bool
     node_wireguard_go_batch: bool
     node_recreate: bool
 
-    job_name: str
+    job_name: Annotated[str, NAME]
     job_src: str | None
     job_include: list[str]
     job_script: str | None
-    job_module: str | None
+    job_module: Annotated[str | None, matching(r"\w+(\.\w+)*", "a module's dotted name")]
     job_command: str | None
-    job_args: list[str]
+    job_args: Annotated[list[str], values.arguments]
     job_setup: str | None
-    job_env: dict[str, str]
-    job_secrets: dict[str, str] = field(repr=False)
-    job_procs: int | None
-    job_torchrun_args: list[str]
-    job_rendezvous: str
+    job_env: Annotated[dict[str, str], values.environment]
+    job_secrets: Annotated[dict[str, str], values.environment] = field(repr=False)
+    job_procs: Annotated[int | None, between(1, 1024)]
+    job_torchrun_args: Annotated[list[str], values.torchrun_arguments]
+    job_rendezvous: Annotated[str, one_of("c10d", "static", "etcd")]
     job_rdzv_endpoint: str | None
-    job_rdzv_conf: dict[str, str]
-    job_min_nodes: int | None
-    job_max_restarts: int | None  # None: by whether the job is elastic.
-    job_recovery_timeout: int
-    job_checkpoint_dir: str | None
-    job_resume_args: list[str]
+    job_rdzv_conf: Annotated[dict[str, str], values.rendezvous_settings]
+    job_min_nodes: Annotated[int | None, between(1)]
+    job_max_restarts: Annotated[int | None, between(0)]  # None: by whether the job is elastic.
+    job_recovery_timeout: Annotated[int, between(5)]
+    job_checkpoint_dir: Annotated[str | None, values.checkpoint_folder]
+    job_resume_args: Annotated[list[str], values.arguments]
     job_resume_from: str | None
-    job_compression: str
-    job_powersgd_rank: int
-    job_powersgd_start: int
-    job_diloco_every: int | None  # None: auto.
-    job_diloco_bits: int
+    job_compression: Annotated[str, one_of("none", "fp16", "bf16", "powersgd", "diloco")]
+    job_powersgd_rank: Annotated[int, between(1)]
+    job_powersgd_start: Annotated[int, between(2)]
+    job_diloco_every: Annotated[int | None, word_or("auto", between(1))]
+    job_diloco_bits: Annotated[int, lambda bits: int(one_of("8", "4", "2")(str(bits)))]
     job_notify: str | None
-    job_stall_timeout: int | None
-    job_hosts: int | str | None
+    job_stall_timeout: Annotated[int | None, between(5)]
+    job_hosts: Annotated[int | str | None, values.hosts]
     job_queue: bool
     job_islands: bool
     job_wait: bool
-    job_timeout: int | None
-    job_stop_grace: int
-    job_join_timeout: int
-    job_peer_timeout: int
-    job_log_limit: int
+    job_timeout: Annotated[int | None, between(1)]
+    job_stop_grace: Annotated[int, between(0)]
+    job_join_timeout: Annotated[int, between(5)]
+    job_peer_timeout: Annotated[int, between(5)]
+    job_log_limit: Annotated[int, values.size]
     job_replace: bool
     job_rerun: bool
     job_results_dir: str
     job_fetch: list[str] | None
 
     push_src: str | None
-    push_name: str | None
+    push_name: Annotated[str | None, NAME]
     push_quick: bool
 
-    doctor_parameters: int
+    doctor_parameters: Annotated[int, values.count]
     doctor_load: bool
-    doctor_seconds: int
-    doctor_timeout: int
+    doctor_seconds: Annotated[int, between(1, 20)]
+    doctor_timeout: Annotated[int, between(5, 3600)]
 
     @property
     def fewest_trainers(self) -> int | None:
-        """With which the job goes on. None: all."""
+        """The fewest trainers with which the job goes on. None if it needs all of them."""
         return self.job_min_nodes or (1 if self.job_islands else None)
 
 
-NAME = values.matching(r"\w[\w.-]{0,99}", "up to 100 letters, digits, `.`, `-` or `_`")
-_URL = values.matching(r"(https?|file)://\S+", "a URL")
-_ALGORITHM = values.matching(r"\w{1,15}", "`auto`, `host` or a name such as `bbr`")
-_IMAGE = values.matching(r"\w[\w./:@-]*", "`auto` or an image's name, such as registry.example/team/torch:2")
-_SHA256 = values.matching("[0-9a-f]{64}", "64 hexadecimal digits")
-
 PARSERS: dict[str, Callable[[Any], Any]] = {
-    "host_nvidia_repository": _URL,
-    "host_docker_repository": _URL,
-    "mesh_name": values.matching(r"[A-Za-z0-9][\w-]{1,31}", "2 to 32 letters, digits, `-` or `_`"),
-    "mesh_subnet": values.subnet,
-    "mesh_address": values.address,
-    "mesh_port": values.between(1, 65535),
-    "mesh_endpoint": values.endpoint,
-    "mesh_mtu": values.word_or("auto", values.between(576, 65455)),
-    "mesh_relay": values.switch,
-    "mesh_ipv6": values.switch,
-    "mesh_link_timeout": values.between(1),
-    "mesh_batch": values.matching(r"[1-9]\d*%?", "a count or a percentage"),
-    "node_image": lambda text: AUTO_IMAGE if text.lower() == AUTO_IMAGE else _IMAGE(text),
-    "node_python": values.matching(r"(/[\w.+@-]+)+/python[\d.]*", "a path such as /opt/venv/bin/python3"),
-    "node_image_source": values.one_of("registry", "controller"),
-    "node_packages": values.packages,
-    "node_gpus": values.word_or("all", values.between(0)),
-    "node_user": values.user,
-    "node_volumes": values.volumes,
-    "node_data_dir": values.matching(r"/[^:]*", "an absolute path on the host, without a colon"),
-    "node_shm_size": values.size,
-    "node_congestion_control": lambda text: _ALGORITHM(text.lower()),
-    "node_sysctls": values.sysctls,
-    "node_wireguard_go": values.wireguard_go,
-    "node_wireguard_go_sha256": lambda text: _SHA256(text.lower()),
-    "job_name": NAME,
-    "push_name": NAME,
-    "job_module": values.matching(r"\w+(\.\w+)*", "a module's dotted name"),
-    "job_args": values.arguments,
-    "job_env": values.environment,
-    "job_secrets": values.environment,
-    "job_procs": values.between(1, 1024),
-    "job_torchrun_args": values.torchrun_arguments,
-    "job_rendezvous": values.one_of("c10d", "static", "etcd"),
-    "job_rdzv_conf": values.rendezvous_settings,
-    "job_min_nodes": values.between(1),
-    "job_max_restarts": values.between(0),
-    "job_recovery_timeout": values.between(5),
-    "job_checkpoint_dir": values.checkpoint_folder,
-    "job_resume_args": values.arguments,
-    "job_compression": values.one_of("none", "fp16", "bf16", "powersgd", "diloco"),
-    "job_diloco_every": values.word_or("auto", values.between(1)),
-    "job_diloco_bits": lambda bits: int(values.one_of("8", "4", "2")(str(bits))),
-    "job_powersgd_rank": values.between(1),
-    "job_powersgd_start": values.between(2),
-    "job_timeout": values.between(1),
-    "job_stall_timeout": values.between(5),
-    "job_hosts": values.hosts,
-    "job_stop_grace": values.between(0),
-    "job_join_timeout": values.between(5),
-    "job_peer_timeout": values.between(5),
-    "job_log_limit": values.size,
-    "doctor_parameters": values.count,
-    "doctor_seconds": values.between(1, 20),
-    "doctor_timeout": values.between(5, 3600),
+    each.name: get_args(each.type)[1] for each in fields(Settings) if get_origin(each.type) is Annotated
 }
-
 MESH_WIDE = ("mesh_name", "mesh_subnet", "mesh_mtu", "mesh_remove")
+JOB_PER_HOST = ("job_env", "job_secrets", "job_procs")
 JOB_WIDE = tuple(
-    name
-    for name in Settings.__dataclass_fields__
-    if name.startswith("job_") and name not in ("job_env", "job_secrets", "job_procs")
+    each.name for each in fields(Settings) if each.name.startswith("job_") and each.name not in JOB_PER_HOST
 )

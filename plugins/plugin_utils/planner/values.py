@@ -29,16 +29,8 @@ SWITCH_WORDS = {
 }
 OWN_TORCHRUN_FLAGS = (
     *("nnodes", "nproc-per-node", "node-rank", "master-addr", "master-port", "local-addr", "standalone"),
-    *(
-        "rdzv-backend",
-        "rdzv-endpoint",
-        "rdzv-id",
-        "rdzv-conf",
-        "max-restarts",
-        "module",
-        "no-python",
-        "run-path",
-    ),
+    *("rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf"),
+    *("max-restarts", "module", "no-python", "run-path"),
 )
 
 
@@ -58,8 +50,9 @@ class Endpoint(NamedTuple):
         return address.is_loopback or address.is_unspecified
 
 
-def matching(pattern: str, expected: str) -> Callable[[str], str]:
+def matching(pattern: str, expected: str, *, any_case: bool = False) -> Callable[[str], str]:
     def parse(text: str) -> str:
+        text = text.lower() if any_case else text
         if not re.fullmatch(pattern, text, re.ASCII):
             raise ValueError(f"is {text!r}, but must be {expected}")
         return text
@@ -68,8 +61,7 @@ def matching(pattern: str, expected: str) -> Callable[[str], str]:
 
 
 def one_of(*words: str) -> Callable[[str], str]:
-    check = matching("|".join(words), " or ".join(f"`{word}`" for word in words))
-    return lambda text: check(text.lower())
+    return matching("|".join(words), " or ".join(f"`{word}`" for word in words), any_case=True)
 
 
 def between(low: int, high: int | None = None) -> Callable[[int | str], int]:
@@ -87,6 +79,8 @@ def between(low: int, high: int | None = None) -> Callable[[int | str], int]:
 
 
 def word_or(word: str, number: Callable[[str], int]) -> Callable[[str], int | None]:
+    """The word is parsed as None."""
+
     def parse(text: str) -> int | None:
         try:
             return None if text.lower() == word else number(text)
@@ -250,7 +244,9 @@ def checkpoint_folder(text: str) -> str:
 
 def _text(value: object, what: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise ValueError(f"has {what} as {type(value).__name__}, which has no one spelling. Put it in quotes")
+        raise ValueError(
+            f"has {what} as {type(value).__name__}, which can be spelled in several ways. Put it in quotes"
+        )
     text = str(value)
     if "\0" in text or len(text.encode(errors="replace")) + len(what) >= LONGEST_ARGUMENT:
         raise ValueError(f"has {what} with a NUL byte or more than 128 KiB, which no program can be given")
