@@ -13,8 +13,6 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launch
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.run.summary import hint_at_left_out
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import source
 
-from .factories import settings
-
 
 def make(root, *names, **contents):
     for name, content in (dict.fromkeys(names, "") | contents).items():
@@ -200,23 +198,6 @@ def test_commit_is_marked_once_the_code_has_changed(tmp_path):
     assert source.commit(tmp_path) == head
     make(tmp_path, **{"a.py": "changed"})
     assert source.commit(tmp_path) == f"{head}-dirty"
-
-
-@pytest.mark.parametrize(
-    ("job", "extra"),
-    [
-        ({}, set()),
-        ({"job_script": "minimal.py"}, set()),
-        ({"job_script": "./gpt_diloco.py"}, {"gpt_diloco.py"}),
-        ({"job_module": "gpt_diloco"}, {"gpt_diloco.py"}),
-    ],
-)
-def test_the_first_examples_keep_the_code_that_identifies_their_jobs(job, extra):
-    chosen = settings(**job)
-
-    found = sent(source.root_of(chosen), leave_out=source.unused_examples(chosen))
-
-    assert found == {"gpt.py", "minimal.py"} | extra
 
 
 def test_in_a_repository_git_decides_what_belongs_to_the_project(tmp_path):

@@ -13,6 +13,7 @@ OPTIONS = (
     *("--recursive", "--links", "--perms", "--times", "--modify-window=-1", "--delete-before"),
     *(f"--partial-dir={PARTIAL}", "--no-inc-recursive", "--info=progress2,stats2", "--no-human-readable"),
 )
+OUTPUT_BYTES = 4096  # How much of the end of rsync's output is read.
 SILENT_SECONDS = 900
 SLOWEST_DISK = 20_000_000  # Bytes a second.
 
@@ -42,13 +43,13 @@ class Transfer(TypedDict):
 
 
 def options(dataset: Dataset, *, checksum: bool) -> list[str]:
-    """rsync says nothing while it reads the files for their checksums."""
+    """rsync is silent while it computes checksums, so its timeout then grows with the dataset."""
     seconds = SILENT_SECONDS + checksum * dataset["size"] // SLOWEST_DISK
     return [*OPTIONS, f"--timeout={seconds}", *["--checksum"] * checksum]
 
 
 def transfer_in(output: str) -> Transfer:
-    """What rsync has printed so far."""
+    """The progress and the totals in what rsync has printed so far."""
     bars = re.findall(r"(\d+) +(\d+%) +(\S+/s) +([\d:]+)", output)
     sent = re.search(r"Number of regular files transferred: (\d+)", output)
     deleted = re.search(r"Number of deleted files: (\d+)", output)
@@ -65,4 +66,4 @@ def failure_in(output: str) -> str:
     said = [
         line for line in re.split(r"[\r\n]", output) if re.search("rsync|ssh|ERROR|[Ee]rror|referent", line)
     ]
-    return "\n".join(["rsync failed, and the same command takes it up again.", *said[-8:]])
+    return "\n".join(["rsync failed, and the same command resumes the transfer.", *said[-8:]])

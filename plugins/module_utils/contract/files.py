@@ -49,7 +49,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def make_durable(paths: Collection[Path]) -> None:
-    """Bring these files, which lie on one disk, and their names onto it."""
+    """Sync these files and their folders. All must lie on one file system."""
     if len(paths) > FEW_FILES:
         _sync(next(iter(paths)).parent, _sync_disk)
         return

@@ -18,7 +18,7 @@ class StateDir:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.lock = root / "lock"
-        self.spec = SPEC.at(root / "spec.json")  # The last that the node met, with nothing to warn of.
+        self.spec = SPEC.at(root / "spec.json")  # The last spec that the node met without a warning.
         self.port_forwards = root.with_name(f"{root.name}.doors")  # The SSH user may enter only this.
         self.node = NODE_RECORD.at(root / "node.json")
 
@@ -57,7 +57,7 @@ class LaunchDir:
         self.launch = LAUNCH.at(root / "launch.json")
         self.result = JOB_RECORD.at(root / "result.json")
         self.bars = root / ".bars"  # JSON: the progress bar that each source is drawing.
-        self.prepared = root / ".prepared"  # Spares a restarted node job_setup.
+        self.prepared = root / ".prepared"  # If it exists, a restarted node skips job_setup.
 
     def segment(self, number: int) -> Path:
         return self.root / f"output-{number:06d}.log"
@@ -75,11 +75,9 @@ class DataDir:
         self.home = root / "home"
         self.jobs = root / "jobs"
         self.datasets = root / "data"
-        self.pushed = (
-            root / "pushed"
-        )  # A file for each dataset: its version, or nothing while it is not whole.
+        self.pushed = root / "pushed"  # A file for each dataset: its version, or empty until it is whole.
         self.current_src = root / "src"
-        self.current_output = root / "output"  # A link into jobs/NAME, which tells whose turn it is.
+        self.current_output = root / "output"  # A link into jobs/NAME, which tells which job ran last.
 
     @classmethod
     def of(cls, mesh_name: str, base: Optional[str]) -> "DataDir":
@@ -92,7 +90,7 @@ class DataDir:
         return self.jobs / job / "src"
 
     def src(self, job: str) -> Path:
-        """The working folder, which is parked while a job of another name has its turn."""
+        """The working folder, which is moved aside while a job of another name uses /job/src."""
         parked = self.parked_src(job)
         return self.current_src if self.current_job() == job and not parked.exists() else parked
 
@@ -127,7 +125,7 @@ class DataDir:
         return MANIFEST.at(self.jobs / job / "synced.json")
 
     def unfinished_syncs(self, job: str) -> Path:
-        """The manifests of the syncs that have begun since. Any of their files may be in the folder."""
+        """The manifests of interrupted syncs. Any of their files may be in the working folder."""
         return self.jobs / job / "syncing"
 
 

@@ -67,7 +67,7 @@ class Tail(TypedDict):
     cursor: list[int]  # Segment and offset.
     more: bool
     bars: dict[str, str]  # By source.
-    skipped_bytes: int  # Before `text`, for a reader who must keep up. Ansible reserves the key `skipped`.
+    skipped_bytes: int  # Of log that was passed over before `text`. Ansible reserves the key `skipped`.
 
 
 class _ArtifactExtras(Entry, total=False):

@@ -18,8 +18,7 @@ from . import container, launches, port_forwards, proxies
 from .image import SLOW_SECONDS
 
 POLL_SECONDS = 3
-KEPT_BYTES = 4096
-# Into the running container, as a new layer would mean a new container.
+# rsync is installed into the running container, as a new image layer would mean replacing it.
 INSTALL = """
 if command -v apt-get; then
     apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends rsync
@@ -40,8 +39,8 @@ log file = /dev/null
 read only = no
 hosts allow = 127.0.0.1
 """
-# As root, the image's PATH is not to be trusted.
-ENVIRONMENT = "--env=PATH=/usr/sbin:/usr/bin:/sbin:/bin"
+# The image's PATH may have folders in which a job can write, so root does not use it.
+AS_ROOT = ("docker", "exec", "--env=PATH=/usr/sbin:/usr/bin:/sbin:/bin")
 
 
 def prepare(state: StateDir, name: str) -> Room:
@@ -55,15 +54,7 @@ def prepare(state: StateDir, name: str) -> Room:
     config = CONFIG.format(uid=uid, gid=gid, path=NODE_DATA.datasets, **modules)
     write_atomically(state.control / "rsyncd.conf", config.encode())
     if not port_forwards.is_answered(node, datasets.PORT):
-        run(
-            "docker",
-            "exec",
-            ENVIRONMENT,
-            node,
-            "rsync",
-            "--daemon",
-            f"--config={NODE_STATE.control}/rsyncd.conf",
-        )
+        run(*AS_ROOT, node, "rsync", "--daemon", f"--config={NODE_STATE.control}/rsyncd.conf")
     held = sum(
         os.lstat(os.path.join(folder, file)).st_size
         for folder, _, files in os.walk(data.datasets / name)
@@ -77,40 +68,25 @@ def prepare(state: StateDir, name: str) -> Room:
 
 
 def mark(state: StateDir, dataset: Dataset, *, is_whole: bool) -> None:
-    """A job must not take part of a dataset for all of it."""
+    """Record whether this copy is complete, so that a launch can warn of one that is not."""
     data, name = launches.data_dir(state), dataset["name"]
     if is_whole:
-        # rsync keeps what it has of a file that the folder no longer has.
-        tidy = [
-            "find",
-            f"{NODE_DATA.datasets}/{name}",
-            "-depth",
-            "-path",
-            f"*/{PARTIAL}*",
-            "-delete",
-        ]
-        run("docker", "exec", state.root.name, *_worker(state), *tidy, timeout=SLOW_SECONDS)
+        # rsync would keep the part that it has of a file which has since left the dataset.
+        tidy = ["find", f"{NODE_DATA.datasets}/{name}", "-depth", "-path", f"*/{PARTIAL}*", "-delete"]
+        run(*_as_worker(state), *tidy, timeout=SLOW_SECONDS)
         run("sync", "--file-system", str(data.datasets), timeout=SLOW_SECONDS)
     data.pushed.mkdir(exist_ok=True)
     write_atomically(data.pushed / name, dataset["version"].encode() if is_whole else b"")
 
 
 def start_copy(state: StateDir, dataset: Dataset, *, source: str, checksum: bool) -> None:
-    """It goes on by itself. One from a run that was cut off is waited for."""
+    """Start rsync in the background. Its lock makes it wait for one that an interrupted run has left."""
     name = dataset["name"]
     log, status = _files(state, name)
     rsync = ["rsync", *datasets.options(dataset, checksum=checksum), "--contimeout=60"]
     rsync += [f"rsync://{source}/{datasets.READABLE}/{name}/", f"{NODE_DATA.datasets}/{name}/"]
-    command = [
-        "flock",
-        str(log.with_suffix(".lock")),
-        "docker",
-        "exec",
-        state.root.name,
-        *_worker(state),
-        *rsync,
-    ]
-    for path in (log, status):  # An earlier copy keeps writing to its own.
+    command = ["flock", str(log.with_suffix(".lock")), *_as_worker(state), *rsync]
+    for path in (log, status):  # An earlier rsync may still be writing to these.
         path.unlink(missing_ok=True)
     with log.open("wb") as output, status.open("wb") as ending:
         noting = ["sh", "-c", '"$@" >&2; echo $?', "sh", *command]
@@ -125,7 +101,7 @@ def follow_copy(state: StateDir, dataset: Dataset) -> Transfer:
     while not (has_ended := status.read_text()) and time.monotonic() < deadline:
         time.sleep(0.05)
     with log.open("rb") as stream:
-        stream.seek(max(0, log.stat().st_size - KEPT_BYTES))
+        stream.seek(max(0, log.stat().st_size - datasets.OUTPUT_BYTES))
         output = stream.read().decode(errors="replace")
     if not has_ended:
         return {**datasets.transfer_in(output), "sent_files": None}
@@ -136,10 +112,10 @@ def follow_copy(state: StateDir, dataset: Dataset) -> Transfer:
 
 
 def _install_rsync(node: str) -> None:
-    if succeeds("docker", "exec", ENVIRONMENT, node, "rsync", "--version"):
+    if succeeds(*AS_ROOT, node, "rsync", "--version"):
         return
     proxy = proxies.for_downloads()
-    command = ["docker", "exec", ENVIRONMENT, *(f"--env={name}" for name in proxy), node, "sh", "-c", INSTALL]
+    command = [*AS_ROOT, *(f"--env={name}" for name in proxy), node, "sh", "-c", INSTALL]
     try:
         run(*command, timeout=900, env={**os.environ, **proxy})
     except CommandError as error:
@@ -148,8 +124,8 @@ def _install_rsync(node: str) -> None:
         ) from error
 
 
-def _worker(state: StateDir) -> list[str]:
-    return container.as_worker(state, state.node.require()["user"])
+def _as_worker(state: StateDir) -> list[str]:
+    return ["docker", "exec", state.root.name, *container.as_worker(state, state.node.require()["user"])]
 
 
 def _files(state: StateDir, name: str) -> tuple[Path, Path]:

@@ -132,26 +132,27 @@ def stop(
     """With `only`, a launch that is not among those is left alone."""
     order = state.order.salvage()
     status = supervisor_client.status(state)
-    if order and only is not None and order["launch"]["id"] not in only:
-        return False
     if order is None or (status is not None and _has_ended(status, order)):
         return False
-    if not check_mode:
-        state.stop.write({"launch": order["launch"]["id"], "reason": reason, "code": code})
-    if status is None:  # No process of the job can be left, but its secrets can.
-        if not check_mode:
-            state.secrets.delete()
+    launch = order["launch"]
+    if only is not None and launch["id"] not in only:
         return False
-    if not check_mode:
-        seconds = order["launch"]["stop_grace"] + STOP_MARGIN_SECONDS
+    if check_mode:
+        return status is not None
+    state.stop.write({"launch": launch["id"], "reason": reason, "code": code})
+    if status is None:  # The node is down, so no process of the job is left, but its secrets may be.
+        state.secrets.delete()
+        return False
 
-        def is_over(status: Status) -> bool:  # The queue may have begun the next launch already.
-            return _has_ended(status, order) or _id_of(state.order.salvage()) != order["launch"]["id"]
+    def is_over(status: Status) -> bool:
+        latest = state.order.salvage()  # The queue may have begun the next launch already.
+        return _has_ended(status, order) or latest is None or latest["launch"]["id"] != launch["id"]
 
-        if not supervisor_client.wait_for(state, is_over, seconds=seconds):
-            raise WiretrainError(
-                f"the job has not ended {seconds} s after SIGTERM. Look for a stuck GPU or disk."
-            )
+    seconds = launch["stop_grace"] + STOP_MARGIN_SECONDS
+    if not supervisor_client.wait_for(state, is_over, seconds=seconds):
+        raise WiretrainError(
+            f"the job has not ended {seconds} s after SIGTERM. Look for a stuck GPU or disk."
+        )
     return True
 
 
@@ -165,10 +166,6 @@ def data_dir(state: StateDir) -> DataDir:
     if node is None:
         raise WiretrainError("it has no node yet.", reason="not_provisioned")
     return DataDir(Path(node["data_dir"]))
-
-
-def _id_of(order: Order | None) -> str | None:
-    return order["launch"]["id"] if order else None
 
 
 def _has_taken(status: Status, order: Order | None) -> bool:
@@ -185,21 +182,17 @@ def _blobs_of(data: DataDir, code: str) -> set[str]:
     return {code, *(entry["digest"] for entry in manifest["files"].values() if entry["digest"])}
 
 
-def _needed_blobs(data: DataDir, code: str) -> set[str]:
-    needed = _blobs_of(data, code)
-    if needed - {path.name for path in data.blobs.iterdir()}:
-        raise WiretrainError("another launch has meanwhile replaced the code that was sent. Run again.")
-    return needed
-
-
 def _keep_only(state: StateDir, code: str, *, is_queued: bool = False) -> None:
-    """And the code of the queued launches. One that is queued spares the running job's, and what is recent,
-    as another controller may be about to queue that."""
+    """Delete the blobs that neither `code` nor a queued launch needs.
+
+    If `code` is only being queued, the running job's blobs stay as well. So do recent ones, which another
+    controller may have sent for a launch that it is about to queue.
+    """
     data, orders = data_dir(state), [entry["order"] for entry in queue_entries.held(state)]
     orders += filter(None, [state.order.salvage()] if is_queued else [])
-    needed = _needed_blobs(data, code).union(*(_blobs_of(data, order["launch"]["code"]) for order in orders))
-    for path in list(data.blobs.iterdir()):
-        if path.name not in needed and not (
-            is_queued and time.time() - path.stat().st_mtime < RECENT_SECONDS
-        ):
-            path.unlink()
+    held, needed = {path.name for path in data.blobs.iterdir()}, _blobs_of(data, code)
+    if needed - held:
+        raise WiretrainError("another launch has meanwhile replaced the code that was sent. Run again.")
+    for name in held.difference(needed, *(_blobs_of(data, order["launch"]["code"]) for order in orders)):
+        if not is_queued or time.time() - (data.blobs / name).stat().st_mtime >= RECENT_SECONDS:
+            (data.blobs / name).unlink()

@@ -40,7 +40,7 @@ def group_names(task_vars: Variables) -> list[list[str]]:
 
 
 def fleet_groups(task_vars: Variables) -> list[str]:
-    """None if they hold too many hosts, as Ansible would take minutes to set up a play for those."""
+    """Empty if the groups hold too many hosts, as Ansible would take minutes to set up a play for those."""
     groups = [group for names in group_names(task_vars) for group in names if task_vars["groups"][group]]
     return (
         groups if len({host for group in groups for host in task_vars["groups"][group]}) <= MAX_HOSTS else []
@@ -109,7 +109,7 @@ class Inventory:
         unread.raise_any()
 
     def _check_group_overrides(self) -> None:
-        """Ansible picks a play's hosts before it looks at the inventory's variables."""
+        """Only -e can name the groups, as Ansible picks a play's hosts before it reads their variables."""
         extra_vars = internals.extra_variables(self._task_vars)
         own = self._raw(self._task_vars["inventory_hostname"])
         for name in GROUP_VARIABLES:

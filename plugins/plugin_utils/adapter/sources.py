@@ -21,7 +21,7 @@ MOST_BYTES = 16 << 20
 
 
 def files(sources: Iterable[str]) -> Iterator[Path]:
-    """Those that Ansible tries to parse."""
+    """The files among these inventory sources that Ansible tries to parse."""
     for path in (Path(os.path.abspath(source)) for source in sources):
         if path.is_dir():
             yield from files(
@@ -44,7 +44,7 @@ def why_unread(path: Path) -> str:
 
 
 def lookalike(path: Path) -> str | None:
-    """Names the first that stands where it matters: outside comments and quotes."""
+    """Names the first lookalike character outside comments and quotes."""
     for number, line in _lines(path):
         if found := LOOKALIKE.search(re.sub(r"""(^|\s)[#;].*|"[^"]*"|'[^']*'""", "", line)):
             return f"Line {number} of {path} has a {unicodedata.name(found[0]).lower()}. Retype it."

@@ -241,7 +241,6 @@ def _source(run: Run) -> Code:
         *variables,
         results,
         *(Path(name).expanduser().resolve() for name in (PROJECT_FILE, *run.private_files)),
-        *source.unused_examples(settings),
     }
     if settings.job_resume_from:
         leave_out.add(Path(settings.job_resume_from).expanduser().resolve())

@@ -31,10 +31,10 @@ def fetch(
     *,
     is_result: bool = False,
 ) -> Download | None:
-    """It is put together beside the one that is there, which gives way only to a whole successor.
+    """Assemble the checkpoint in a staging folder, and swap it in only once it is whole.
 
-    None if that one is newer, as when this host dropped out of the job early. An island that `is_result`
-    counts although another has saved later.
+    None if the controller has a newer one, as when this host dropped out of the job early. The island whose
+    weights are the job's result (`is_result`) replaces even that.
     """
     present, staging = job_folder / NAME, job_folder / ".fetching"
     wanted = {decode_name(name): artifact for name, artifact in artifacts.items() if artifact["digest"]}
@@ -53,7 +53,7 @@ def fetch(
     download = Download(staging, artifacts, None)
     transfer(download)
     if download.is_whole:
-        if any(earlier.claims(held[name]) for name in held.keys() - kept):
+        if any(earlier.is_from_other_launch(held[name]) for name in held.keys() - kept):
             earlier.keep(present, NAME)
             download.displaced += len(held)
         elif present.exists():

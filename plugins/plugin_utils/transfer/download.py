@@ -41,7 +41,7 @@ class Earlier(NamedTuple):
     def of(cls, job_folder: Path, job: JobRecord) -> Earlier:
         return cls(job_folder / "earlier" / f"before-{job['launch']}", job)
 
-    def claims(self, path: Path) -> bool:
+    def is_from_other_launch(self, path: Path) -> bool:
         written, ended = path.lstat().st_mtime, self.job["ended_at"] or math.inf
         return not self.job["started_at"] <= written <= ended
 
@@ -131,7 +131,9 @@ class Download:
 
     def _make_way(self, name: str, path: Path) -> None:
         # Each launch has logs of its own, so those can only have grown.
-        if self._earlier and not name.startswith("logs/") and path.exists() and self._earlier.claims(path):
+        if not self._earlier or name.startswith("logs/"):
+            return
+        if path.exists() and self._earlier.is_from_other_launch(path):
             self._earlier.keep(path, f"{self._folder.name}/{name}")
             self.displaced += 1
 

@@ -19,7 +19,7 @@ Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 class Ignoring(NamedTuple):
-    """What holds within one folder."""
+    """The ignore rules that apply within one folder."""
 
     rules: Rules
     by_git: set[str] | None  # Absolute paths. If git has answered, the rules play no part.
@@ -53,7 +53,7 @@ def patterns(lines: Iterable[str]) -> GitIgnoreSpec:
 
 
 def _ask_git(folder: Path) -> set[str] | None:
-    """None outside a repository, in a folder that it disowns, or where git does not run."""
+    """None outside a repository, in a folder that is itself ignored, or where git does not run."""
     git = ["git", "--no-optional-locks", "-C", str(folder)]
     status = ["status", "--porcelain", "-z", "--no-renames", "--ignored=matching", "--untracked-files=normal"]
     try:
@@ -89,7 +89,7 @@ def _exact(line: str) -> str:
 
 
 def _inherited_rules(root: Path) -> Rules:
-    """Those of the folders above, up to the top of the repository, unless they disown this one."""
+    """The rules of the folders above, up to the top of the repository, unless they ignore `root` itself."""
     rules: Rules = []
     for folder in () if (root / ".git").exists() else root.parents:
         rules = _rules_of(folder) + rules

@@ -34,10 +34,8 @@ def read(name: str) -> Requirements:
 
 class _Reader:
     def __init__(self) -> None:
-        self.lines: dict[str, list[str]] = {
-            "r": [],
-            "c": [],
-        }  # By pip's option: requirements and constraints.
+        # By pip's option: requirements and constraints.
+        self.lines: dict[str, list[str]] = {"r": [], "c": []}
         self._seen: set[tuple[Path, str]] = set()
 
     def add(self, path: Path, kind: str, origin: str) -> None:

@@ -1,4 +1,4 @@
-"""job_resume_from as an archive that a node can take in."""
+"""job_resume_from as an archive: a snapshot, and then the bundle of its files."""
 
 from __future__ import annotations
 

@@ -22,7 +22,6 @@ from ...module_utils.contract.files import file_digest
 from ...module_utils.contract.state import NODE_DATA
 from ...module_utils.contract.transfers import MANIFEST, Code, Entry, Manifest
 from ..planner import wording
-from ..planner.launch import default_script
 from ..planner.settings import Settings
 from .collection import EXAMPLES
 from .ignoring import Ignoring, ignores_itself, patterns
@@ -32,7 +31,6 @@ GZIP_FORMAT = 16 + zlib.MAX_WBITS
 # .lab holds the lab's SSH key.
 NEVER_SENT = (".git", ".lab", "__pycache__")
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-LATER_EXAMPLES = ("gpt_diloco.py", "gpt_islands.py")
 
 
 @dataclass(frozen=True)
@@ -52,13 +50,6 @@ class Source:
 
 def root_of(settings: Settings) -> Path:
     return Path(settings.job_src).expanduser().resolve() if settings.job_src else EXAMPLES
-
-
-def unused_examples(settings: Settings) -> set[Path]:
-    """Later examples are sent only when they run. Else an upgrade would change the identity of older jobs."""
-    module = settings.job_module and f"{settings.job_module}.py"
-    named = Path(settings.job_script or module or default_script(settings)).name
-    return set() if settings.job_src else {EXAMPLES / name for name in LATER_EXAMPLES if name != named}
 
 
 def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Source:
@@ -164,15 +155,15 @@ class _Walk:
             hidden = is_hidden or ignoring.ignores(path, is_folder=is_folder)
             wanted = not hidden or self._include.match_file(name)
             is_file = stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)
-            if wanted and (is_file or (is_folder and not self._comes_and_goes(path))):
+            if wanted and (is_file or (is_folder and not self._is_generated(path))):
                 yield path, info
             elif not is_hidden and not (wanted and is_folder):
                 self.left_out.append(name)
             if is_folder and (wanted or self._include.patterns):
                 yield from self.through(path, ignoring.within(path), is_hidden=hidden)
 
-    def _comes_and_goes(self, folder: Path) -> bool:
-        """Whether the folder holds the results or is a tool's cache. Its arrival must not change the job."""
+    def _is_generated(self, folder: Path) -> bool:
+        """Whether it holds the results or is a tool's cache. Listing it would change the job's identity."""
         return any(folder in path.parents for path in self._leave_out) or ignores_itself(folder)
 
 

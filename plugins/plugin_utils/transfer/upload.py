@@ -17,7 +17,6 @@ from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.published import PortForward
 from ..planner import wording
 
-KEPT_BYTES = 4096
 # Joins its input and output to a Unix socket. sshd may forbid forwarding, and hosts need not have socat.
 BRIDGE = """
 import os, socket, sys, threading
@@ -103,8 +102,8 @@ def send(
     ) as process:
         assert process.stdout
         try:
-            while block := process.stdout.read(KEPT_BYTES):
-                output = output[-KEPT_BYTES:] + block
+            while block := process.stdout.read(datasets.OUTPUT_BYTES):
+                output = output[-datasets.OUTPUT_BYTES :] + block
                 show(datasets.transfer_in(output.decode(errors="replace"))["progress"])
         except BaseException:
             process.terminate()

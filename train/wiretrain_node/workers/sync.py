@@ -33,7 +33,7 @@ FOLDER = (None, None)
 
 
 class Sync:
-    """What the job has written stays: where it is, or beside a newer file that needs its name."""
+    """Never deletes what the job has written. If a sent file needs its name, the job's file is renamed."""
 
     def __init__(self, folder: Path, blobs: Path, *, old: Files, unfinished: Sequence[Files] = ()) -> None:
         """`old` was synced to the end. Each of `unfinished` was begun since, and may have left any file."""
@@ -116,7 +116,7 @@ def _content_in(entry: Entry) -> Content:
 
 
 def _content_of(path: Path) -> Content | None:
-    """It first gives back any permission that the job has taken from itself."""
+    """None if there is nothing. A file that the job has made unreadable is made readable again."""
     try:
         mode = path.lstat().st_mode
     except (FileNotFoundError, NotADirectoryError):
