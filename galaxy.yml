@@ -18,7 +18,7 @@ build_ignore:
   - dist
   - lab
   - pyproject.toml
-  - requirements*.txt
+  - requirements*.txt  # Those in the root only. Tools read meta/requirements.txt.
   - results
   - scripts
   - site.yml
