@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Optional, TypedDict
+from typing import Optional, TypedDict, Union, get_args, get_origin, is_typeddict
 
 import pytest
 
@@ -12,6 +12,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import (
     mesh,
     messages,
     nodes,
+    queue_entries,
     snapshots,
     transfers,
 )
@@ -21,19 +22,24 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import Invalid, validate
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import wgconf
 
-RELEASED = Path(__file__).parents[1] / "fixtures" / "0.3.0"
+# Each folder holds documents as that release wrote them on a lab host. A name begins with its format's.
+RELEASES = sorted((Path(__file__).parents[1] / "fixtures").glob("*.*.*"))
+STORED = [path for release in RELEASES for path in sorted(release.glob("*.json"))]
 FORMATS = {
-    "members.json": mesh.MEMBERSHIP,
-    "tuning.json": mesh.TUNING,
-    "node.json": nodes.NODE_RECORD,
-    "order.json": jobs.ORDER,
-    "launch.json": jobs.LAUNCH,
-    "job.json": jobs.JOB_RECORD,
-    "result.json": jobs.JOB_RECORD,
-    "stop.json": jobs.STOP_REQUEST,
-    "secrets.json": jobs.SECRETS,
-    "synced.json": transfers.MANIFEST,
-    "state.json": snapshots.SNAPSHOT_STATE,
+    "members": mesh.MEMBERSHIP,
+    "tuning": mesh.TUNING,
+    "node": nodes.NODE_RECORD,
+    "order": jobs.ORDER,
+    "launch": jobs.LAUNCH,
+    "job": jobs.JOB_RECORD,
+    "result": jobs.JOB_RECORD,
+    "stop": jobs.STOP_REQUEST,
+    "secrets": jobs.SECRETS,
+    "synced": transfers.MANIFEST,
+    "spec": nodes.SPEC,
+    "login": nodes.LOGIN,
+    "entry": queue_entries.QUEUE_ENTRY,
+    "state": snapshots.SNAPSHOT_STATE,
 }
 
 
@@ -53,27 +59,51 @@ def add_note(document):
 THIRD = Format(Size, migrations=(rename_bytes, add_note))
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_what_release_0_3_0_stored_opens_whole_and_is_stored_the_same(name):
-    content = (RELEASED / name).read_bytes()
-
-    assert FORMATS[name].encode(FORMATS[name].decode(content, name=name)) == content
+def format_of(path):
+    return FORMATS[path.name.partition(".")[0]]
 
 
-def test_every_stored_format_has_a_document_of_that_release():
-    modules = (jobs, mesh, nodes, snapshots, transfers)
+def unread_keys(kind, value):
+    """The keys that the type does not name. Validation keeps those, but no code would read them."""
+    if get_origin(kind) is Union:
+        return min((unread_keys(each, value) for each in get_args(kind) if each is not type(None)), key=len)
+    if is_typeddict(kind) and isinstance(value, dict):
+        fields = kind.__annotations__
+        return [
+            found
+            for key in value
+            for found in (unread_keys(fields[key], value[key]) if key in fields else [key])
+        ]
+    if get_origin(kind) in (list, dict) and value:
+        items = value.values() if isinstance(value, dict) else value
+        return [found for item in items for found in unread_keys(get_args(kind)[-1], item)]
+    return []
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_what_an_earlier_release_stored_opens_whole_and_is_stored_the_same(path):
+    stored = format_of(path)
+    document = stored.at(path).require()
+
+    assert unread_keys(stored.kind, document) == []
+    assert stored.encode(document) == path.read_bytes()
+
+
+def test_every_stored_format_has_a_document_of_the_last_release():
+    modules = (jobs, mesh, nodes, queue_entries, snapshots, transfers)
     stored = {each for module in modules for each in vars(module).values() if isinstance(each, Format)}
 
-    assert stored - set(FORMATS.values()) == {nodes.LOGIN, nodes.SPEC}  # Which that release did not have.
+    assert stored == {format_of(path) for path in RELEASES[-1].glob("*.json")}
 
 
-def test_a_supervisor_of_that_release_finds_the_same_peers_in_wg0_conf():
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_the_supervisor_of_an_earlier_release_finds_the_same_peers_in_wg0_conf(release):
     def settings(text):
         return [line for line in text.splitlines() if not line.startswith("#")]
 
-    rendered = wgconf.render(mesh.MEMBERSHIP.at(RELEASED / "members.json").require())
+    rendered = wgconf.render(mesh.MEMBERSHIP.at(release / "members.json").require())
 
-    assert settings(rendered) == settings((RELEASED / "wg0.conf").read_text())
+    assert settings(rendered) == settings((release / "wg0.conf").read_text())
 
 
 @pytest.mark.parametrize(
