@@ -7,7 +7,7 @@ from .gpus import Gpu
 
 AUTO_IMAGE = "auto"
 SYSCTLS = {
-    # For relays. The firewall decides whether this node is one.
+    # Lets a node relay. Its firewall drops forwarded packets unless it is a relay.
     "net.ipv4.ip_forward": "1",
     "net.ipv4.conf.all.send_redirects": "0",
     "net.ipv4.conf.default.send_redirects": "0",
@@ -29,36 +29,35 @@ class TuningSpec(TypedDict, total=False):
     wireguard_go_ipv6: bool
 
 
-class _SpecExtras(TuningSpec, total=False):
-    python: Optional[str]  # The image's Python that has torch. None: find it.
-    constraints: Optional[str]  # For pip.
-    groups: list[int]
-    chosen_gpus: list[Gpu]
-    keep_clear: list[str]  # Networks that the node's bridge must not hide.
-
-
-class NodeSpec(_SpecExtras):
+class NodeSpec(TuningSpec):
     image: str
+    python: Optional[str]  # The image's Python that has torch. None: find it.
     packages: list[str]
     requirements: Optional[str]
+    constraints: Optional[str]  # For pip.
     hostname: str
     subnet: str
+    keep_clear: list[str]  # Networks that the node's bridge must not hide.
     port: int
     network_mtu: int
     ipv6: bool
     gpus: Optional[str]  # The value of --gpus.
     gpu_minors: list[int]
+    chosen_gpus: list[Gpu]
     shm_bytes: int
     user: str
+    groups: list[int]
     volumes: list[str]
     data_dir: Optional[str]
     recreate: bool
 
 
 class _SoftwareExtras(TypedDict, total=False):
+    """The node record of an earlier release may lack these."""
+
     python: str
     cuda: Optional[str]
-    has_cuda: bool  # The driver takes it.
+    has_cuda: bool  # torch can use CUDA with this host's driver.
     architectures: list[str]  # The GPUs that torch was built for, such as sm_86.
 
 

@@ -29,9 +29,9 @@ class Engine(TypedDict):
     containers: list[str]  # Running, apart from this mesh's.
     port_holder: Optional[str]  # The container that publishes the mesh port.
     misses_hook: bool  # It was started before NVIDIA's hook was installed.
-    has_lost_rules: bool  # The host's firewall lacks the rules that it makes as it starts.
+    has_lost_rules: bool  # The firewall rules that Docker adds when it starts have been flushed.
     version: Optional[str]
-    settings: dict[str, str]  # Those that a bug report needs.
+    settings: dict[str, str]  # The settings that a bug report needs.
 
 
 class System(TypedDict):
@@ -73,7 +73,7 @@ class Survey(Keys):
     membership: Optional[Membership]
     config_is_intact: bool
     node: Optional[NodeRecord]
-    spec_that_holds: Optional[str]  # Its digest, if that was asked for.
+    spec_that_holds: Optional[str]  # The digest of the last spec, if asked for and nothing has drifted.
     unreadable_mounts: list[str]
     unwritable_mounts: list[str]
     supervisor: Optional[Status]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import shutil
+import zipfile
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,11 @@ class Node:
         self, spec: NodeSpec, *, supervisor: bytes, login: dict[str, str], archive: str | None
     ) -> None:
         if self._check_mode and not succeeds("docker", "version"):
-            self._differs("container", "absent", "running")  # The host role has yet to bring Docker.
+            self._differs("container", "absent", "running")  # Docker is not installed yet.
             return
         base = self._base_image(spec["image"], login, archive)
         layer = image.Layer(
-            spec["image"], spec["packages"], spec["requirements"], spec.get("constraints"), spec.get("python")
+            spec["image"], spec["packages"], spec["requirements"], spec["constraints"], spec["python"]
         )
         recipe = layer.recipe(base) if base else "of an image that is still to come"
         data = DataDir.of(self._name, spec["data_dir"])
@@ -59,11 +60,16 @@ class Node:
         if found and (drift or new_network):
             self._protect_job(drift or new_network, allowed=spec["recreate"])
         stored = self._state.supervisor.read_bytes() if self._state.supervisor.exists() else None
+        if stored and stored != supervisor and (job := job_that_pins_release(self._state)):
+            self.warnings.append(
+                f"it keeps another release's supervisor for the job '{job}'. Provision again after the job."
+            )
+            supervisor = stored
         new_code = self._differs("supervisor", stored and _digest(stored), _digest(supervisor))
-        idle = self._differs("container", found["State"]["Status"] if found else "absent", "running")
+        is_down = self._differs("container", found["State"]["Status"] if found else "absent", "running")
         policy = self._differs("restart", found and found["HostConfig"]["RestartPolicy"]["Name"], "always")
         new_tuning = self._differs("tuning", self._state.tuning.salvage(), tuner.document)
-        shared = Login(groups=spec.get("groups", []), proxies=proxies.for_workers(spec["subnet"]))
+        shared = Login(groups=spec["groups"], proxies=proxies.for_workers(spec["subnet"]))
         stored_login = self._state.login.salvage()
         self._differs("login", _shown(stored_login), _shown(shared))
         if self._check_mode:
@@ -94,7 +100,7 @@ class Node:
             container.start(self._name, wanted)
             image.remove_layers(self._name, keep=wanted.image)
             found = self._own("container")
-        elif idle or policy:
+        elif is_down or policy:
             run("docker", "update", "--restart=always", self._name)
             run("docker", "unpause" if found["State"]["Paused"] else "start", self._name)
         self._await_supervisor(_digest(supervisor))
@@ -200,26 +206,26 @@ class Node:
             )
 
     def _make_folders(self, data: DataDir) -> None:
-        # These may be open to all, as the workers need, because their parent folder is root's alone.
+        # Workers must be able to enter these. The parent folder keeps the host's other users out.
         data.root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         for folder, mode in ((self._state.control, 0o700), (self._state.runtime, 0o755), (data.root, 0o755)):
             folder.mkdir(exist_ok=True)
             folder.chmod(mode)
 
     def _create_bridge(self, name: str, spec: NodeSpec, *, ipv6: bool) -> None:
-        keep_clear = [spec["subnet"], *spec.get("keep_clear", [])]
+        keep_clear = [spec["subnet"], *spec["keep_clear"]]
         bridge.create(name, mesh_name=self._name, mtu=spec["network_mtu"], ipv6=ipv6, keep_clear=keep_clear)
 
     def _try_out(self, wanted: Container, spec: NodeSpec, *, ipv6: bool) -> None:
         name = f"{self._name}.trial"  # No mesh has a dot in its name.
-        succeeds("docker", "rm", "--force", "--volumes", name)  # A run that was cut off may have left both.
+        succeeds("docker", "rm", "--force", "--volumes", name)  # An interrupted run may have left these.
         succeeds("docker", "network", "rm", name)
         try:
             self._create_bridge(name, spec, ipv6=ipv6)
             trial = replace(wanted, networks=[name])
             worker = container.as_worker(self._state, spec["user"])
             software = container.try_out(trial, worker, name=name, mesh_name=self._name)
-            if reason := misfit(software.get("architectures", []), spec.get("chosen_gpus", [])):
+            if reason := misfit(software.get("architectures", []), spec["chosen_gpus"]):
                 raise WiretrainError(reason)
             old = self._state.node.salvage()
             if spec["gpus"] and old and old["visible_gpus"] and not software["has_cuda"]:
@@ -232,7 +238,7 @@ class Node:
             succeeds("docker", "network", "rm", name)
 
     def _await_supervisor(self, version: str) -> None:
-        """A supervisor takes up new code at once, or after the job that it is running."""
+        """An idle supervisor restarts itself into the stored code. The next launch needs that done."""
         status = supervisor_client.wait_for(
             self._state,
             lambda status: status["version"] == version or is_active(status["job"]),
@@ -248,7 +254,7 @@ class Node:
     def _record(self, spec: NodeSpec, found: Any, base: Any, recipe: str, data: DataDir) -> None:
         old = self._state.node.salvage()
         is_known = old and (old["container"], old["user"]) == (found["Id"], spec["user"])
-        # GPUs that torch did not find then may have been mended since.
+        # Ask torch again if it missed a GPU last time, as the driver may have been repaired since.
         if old and is_known and old["visible_gpus"] >= old["gpus"]:
             return
         self._differs("user", old and old["user"], spec["user"])
@@ -272,6 +278,24 @@ class Node:
         self._state.node.write(record)
 
 
+def job_that_pins_release(state: StateDir) -> str | None:
+    """The name of a job that needs the stored supervisor, because all nodes of a job must run one release."""
+    if not zipfile.is_zipfile(state.supervisor):
+        return None
+    # The queue is read first, so that a launch that moves from there to the order meanwhile is not missed.
+    if queued := queue_entries.held(state):
+        return queued[0]["order"]["launch"]["name"]
+    if (order := state.order.salvage()) is None:
+        return None
+    launch, status, stop = order["launch"], supervisor_client.status(state), state.stop.salvage()
+    if status is None and stop and stop["launch"] == launch["id"]:
+        return None  # Otherwise a supervisor that cannot start could never be replaced.
+    # A node that is down rejoins its launch when it starts, so its stored record counts.
+    job = status["job"] if status else state.job.salvage()
+    has_ended = job is not None and job["launch"] == launch["id"] and not is_active(job)
+    return None if has_ended else launch["name"]
+
+
 def spec_that_holds(state: StateDir) -> str | None:
     """The digest of the node's last spec, if converging to it again would change nothing."""
     spec, record, node = state.spec.salvage(), state.node.salvage(), Node(state, check_mode=True)
@@ -279,7 +303,7 @@ def spec_that_holds(state: StateDir) -> str | None:
         return None
     try:
         node.converge(spec, supervisor=state.supervisor.read_bytes(), login={}, archive=None)
-    except (WiretrainError, OSError):  # Provisioning will name it.
+    except (WiretrainError, OSError):  # Provisioning then runs, and reports the error.
         return None
     return None if node.after or node.warnings else digest_of(spec)
 

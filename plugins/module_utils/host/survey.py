@@ -9,13 +9,7 @@ from ..commands import succeeds
 from ..contract import holdings, queue_entries
 from ..contract.holdings import Holding
 from ..contract.mesh import Membership, peers_of
-from ..contract.messages import (
-    INQUIRE,
-    PROBE,
-    Inquiry,
-    ProbeRequest,
-    Refused,
-)
+from ..contract.messages import INQUIRE, PROBE, Inquiry, ProbeRequest, Refused
 from ..contract.nodes import AUTO_IMAGE, NodeRecord
 from ..contract.state import DataDir, StateDir
 from ..contract.survey import Survey
@@ -62,7 +56,7 @@ def take(
     data = DataDir(Path(node["data_dir"])) if node else DataDir.of(name, data_dir)
     gpus, no_gpu_reason = nvidia.gpus()
     user, groups = machine.login()
-    unreadable, unwritable = _closed_mounts(state, node) if node and status else ([], [])
+    unreadable, unwritable = _inaccessible_mounts(state, node) if node and status else ([], [])
     public = keys.read(state)
     return Survey(
         identity=machine.identity(),
@@ -113,17 +107,18 @@ def take(
 def _elsewhere(
     state: StateDir, membership: Membership, inventory: list[str], job: str
 ) -> dict[str, Holding | None] | None:
+    """What the members that the inventory does not list hold of the job, asked over the mesh."""
     listed = set(inventory)
     addresses = {name: peer["address"] for name, peer in peers_of(membership).items() if name not in listed}
     try:
         answer = supervisor_client.ask(state, INQUIRE, Inquiry(job=job, addresses=addresses), timeout=120)
-    except Refused:  # By a supervisor of release 0.3.0.
+    except Refused:  # A node of another release must still be surveyed, so that it can be upgraded.
         return None
     return answer["holdings"] if answer else None
 
 
-def _closed_mounts(state: StateDir, node: NodeRecord) -> tuple[list[str], list[str]]:
-    """Those that the workers cannot read, and those that they should be able to write and cannot."""
+def _inaccessible_mounts(state: StateDir, node: NodeRecord) -> tuple[list[str], list[str]]:
+    """The mounts that workers cannot read, and the writable ones that they cannot write to."""
     test = ("docker", "exec", node["container"], *container.as_worker(state, node["user"]), "test")
     return (
         [target for target in node.get("mounts", []) if not succeeds(*test, "-r", target)],
