@@ -1,8 +1,10 @@
+import subprocess
+
 import pytest
 
 from wiretrain_lab import Lab
 
-from .harness import Fleet, wipe
+from .harness import Fleet, environment, install, wipe
 from .standins import repositories
 
 
@@ -12,13 +14,22 @@ def pytest_itemcollected(item):
 
 
 @pytest.fixture(scope="session")
-def lab(tmp_path_factory):
-    lab = Lab(tmp_path_factory.mktemp("lab"))
+def venv(wheel, tmp_path_factory):
+    return install(wheel, tmp_path_factory.mktemp("venv"))
+
+
+@pytest.fixture(scope="session")
+def lab(venv, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+
+    def wiretrain(*words):
+        subprocess.run(["wiretrain", *words], cwd=folder, env=environment(venv), check=True)
+
     try:
-        lab.up(hosts=3)
-        yield lab
+        wiretrain("lab", "up", "--hosts=3")
+        yield Lab(folder)
     finally:
-        lab.down()
+        wiretrain("lab", "down")
 
 
 @pytest.fixture(scope="session")
@@ -27,15 +38,15 @@ def lab_state():
 
 
 @pytest.fixture
-def fleet(lab, lab_state, tmp_path):
+def fleet(lab, lab_state, venv, tmp_path):
     """Hosts without a mesh. The test may leave any mesh behind, but must undo what else it does to a host."""
     lab_state["provisioned"] = False
     wipe(lab)
-    return Fleet(lab, tmp_path)
+    return Fleet(lab, tmp_path, venv)
 
 
-def provisioned(lab, lab_state, folder, session):
-    fleet = Fleet(lab, folder)
+def provisioned(fleet, lab_state, session):
+    lab = fleet.lab
     if not lab_state["provisioned"]:
         wipe(lab)
         fleet.play("provision")
@@ -47,15 +58,15 @@ def provisioned(lab, lab_state, folder, session):
 
 
 @pytest.fixture
-def mesh(lab, lab_state, tmp_path, request):
+def mesh(lab, lab_state, venv, tmp_path, request):
     """Three provisioned hosts with no running job. The test must leave their mesh as it found it."""
-    yield from provisioned(lab, lab_state, tmp_path, request.session)
+    yield from provisioned(Fleet(lab, tmp_path, venv), lab_state, request.session)
 
 
 @pytest.fixture(scope="class")
-def shared_mesh(lab, lab_state, tmp_path_factory, request):
+def shared_mesh(lab, lab_state, venv, tmp_path_factory, request):
     """The same, for a class of tests that look at one job."""
-    yield from provisioned(lab, lab_state, tmp_path_factory.mktemp("mesh"), request.session)
+    yield from provisioned(Fleet(lab, tmp_path_factory.mktemp("mesh"), venv), lab_state, request.session)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -42,16 +43,38 @@ class Outcome:
         }
 
 
-class Fleet:
-    """A lab, seen from one working folder."""
+def install(wheel, venv):
+    """Make a venv with the wheel, in a second or two, as it borrows the dependencies from the tests' own."""
+    uv = [BIN / "uv", "--quiet", "--no-cache", "--offline"]
+    python = venv / "bin/python"
+    subprocess.run([*uv, "venv", "--python", sys.executable, venv], check=True)
+    subprocess.run([*uv, "pip", "install", "--python", python, "--no-deps", "--compile", wheel], check=True)
+    # Python reads no .pth files in a folder that is added like this, so the checkout stays off the path.
+    (next(venv.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    for script in BIN.glob("ansible*"):
+        copy = venv / "bin" / script.name
+        copy.write_text(f"#!{python}\n{script.read_text()}")
+        copy.chmod(0o755)
+    return venv
 
-    def __init__(self, lab, folder):
-        self.lab, self.folder = lab, folder
+
+def environment(venv):
+    """Of a user who has activated the venv, with no setting that could lead to the checkout."""
+    inherited = {
+        key: value for key, value in os.environ.items() if not key.startswith(("ANSIBLE_", "PYTHONPATH"))
+    }
+    return inherited | {"PATH": f"{venv / 'bin'}:{os.environ['PATH']}"}
+
+
+class Fleet:
+    """A lab, seen from one working folder by a user who has installed wiretrain in `venv`."""
+
+    def __init__(self, lab, folder, venv):
+        self.lab, self.folder, self.venv = lab, folder, venv
         self.inventory = lab.inventory
         self.env = {
-            **{key: value for key, value in os.environ.items() if not key.startswith("ANSIBLE_")},
+            **environment(venv),
             **lab.engine.env,
-            "PATH": f"{BIN}:{os.environ['PATH']}",
             "ANSIBLE_HOME": str(folder / ".ansible"),
             # A socket's path is short, and tmp_path is not.
             "ANSIBLE_SSH_CONTROL_PATH_DIR": f"/tmp/wiretrain-ssh-{os.getpid()}",
@@ -79,8 +102,7 @@ class Fleet:
         return str(self.folder / "src")
 
     def playbook_command(self, name, *flags, **variables):
-        path = ROOT / "site.yml" if name == "site" else ROOT / "playbooks" / f"{name}.yml"
-        return ["ansible-playbook", str(path), *self._options(variables), *flags]
+        return ["ansible-playbook", f"wiretrain.fleet.{name}", *self._options(variables), *flags]
 
     def cli_command(self, verb, *flags, **variables):
         return ["wiretrain", verb, *self._options(variables), *flags]

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import subprocess
+from pathlib import Path
 
 import pexpect
 import pytest
@@ -10,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ..waiting import wait_for
 from .checks import assert_job_advances, release, steady, steps
+from .harness import environment
 
 
 @pytest.mark.journey
@@ -70,6 +73,14 @@ class TestBesideAJob:
             future = steps(running) + 5
             wait_for(lambda: log.read_text().count(f"step {future} on") == 3, "lines that were written since")
 
+    def test_stacks_show_where_each_worker_is(self, running):
+        groups = json.loads(running.cli("stacks", "--json").stdout)["groups"]
+        assert sorted(worker["rank"] for group in groups for worker in group["workers"]) == [0, 1, 2]
+        assert all(any("steady.py:" in frame for frame in group["stack"]) for group in groups)
+
+    def test_a_host_that_trains_cannot_be_readmitted(self, running):
+        assert "No running job has left out node2" in running.cli("readmit", "node2", ok=False).stderr
+
     def test_exec_passes_text_input_and_status(self, running):
         command = running.cli_command(
             "exec", "node2", "--", "sh", "-c", 'cat; echo "$1 $WIRETRAIN_HOST"; exit 7', "-", "a  $b"
@@ -95,6 +106,20 @@ class TestBesideAJob:
             screen.sendintr()
             screen.expect("keeps running")
         assert_job_advances(running)
+
+
+@pytest.mark.journey
+def test_the_command_and_the_collection_come_from_the_wheel(venv, tmp_path):
+    def output(*command):
+        return subprocess.check_output(
+            command, cwd=tmp_path, env=environment(venv), stdin=subprocess.DEVNULL, text=True
+        )
+
+    listed = json.loads(output("ansible-galaxy", "collection", "list", "--format=json", "wiretrain.fleet"))
+    (place,) = listed
+    assert Path(place).is_relative_to(venv)
+    assert listed[place]["wiretrain.fleet"]["version"] == output("wiretrain", "--version").split()[-1]
+    assert output("python", "-c", "import wiretrain; print(wiretrain.__file__)").startswith(str(venv))
 
 
 def test_host_keys_are_checked_and_no_secret_is_left(mesh):

@@ -1,4 +1,4 @@
-"""wiretrain as users install it: in a new venv, away from the checkout."""
+"""wiretrain as users install it: in a new venv, with its dependencies from the index."""
 
 import json
 import re
@@ -6,7 +6,7 @@ import sys
 
 from ..pythons import NEWEST_ON_CONTROLLER, python
 from .checks import SHORT_GPT, assert_gpt_trained
-from .harness import BIN, ROOT
+from .harness import ROOT
 
 OLDEST, BEYOND = map(int, re.findall(r"2\.(\d+)", (ROOT / "meta/runtime.yml").read_text()))
 
@@ -16,7 +16,7 @@ def install(fleet, interpreter, *requirements):
     venv = fleet.folder / "venv"
     fleet.run([interpreter, "-m", "venv", venv])
     fleet.run([venv / "bin/pip", "install", "--quiet", "--no-compile", *requirements])
-    fleet.env["PATH"] = fleet.env["PATH"].replace(str(BIN), str(venv / "bin"))
+    fleet.env["PATH"] = fleet.env["PATH"].replace(str(fleet.venv), str(venv))
     assert "No module" in fleet.run([venv / "bin/python", "-c", "import torch"], ok=False).stderr
     return int(re.search(r"core 2\.(\d+)", fleet.run(["ansible", "--version"]).stdout)[1])
 
@@ -45,11 +45,7 @@ def brings_up_a_lab(fleet):
         fleet.run(["wiretrain", "lab", "down"])
 
 
-def test_the_wheel_on_the_oldest_ansible(fleet):
-    fleet.run(
-        [sys.executable, "-m", "build", "--outdir", "dist", ROOT]
-    )  # The sdist, and the wheel from that.
-    wheel = next(fleet.folder.glob("dist/*.whl"))
+def test_the_wheel_on_the_oldest_ansible(fleet, wheel):
     assert install(fleet, sys.executable, wheel, f"ansible-core==2.{OLDEST}.*") == OLDEST
     trains_both_ways(fleet, ["node1", "node2", "node3"])
     brings_up_a_lab(fleet)

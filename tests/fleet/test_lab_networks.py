@@ -132,17 +132,17 @@ class TestTwoSites:
             assert routes(lab.host(name)) == {lan, ("default", "192.168.1.1")}
             assert lab.host(name).run("getent hosts services.lab.example").stdout
 
-    def test_ansible_tells_hosts_of_one_address_apart(self, lab, net, tmp_path):
+    def test_ansible_tells_hosts_of_one_address_apart(self, lab, net, tmp_path, venv):
         assert net.address("node2") == net.address("node3") == "192.168.1.10"
-        assert_ansible_reaches(lab, net, tmp_path)
+        assert_ansible_reaches(lab, net, tmp_path, venv)
 
     def test_a_host_is_in_one_site_at_most(self, lab, net):
         with pytest.raises(LabError, match="only one site"), lab.wired(other=Site("node2")):
             pass
 
 
-def assert_ansible_reaches(lab, net, folder):
-    fleet, names = Fleet(lab, folder), ["node2", "node3"]
+def assert_ansible_reaches(lab, net, folder, venv):
+    fleet, names = Fleet(lab, folder, venv), ["node2", "node3"]
     fleet.use(*(f"{name} {net.ssh_variables(name)}" for name in names))
     outcome = fleet.run(["ansible", "all", "-i", str(fleet.inventory), "-m", "raw", "-a", "hostname"])
     assert dict(re.findall(r"^(\w+) \| CHANGED.*\n(\w+)", outcome.stdout, re.M)) == {n: n for n in names}
@@ -150,13 +150,13 @@ def assert_ansible_reaches(lab, net, folder):
 
 @pytest.mark.usefixtures("restored")
 class TestOneChange:
-    def test_a_shared_lan_behind_a_slow_router_that_forwards_ssh(self, lab, tmp_path):
+    def test_a_shared_lan_behind_a_slow_router_that_forwards_ssh(self, lab, tmp_path, venv):
         public, first, second = lab.hosts[:3]
         site = Site("node2", "node3", subnet="192.168.7.0/24", ssh="forwarded", link=Link(delay_ms=10))
         with lab.wired(home=site) as net, mirror(public), mirror(second):
             assert ask(first, "192.168.7.11")[0] == "192.168.7.10"
             assert float(ask(first, public.address)[2]) >= 0.02
-            assert_ansible_reaches(lab, net, tmp_path)
+            assert_ansible_reaches(lab, net, tmp_path, venv)
 
     def test_jumbo_packets_need_two_jumbo_links(self, lab):
         near, far = lab.hosts[:2]

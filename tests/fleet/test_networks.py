@@ -26,11 +26,11 @@ def wide_lab(tmp_path_factory):
 
 
 @pytest.fixture
-def fleet(wide_lab, tmp_path):
+def fleet(wide_lab, venv, tmp_path):
     wipe(wide_lab)
     for host in wide_lab.hosts:
         host.run("ip route flush cache")
-    return Fleet(wide_lab, tmp_path)
+    return Fleet(wide_lab, tmp_path, venv)
 
 
 @pytest.mark.journey
@@ -43,7 +43,7 @@ def test_a_job_trains_over_direct_lan_punched_and_relayed_pairs(fleet):
     ) as net:
         assert net.address("node2") == net.address("node3") == net.address("node4")
         fleet.use(*HOSTS, net=net)
-        assert "10 link(s) carry bulk TCP" in fleet.play("provision").stdout
+        assert "10 link(s) carry bulk TCP" in fleet.cli("up").stdout
 
         unrelayed = {("node1", host): "direct" for host in HOSTS[1:]}
         unrelayed |= {("node2", "node3"): "punched", ("node4", "node5"): "lan"}

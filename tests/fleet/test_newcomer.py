@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sys
+import textwrap
 from urllib.request import urlopen
 
 import pexpect
@@ -56,9 +57,23 @@ def fetched(url):
 
 
 @pytest.mark.journey
-def test_push_run_look_back_and_forward(project):
+def test_init_push_run_look_back_and_forward(project, tmp_path):
     def wiretrain(*words, ok=True):
         return project.run(["wiretrain", *words], ok=ok)
+
+    assert "_wiretrain_completion" in wiretrain("completion", "bash").stdout
+    config, inventory = tmp_path / "ssh_config", tmp_path / "inventory"
+    key, known_hosts = project.lab.credentials.private_key, tmp_path / "known_hosts"
+    aliases = "".join(f"Host {host.name}\nHostName {host.address}\n" for host in project.lab.hosts)
+    config.write_text(
+        f"User {project.ssh_user}\nIdentityFile {key}\nUserKnownHostsFile {known_hosts}\n{aliases}"
+    )
+    wiretrain("init", "--yes", "-F", config, "-o", inventory, "node1", "node2", "node3")
+    with inventory.open("a") as stream:
+        stream.writelines(re.findall(r"^(?:node_|ansible_python).*\n", project.inventory.read_text(), re.M))
+    (project.folder / "wiretrain.yml").write_text(textwrap.dedent(PROJECT).format(inventory=inventory))
+    project.env["ANSIBLE_SSH_CONTROL_PATH_DIR"] += "-init"  # So that ssh logs in with what init has written.
+    assert re.search(r"node3 .*10\.100\.10\.3", wiretrain("plan").stdout)
 
     assert "/job/data/text is whole on node1, node2, node3" in wiretrain("push", "text").stdout
 
@@ -90,7 +105,7 @@ def test_push_run_look_back_and_forward(project):
 
     host, port = project.lab.host("node2"), free_port()
     listeners = host.run("ss --listening --tcp --udp --numeric").stdout
-    with project.background(["wiretrain", "forward", "node2", f"{port}:8000"]) as (_, log):
+    with project.background(project.cli_command("forward", "node2", f"{port}:8000")) as (_, log):
         wait_for(lambda: f"http://127.0.0.1:{port}" in log.read_text(), "the forward")
         assert wait_for(lambda: fetched(f"http://127.0.0.1:{port}/input.txt"), "the file") == "To be"
         assert host.run("ss --listening --tcp --udp --numeric").stdout == listeners

@@ -61,6 +61,8 @@ def test_jobs_run_side_by_side_and_a_queued_one_follows_by_itself(mesh):
     assert (mesh.job("node3")["name"], mesh.job("node3")["state"]) == ("two", "running")
     release(mesh, "node3")
     await_named(mesh, "two", "succeeded", "node3")
+    mesh.cli("fetch", "--name=two")
+    assert mesh.result("node3", "output/release", "two").exists()
 
 
 def test_the_queue_keeps_its_order_over_a_reboot_and_a_removal(fleet):

@@ -1,14 +1,18 @@
-"""This code takes over a fleet that release 0.3.0 has provisioned, while a job runs on it."""
+"""This code takes over a fleet that an earlier release has provisioned, while a job runs on it."""
 
 import json
 import re
 import subprocess
 
+import pytest
+
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.collection import supervisor_version
+
 from ..waiting import wait_for
 from . import faults
 from .harness import JOBS, ROOT, Fleet
 
-RELEASE = "ad4bf40"
+RELEASES = {"0.3.0": "ad4bf40", "0.4.0": "2334307"}
 HOSTS = ["node1", "node2", "node3"]
 EARLIER = {"job_name": "earlier", "job_script": "minimal.py"}
 RUNNING = {
@@ -23,19 +27,17 @@ RUNNING = {
 
 
 class Released(Fleet):
-    """The same lab, driven by the playbooks and the collection of the release."""
+    """The same lab, driven by the playbooks and the collection of a release."""
 
-    def __init__(self, lab, folder):
-        super().__init__(lab, folder)
+    def __init__(self, fleet, commit):
+        folder = fleet.folder / "release"
+        super().__init__(fleet.lab, folder, fleet.venv)
         folder.mkdir()
         # With a checkout's file modes, as those are part of a job's identity.
         git = ["git", "-C", ROOT, "-c", "safe.directory=*", "-c", "tar.umask=user"]
-        tree = subprocess.check_output([*git, "archive", RELEASE])
+        tree = subprocess.check_output([*git, "archive", commit])
         subprocess.run(["tar", "-x", "-C", folder], input=tree, check=True)
         self.env["ANSIBLE_COLLECTIONS_PATH"] = str(folder / "collections")
-
-    def playbook_command(self, name, *flags, **variables):
-        return ["ansible-playbook", f"wiretrain.fleet.{name}", *self._options(variables), *flags]
 
 
 def identities(fleet):
@@ -49,10 +51,9 @@ def identities(fleet):
     }
 
 
-def released_supervisors(fleet):
-    """The hosts on which the supervisor that is running has the release's files."""
-    look = "test -e /run/wiretrain-code/wiretrain_node/protocol.py"
-    return [host for host in HOSTS if fleet.node(host, look, check=False).returncode == 0]
+def supervisors(fleet):
+    """The versions of those that are running."""
+    return {fleet.ask(host)["version"] for host in HOSTS}
 
 
 def starts(fleet):
@@ -64,14 +65,16 @@ def await_snapshot(fleet):
     wait_for(lambda: fleet.log("node1", "running").count("every node holds") > before + 1, "a snapshot")
 
 
-def test_a_fleet_of_the_release_is_taken_over_under_a_job(fleet):
-    released = Released(fleet.lab, fleet.folder / "release")
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_job_of_an_earlier_release_runs_on_and_is_resumed_by_this_one(fleet, release):
+    released = Released(fleet, RELEASES[release])
     released.play("site", **EARLIER)
     released.play("train", **RUNNING)
     await_snapshot(fleet)
-    before, launch = identities(fleet), fleet.job()["launch"]
-    assert released_supervisors(fleet) == HOSTS
+    before, launch, (old,) = identities(fleet), fleet.job()["launch"], supervisors(fleet)
+    assert old != supervisor_version()
 
+    assert "keeps another release's supervisor for the job 'running'" in fleet.cli("up").stderr
     assert f"already running as launch {launch}" in fleet.play("site", **RUNNING).stdout
     await_snapshot(fleet)
     status = json.loads(fleet.cli("status", "--json").stdout)["job"]
@@ -79,21 +82,28 @@ def test_a_fleet_of_the_release_is_taken_over_under_a_job(fleet):
     assert identities(fleet) == before
     assert "rank 0 weights" in fleet.cli("logs", job_name="earlier").stdout
 
-    # A node that restarts comes back with the new supervisor: first a follower, and then the leader.
-    for attempt, host, still_released in ((2, "node2", ["node1", "node3"]), (3, "node1", ["node3"])):
+    # Docker starts the follower again. The leader is started by `up`, which finds no supervisor to ask.
+    for attempt, host in ((2, "node2"), (3, "node1")):
         with faults.killed_container(fleet, host):
-            pass
+            if host == "node1":
+                fleet.cli("up")
         wait_for(lambda attempt=attempt: len(starts(fleet)) == attempt, f"attempt {attempt}", 150)
-        assert released_supervisors(fleet) == still_released
+        assert supervisors(fleet) == {old}
         assert starts(fleet)[-1] > starts(fleet)[-2]
         await_snapshot(fleet)
 
     reached = starts(fleet)[-1]
-    released.play("stop")  # A colleague's controller may not have been upgraded yet.
-    wait_for(lambda: not released_supervisors(fleet), "the last supervisor to upgrade itself")
-    fleet.play("train", **RUNNING, job_rerun=True)
+    fleet.cli("stop")
+    fleet.cli("fetch")
+    log = max(fleet.result("node3", "logs", "running").glob("*/output-*.log")).read_text()
+    assert f"starts at step {reached}" in log
+    assert (fleet.folder / "results/running/checkpoint/ckpt.pt").exists()
+    assert supervisors(fleet) == {old}
+
+    fleet.cli("run", "--rerun", **RUNNING)
+    assert supervisors(fleet) == {supervisor_version()}
     assert wait_for(lambda: starts(fleet), "the next launch")[0] > reached
-    fleet.play("stop")
+    fleet.cli("stop")
     assert "nothing to do" in fleet.play("train", **EARLIER).stdout
     assert fleet.result("node1", "output/model.pt", "earlier").exists()
     assert identities(fleet) == before

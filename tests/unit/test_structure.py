@@ -4,6 +4,10 @@ import ast
 import re
 from pathlib import Path
 
+import click
+
+from wiretrain.main import main
+
 ROOT = Path(__file__).parents[2]
 SOURCES = [path for top in ("plugins", "train", "cli") for path in (ROOT / top).rglob("*.py")]
 
@@ -15,6 +19,32 @@ def private_names(path):
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     own |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     return {node.attr for node in attributes if re.match("_[a-z]", node.attr)} - own - {"_replace"}
+
+
+def verbs(command):
+    """Each as its words, such as ("lab", "up")."""
+    if not isinstance(command, click.Group):
+        return [()]
+    context = click.Context(command)
+    names = command.list_commands(context)
+    return [(name, *rest) for name in names for rest in verbs(command.get_command(context, name))]
+
+
+def commands_of_journeys():
+    """The literal words with which the journeys and their lab call the command."""
+    for path in (ROOT / "tests/fleet").glob("*.py"):
+        for test in ast.parse(path.read_text()).body:
+            marks = map(ast.unparse, getattr(test, "decorator_list", []))
+            if path.name == "conftest.py" or "pytest.mark.journey" in marks:
+                for call in (node for node in ast.walk(test) if isinstance(node, ast.Call)):
+                    if ast.unparse(call.func).rpartition(".")[2] in ("cli", "cli_command", "wiretrain"):
+                        yield tuple(getattr(word, "value", None) for word in call.args)
+
+
+def test_the_journeys_call_every_verb():
+    called = {words[:length] for words in commands_of_journeys() for length in (1, 2)}
+
+    assert set(verbs(main)) - called == set(), "Call it in one of the journeys in tests/fleet."
 
 
 def test_only_the_adapter_touches_ansibles_private_attributes():
