@@ -13,6 +13,7 @@ def test_working_gpus_pass_and_a_missing_one_is_named(tmp_path):
         command = [sys.executable, "-m", gpu_check.__name__, "-", tmp_path / "events"]
         return subprocess.call([*command, *(f"GPU {index}" for index in range(count))], cwd="train")
 
+    (tmp_path / "events").touch()
     count = torch.cuda.device_count()
     assert count
     assert check(count) == 0

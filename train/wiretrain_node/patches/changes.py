@@ -113,9 +113,9 @@ def _fault(change: Change) -> str | None:
     name = f"{change.module}.{change.attribute}"
     try:
         target = _resolve(change.module, change.attribute)
-    except AttributeError:
+        missing = [each for each in change.takes if each not in inspect.signature(target).parameters]
+    except (AttributeError, TypeError, ValueError):  # The last two: it is no longer a Python callable.
         return f"no {name}"
-    missing = [each for each in change.takes if each not in inspect.signature(target).parameters]
     return f"no parameter {missing[0]} in {name}" if missing else None
 
 

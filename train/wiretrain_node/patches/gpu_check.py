@@ -1,12 +1,10 @@
 """Runs a real operation on each of a node's GPUs. Scripts fall back to the CPU in silence when CUDA is dead.
 
-Its arguments are the pipe for events, and a name for each GPU. It imports nothing of wiretrain's, as it runs
-in the user's Python.
+Its arguments are the pipe for events, and a name for each GPU.
 """
 
 from __future__ import annotations
 
-import json
 import multiprocessing
 import os
 import re
@@ -16,6 +14,8 @@ from itertools import takewhile
 from multiprocessing.connection import Connection
 
 import torch
+
+from wiretrain_node.patches.events import tell
 
 SECONDS = 180  # The driver may first have to compile torch's kernels.
 SIDE = 64
@@ -87,13 +87,11 @@ def main(events: str, names: list[str]) -> None:
     by_error: dict[str, list[str]] = {}
     for index, error in failures(len(names)).items():
         by_error.setdefault(error, []).append(names[index])
-    with open(events, "a") as stream:
-        if not names:
-            warning = "CUDA_VISIBLE_DEVICES hides all of its GPUs, so the job runs on the CPU."
-            print(json.dumps({"warning": warning}), file=stream)
-        if by_error:
-            problem = " ".join(describe(gpus, error) for error, gpus in by_error.items())
-            print(json.dumps({"problem": problem}), file=stream)
+    os.environ["WIRETRAIN_EVENTS_PIPE"] = events
+    if not names:
+        tell(warning="CUDA_VISIBLE_DEVICES hides all of its GPUs, so the job runs on the CPU.")
+    if by_error:
+        tell(problem=" ".join(describe(gpus, error) for error, gpus in by_error.items()))
     os._exit(bool(by_error))  # An ordinary exit would wait for a child that is stuck in the driver.
 
 

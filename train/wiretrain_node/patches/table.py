@@ -19,6 +19,9 @@ from .islands import hooks as islands
 PAUSE_AT_EXIT_SECONDS = 0.25
 
 COMPRESSION = Feature("job_compression", "gradients would be sent whole", is_required=True)
+FP16 = COMPRESSION._replace(name="job_compression=fp16")
+BF16 = COMPRESSION._replace(name="job_compression=bf16")
+POWERSGD = COMPRESSION._replace(name="job_compression=powersgd")
 DILOCO = Feature("job_compression=diloco", "the hosts would not train by DiLoCo", is_required=True)
 ISLANDS = Feature("job_islands", "the islands would not train one model", is_required=True)
 LENGTH_GROUPS = Feature("reseeded length groups", "with group_by_length, all islands read the same batches")
@@ -48,6 +51,10 @@ CHANGES = (
     Change(COMPRESSION, PARALLEL, f"{DDP}._check_comm_hook"),
     Change(COMPRESSION, "torch.distributed", "_register_comm_hook"),
     Change(COMPRESSION, COMM_HOOKS, "default_hooks.allreduce_hook"),
+    Change(FP16, COMM_HOOKS, "default_hooks.fp16_compress_hook"),
+    Change(BF16, COMM_HOOKS, "default_hooks.bf16_compress_hook"),
+    Change(POWERSGD, COMM_HOOKS, "powerSGD_hook.powerSGD_hook"),
+    Change(POWERSGD, COMM_HOOKS, "powerSGD_hook.PowerSGDState.maybe_increase_iter"),
     Change(DILOCO, PARALLEL, f"{DDP}.__init__", diloco.keep_to_host, takes=("module", "process_group")),
     Change(DILOCO, PARALLEL, f"{DDP}.forward", diloco.step_before_forward),
     Change(DILOCO, PARALLEL, f"{DDP}.__getstate__", diloco.allow_copies),
@@ -80,8 +87,10 @@ CHANGES = (
 
 def features_of(env: Mapping[str, str]) -> set[Feature]:
     features = {STEPS, WAITS, COLLECTIVES, WORLD, LAUNCHERS, EXIT_BARRIER}
-    if method := env.get(compression.METHOD):
-        features.add(DILOCO if method == "diloco" else COMPRESSION)
+    if (method := env.get(compression.METHOD)) == "diloco":
+        features.add(DILOCO)
+    elif method:
+        features |= {COMPRESSION, {"fp16": FP16, "bf16": BF16, "powersgd": POWERSGD}[method]}
     if "WIRETRAIN_ROUNDS" in env:
         features |= {ISLANDS, LENGTH_GROUPS}
     return features
