@@ -142,6 +142,7 @@ class Own(nn.Sequential):
 
 def test_a_compiled_model_trains_and_can_be_copied_and_saved_whole(tmp_path):
     def train(rank):
+        torch._dynamo.utils.counters.clear()  # The fork inherits those of earlier tests.
         ddp, counted = wrapped(Own(*new_model()), job_diloco_every=4), counting_steps()
         model, optimizer = torch.compile(ddp, backend="aot_eager"), torch.optim.SGD(ddp.parameters(), lr=0.01)
         for step in range(20):

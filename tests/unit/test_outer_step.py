@@ -1,4 +1,4 @@
-"""DiLoCo's parts that need no process: the codes, the vector of weights and the schedule."""
+"""DiLoCo's parts that need no process: quantisation, the vector of weights and the schedule."""
 
 import math
 
@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wiretrain_torch import outer
-from wiretrain_torch.codes import BLOCK, decode, encode
-from wiretrain_torch.schedule import Note, Schedule
+from wiretrain_torch.quantise import BLOCK, decode, encode
+from wiretrain_torch.schedule import Report, Schedule
 from wiretrain_torch.weights import Weights, checksum
 
 
@@ -18,11 +18,11 @@ def test_codes_take_their_bits_and_keep_any_scale(bits, error):
     torch.manual_seed(0)
     numbers = torch.randn(3, BLOCK) * torch.tensor([[1e-6], [0], [1e6]])
 
-    codes = encode(numbers.flatten()[:-5], bits)
+    quantised = encode(numbers.flatten()[:-5], bits)
 
-    assert codes.nbytes == 3 * (BLOCK * bits // 8 + 4)
+    assert quantised.nbytes == 3 * (BLOCK * bits // 8 + 4)
     numbers[-1, -5:] = 0
-    assert ((decode(codes).view(3, -1) - numbers).norm(dim=1) <= error * numbers.norm(dim=1)).all()
+    assert ((decode(quantised).view(3, -1) - numbers).norm(dim=1) <= error * numbers.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("bits", [8, 4, 2])
@@ -53,7 +53,7 @@ def test_what_a_model_of_16_bits_cannot_hold_is_not_sent_as_its_own_move():
 
     for _ in range(40):
         sent = own.send(span, 8)
-        own.write(span, own.land(span, [(sent.codes, 0.75), (others, 0.25)], sent, plain=True))
+        own.write(span, own.apply(span, [(sent.quantised, 0.75), (others, 0.25)], sent, plain=True))
 
     assert model.tolist() == [1 + 10 * 2**-7] * 8
 
@@ -78,9 +78,9 @@ def test_each_part_has_one_turn_in_each_interval(parts, every):
 
 def chosen(*rounds):
     schedule = Schedule(8, None)
-    for notes in rounds:
+    for reports in rounds:
         for _ in range(16):
-            schedule.hear([Note(*each, jumped=0) for each in notes])
+            schedule.hear([Report(*each, jumped=0) for each in reports])
     return schedule.every
 
 

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from .weights import gather
+
 NAME = re.compile(r"step-(\d+)\.pt")
 CHECKSUM_BYTES = 64
 CHUNK_BYTES = 16 * 2**20  # All that a transfer takes of a GPU's memory.
@@ -55,13 +57,8 @@ class Checkpoints:
         return None if step == NO_STEP else Checkpoint(step, _decode(content))
 
     def _agree(self, step: int, content: bytes) -> tuple[int, bytes]:
-        # Tensors, as the collectives for objects need numpy and unpickle whatever a peer sends.
         mine = [step, len(content), *content[-CHECKSUM_BYTES:].ljust(CHECKSUM_BYTES)]
-        offer = torch.tensor(mine, device=_device())
-        gathered = [torch.empty_like(offer) for _ in range(dist.get_world_size())]
-        dist.all_gather(gathered, offer)
-        offers = [tensor.tolist() for tensor in gathered]
-
+        offers = gather(mine, _device())
         best = max(offers, key=lambda offer: offer[0])
         step, size = best[:2]
         if any(offer != best for offer in offers):

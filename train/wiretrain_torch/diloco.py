@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .codes import TOP
 from .exchange import Hosts
 from .outer import Method, Outer, split
+from .quantise import TOP
 from .rounds import Guard, Rounds
 from .schedule import Schedule
 from .weights import Weights, take_from_rank_0
@@ -35,8 +35,8 @@ class DiLoCo(DistributedDataParallel):
 
     Every `every` steps, the hosts start to average how far each has moved from the weights that they share,
     with `bits` bits a number. `overlap` steps later, that mean is the gradient of a Nesterov step on the
-    shared weights. Each host goes on from the result, plus half of its newer steps and all that rounding
-    left out of what it sent. For the first `warmup` steps the outer step is a plain mean. With several
+    shared weights. Each host goes on from the result, plus half of its newer steps and the quantisation
+    error of what it sent. For the first `warmup` steps the outer step is a plain mean. With several
     `parts`, those of the model take turns. `offload` keeps the outer state in host memory. `timeout` is that
     of its process groups, which torch does not give the default group's. Other arguments are DDP's.
     """
@@ -94,9 +94,7 @@ class DiLoCo(DistributedDataParallel):
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
         if getattr(DistributedDataParallel, "_active_ddp_module", None) and torch.is_grad_enabled():
             raise RuntimeError(WRAPPED_AGAIN)
-        if (
-            not self._rounds.steps
-        ):  # Not before, as a script may load weights into a model that it has wrapped.
+        if not self._rounds.steps:  # Not in __init__, as a script may load weights after wrapping the model.
             self._rounds.rebase()
         return super().forward(*inputs, **named_inputs)  # type: ignore[no-untyped-call]
 

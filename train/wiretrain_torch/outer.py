@@ -8,20 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .codes import BLOCK, decode, encode
+from .quantise import BLOCK, decode, encode
 from .weights import Weights
 
 CHUNK = 2**20  # Numbers. The work on one takes about 30 MB of the model's device.
 
-Terms = Sequence[tuple[Tensor, float]]  # Codes, each with its weight in a mean.
+Terms = Sequence[tuple[Tensor, float]]  # Quantised deltas, each with its weight in a mean.
 
 
 class Method(NamedTuple):
     lr: float
     momentum: float
     warmup: int  # Steps in which the outer step is a plain mean.
-    # Of the steps that a host takes during an exchange. They have already undone some of what its result
-    # corrects, so after a long exchange they would overshoot if all were kept.
+    # The share that a host keeps of the steps that it took during an exchange. Those steps and the exchange
+    # correct the same errors, so after a long exchange the weights would overshoot if all were kept.
     kept: float
     bits: int = 8
 
@@ -30,10 +30,12 @@ class Method(NamedTuple):
 UNCHANGED_SCRIPT = Method(lr=0.7, momentum=0.5, warmup=200, kept=1)
 
 
-class Sent(NamedTuple):
-    codes: Tensor  # Of how far this host had moved from the shared weights. On the CPU.
-    owed: Tensor  # What `Outer.land` must know of that moment.
-    squares: float  # The sum of the squares of that move.
+class Delta(NamedTuple):
+    """How far this host had moved from the shared weights when an exchange began."""
+
+    quantised: Tensor  # On the CPU.
+    residual: Tensor  # With the later move, `Outer.apply` derives from it what the host has not sent.
+    squares: float  # The sum of the squares of the delta.
 
 
 def split(count: int, parts: int) -> list[list[slice]]:
@@ -49,7 +51,7 @@ class Outer:
         self._weights, self._method = weights, method
         self.shared = torch.zeros(weights.count, dtype=torch.float32, device=device)
         self.velocity = torch.zeros_like(self.shared)
-        # What a model of 16 bits could not hold of the last write. If that counted as a move of its own,
+        # The rounding error of the last write to a 16-bit model. If it counted as the host's own progress,
         # each round would take back the small changes of the one before.
         is_coarse = any(parameter.element_size() < 4 for parameter in weights.parameters)
         self._remainder = torch.zeros_like(self.shared, dtype=torch.bfloat16) if is_coarse else None
@@ -70,20 +72,20 @@ class Outer:
         for span in split(self._weights.count, 1)[0]:
             self.shared[span] = self._weights.read(span)
 
-    def send(self, span: slice, bits: int) -> Sent:
+    def send(self, span: slice, bits: int) -> Delta:
         moved = self._moved(span, self.shared[span].to(self._weights.device))
-        codes, squares = encode(moved, bits), float(moved.dot(moved))
-        owed = moved.mul_(1 - self._method.kept).sub_(decode(codes)[: len(moved)])
-        return Sent(codes.cpu(), owed.to(self.shared.device), squares)
+        quantised, squares = encode(moved, bits), float(moved.dot(moved))
+        residual = moved.mul_(1 - self._method.kept).sub_(decode(quantised)[: len(moved)])
+        return Delta(quantised.cpu(), residual.to(self.shared.device), squares)
 
-    def land(self, span: slice, mean: Terms, sent: Sent | None, *, plain: bool) -> Tensor:
+    def apply(self, span: slice, mean: Terms, sent: Delta | None, *, plain: bool) -> Tensor:
         """Step the shared weights, and return those from which this host goes on.
 
-        They keep its newer steps, and all that rounding left out of what it `sent`.
+        Those keep its newer steps, and the quantisation error of what it `sent`.
         """
         device, method = self._weights.device, self._method
         shared = self.shared[span].to(device)
-        unsent = sent and self._moved(span, shared).mul_(method.kept).add_(sent.owed.to(device))
+        unsent = sent and self._moved(span, shared).mul_(method.kept).add_(sent.residual.to(device))
         self.shared[span] = shared.sub_(self.descent(span, mean, device, plain=plain))
         return shared.clone() if unsent is None else unsent.neg_().add_(shared)
 
@@ -101,8 +103,8 @@ class Outer:
 
 
 def total(terms: Terms, device: torch.device) -> Tensor:
-    (codes, weight), *others = terms
-    result = decode(codes.to(device)).mul_(weight)
-    for codes, weight in others:
-        result.add_(decode(codes.to(device)), alpha=weight)
+    (quantised, weight), *others = terms
+    result = decode(quantised.to(device)).mul_(weight)
+    for quantised, weight in others:
+        result.add_(decode(quantised.to(device)), alpha=weight)
     return result

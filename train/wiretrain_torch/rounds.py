@@ -1,6 +1,6 @@
 """DiLoCo (Douillard et al., 2023) among a fixed set of hosts. The helper and job_compression both use this.
 
-Only a host's speaker, its first worker, takes the outer step. It hands the result to the host's others.
+Only local rank 0 takes the outer step. It broadcasts the result to the host's other workers.
 """
 
 from __future__ import annotations
@@ -18,22 +18,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .exchange import Exchange, Hosts, Mean
-from .outer import Method, Outer, Sent
-from .schedule import Note, Schedule
+from .outer import Delta, Method, Outer
+from .schedule import Report, Schedule
 from .weights import Weights
 
 Guard = Callable[[], AbstractContextManager[object]]
-# A move that is so many times the usual one was not trained: the script has loaded other weights.
+# A delta this many times the usual size does not come from training: the script has loaded other weights.
 JUMP = 10
 
 
-class Flight(NamedTuple):
+class PendingExchange(NamedTuple):
     part: int
     began: int
-    lands: int
+    due: int  # The step at which its result is applied.
     is_last: bool  # The hosts are to end up with the same weights.
-    sent: list[Sent]
-    mean: Future[Mean] | None  # On the speaker.
+    sent: list[Delta]
+    mean: Future[Mean] | None  # On local rank 0.
     work: float
 
 
@@ -49,15 +49,15 @@ class Rounds:
         state_device: torch.device,
         replicate: bool,
     ) -> None:
-        """With `replicate` every worker holds the outer state, and not only the speaker."""
+        """With `replicate` every worker holds the outer state, and not only local rank 0."""
         self.steps, self.schedule = 0, schedule
         self.waited = self.worked = 0.0  # Seconds, in all.
         self._weights, self._hosts, self._method, self._parts = weights, hosts, method, parts
-        self._exchange = Exchange(hosts) if dist.get_rank() == hosts.speaker else None
+        self._exchange = Exchange(hosts) if dist.get_rank() == hosts.first_rank else None
         self._replicate = replicate
         self.outer = Outer(weights, method, state_device) if replicate or self._exchange else None
-        self._flights: deque[Flight] = deque()
-        self._landed = [0] * len(parts)  # The step up to which each part holds all hosts' work.
+        self._pending: deque[PendingExchange] = deque()
+        self._merged = [0] * len(parts)  # The step up to which each part holds all hosts' work.
         self._usual: dict[int, float] = {}  # The size of each part's move.
         self._step_times: deque[float] = deque(maxlen=50)
         self._left_at: float | None = None
@@ -66,7 +66,7 @@ class Rounds:
     @property
     def behind(self) -> int:
         """The weights hold all of the other hosts' steps but so many."""
-        return self.steps - min(self._landed)
+        return self.steps - min(self._merged)
 
     def rebase(self) -> None:
         if self.outer:
@@ -75,7 +75,7 @@ class Rounds:
     def skip(self) -> None:
         """Count a step after which the hosts' weights are still the same."""
         self.steps += 1
-        self._landed = [self.steps] * len(self._parts)
+        self._merged = [self.steps] * len(self._parts)
 
     def resume(self, steps: int) -> None:
         self.steps = steps
@@ -85,23 +85,23 @@ class Rounds:
     def step(self, guard: Guard = nullcontext) -> None:
         """Weights change only under `guard`."""
         self.steps += 1
-        due = self.schedule.advance()
-        if due or self._is_landing_due():
+        turns = self.schedule.advance()
+        if turns or self._is_one_due():
             self._await_device()  # Or the end of the script's own step would count as our work.
         if self._left_at is not None:
             self._step_times.append(time.perf_counter() - self._left_at)
-        while self._is_landing_due() or any(flight.part in due for flight in self._flights):
-            self._land(guard)
-        for part in due:
+        while self._is_one_due() or any(pending.part in turns for pending in self._pending):
+            self._apply_oldest(guard)
+        for part in turns:
             self._begin(part, is_last=False)
-        while self._is_landing_due():
-            self._land(guard)
+        while self._is_one_due():
+            self._apply_oldest(guard)
         self._left_at = time.perf_counter()
 
     @torch.no_grad()
     def complete(self, guard: Guard = nullcontext) -> None:
-        while self._flights:
-            self._land(guard)
+        while self._pending:
+            self._apply_oldest(guard)
 
     @torch.no_grad()
     def merge(self, guard: Guard = nullcontext) -> None:
@@ -109,10 +109,10 @@ class Rounds:
         self.complete(guard)
         for part in range(len(self._parts)):
             self._begin(part, is_last=True)
-            self._land(guard)
+            self._apply_oldest(guard)
 
-    def _is_landing_due(self) -> bool:
-        return bool(self._flights) and self._flights[0].lands <= self.steps
+    def _is_one_due(self) -> bool:
+        return bool(self._pending) and self._pending[0].due <= self.steps
 
     def _begin(self, part: int, *, is_last: bool) -> None:
         sent, mean, worked = [], None, self.worked
@@ -121,40 +121,42 @@ class Rounds:
                 spans = self._parts[part]
                 sent = [self.outer.send(span, 8 if is_last else self._method.bits) for span in spans]
                 jumped = self._has_jumped(part, sum(each.squares for each in sent) ** 0.5)
-                note = Note(median(self._step_times or [0.0]), self._link, self._work, jumped)
-                mean = self._exchange.begin({span.start: each.codes for span, each in zip(spans, sent)}, note)
-        lands = self.steps + self.schedule.overlap
-        self._flights.append(Flight(part, self.steps, lands, is_last, sent, mean, self.worked - worked))
+                report = Report(median(self._step_times or [0.0]), self._link, self._work, jumped)
+                chunks = {span.start: each.quantised for span, each in zip(spans, sent)}
+                mean = self._exchange.begin(chunks, report)
+        due, work = self.steps + self.schedule.overlap, self.worked - worked
+        self._pending.append(PendingExchange(part, self.steps, due, is_last, sent, mean, work))
 
     def _has_jumped(self, part: int, size: float) -> bool:
         usual = self._usual.get(part) or size
         self._usual[part] = min(size, 2 * usual)  # So a lasting change is accepted in a few rounds.
         return size > JUMP * usual
 
-    def _land(self, guard: Guard) -> None:
-        flight, began, worked = self._flights.popleft(), time.perf_counter(), self.worked
-        mean = flight.mean.result() if flight.mean else None
-        blank = [[0.0] * len(Note._fields)] * len(self._hosts.shares)
-        notes = [Note(*each) for each in self._share(torch.tensor(mean.notes if mean else blank)).tolist()]
+    def _apply_oldest(self, guard: Guard) -> None:
+        pending, began, worked = self._pending.popleft(), time.perf_counter(), self.worked
+        mean = pending.mean.result() if pending.mean else None
+        blank = [[0.0] * len(Report._fields)] * len(self._hosts.shares)
+        rows = self._share(torch.tensor(mean.reports if mean else blank)).tolist()
+        reports = [Report(*row) for row in rows]
         self.waited += time.perf_counter() - began
-        jumped = any(note.jumped for note in notes)
-        plain = flight.is_last or jumped or flight.began <= self._method.warmup
+        jumped = any(report.jumped for report in reports)
+        plain = pending.is_last or jumped or pending.began <= self._method.warmup
         with self._working():
-            for index, span in enumerate(self._parts[flight.part]):
+            for index, span in enumerate(self._parts[pending.part]):
                 values = None
                 if mean and self.outer:
-                    sent = None if flight.is_last else flight.sent[index]
+                    sent = None if pending.is_last else pending.sent[index]
                     with guard():
                         if jumped:
                             self.outer.velocity[span] = 0
-                        values = self.outer.land(span, mean.chunks[index], sent, plain=plain)
+                        values = self.outer.apply(span, mean.chunks[index], sent, plain=plain)
                         self.outer.write(span, values)
-                self._hand_round(span, values, guard)
-        self._link, self._work = mean.seconds if mean else 0, flight.work + self.worked - worked
-        self._landed[flight.part] = flight.began
-        self.schedule.hear(notes)
+                self._broadcast(span, values, guard)
+        self._link, self._work = mean.seconds if mean else 0, pending.work + self.worked - worked
+        self._merged[pending.part] = pending.began
+        self.schedule.hear(reports)
 
-    def _hand_round(self, span: slice, values: Tensor | None, guard: Guard) -> None:
+    def _broadcast(self, span: slice, values: Tensor | None, guard: Guard) -> None:
         if dist.get_world_size(self._hosts.own) == 1:
             return
         state = [self.outer.shared[span], self.outer.velocity[span]] if self.outer and self._replicate else []
@@ -167,10 +169,10 @@ class Rounds:
                     own.copy_(row)
 
     def _share(self, tensor: Tensor) -> Tensor:
-        """The speaker's."""
+        """Return local rank 0's tensor."""
         if dist.get_world_size(self._hosts.own) > 1:
             tensor = tensor.to(self._weights.device)
-            dist.broadcast(tensor, self._hosts.speaker, group=self._hosts.own)
+            dist.broadcast(tensor, self._hosts.first_rank, group=self._hosts.own)
         return tensor
 
     @contextmanager

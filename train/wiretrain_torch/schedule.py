@@ -9,12 +9,13 @@ from statistics import median
 from typing import NamedTuple
 
 MARGIN = 1.2  # An exchange may take so much longer than usual before training waits for it.
-# Of the time, for rounding and for the outer step. Less would cost more in further steps than it saves.
+# The share of the time that quantising and the outer step may take. A smaller one needs longer intervals,
+# which cost more in further steps than they save.
 WORK_SHARE = 0.07
-SLACK = 0.75  # The interval shrinks only to less than this share of itself, or it would never rest.
+SLACK = 0.75  # The interval shrinks only if it would fall below this share, so that it does not flutter.
 
 
-class Note(NamedTuple):
+class Report(NamedTuple):
     """What a host adds to each exchange. A time is 0 until it has been measured."""
 
     step: float  # Seconds that a step takes.
@@ -27,11 +28,11 @@ class Schedule:
     """Parts take turns, evenly spread, and each is exchanged once in `every` steps."""
 
     def __init__(self, parts: int, every: int | None, overlap: int | None = None) -> None:
-        """Without `every`, the hosts' notes decide it."""
+        """Without `every`, the hosts' reports decide it."""
         self.parts, self.every, self._overlap = parts, every or parts, overlap
         self.is_automatic = every is None
-        self.measured: Note | None = None  # What `every` was chosen from.
-        self._notes: deque[Note] = deque(maxlen=parts + 1)
+        self.measured: Report | None = None  # What `every` was chosen from.
+        self._reports: deque[Report] = deque(maxlen=parts + 1)
         self._heard = self._credit = self._next = 0
 
     @property
@@ -49,15 +50,16 @@ class Schedule:
         first, self._next = self._next, (self._next + turns) % self.parts
         return [(first + turn) % self.parts for turn in range(turns)]
 
-    def hear(self, notes: Sequence[Note]) -> None:
-        steps, links, works, _ = zip(*notes)
+    def hear(self, reports: Sequence[Report]) -> None:
+        steps, links, works, _ = zip(*reports)
         if not (self.is_automatic and all(steps + links)):
             return
-        # The slowest host sets the pace. The one that came last to an exchange has not waited for the others.
-        self._notes.append(Note(max(steps), min(links), max(works), 0))
+        # The slowest host sets the pace. The shortest exchange is the link's time, as that host came last
+        # and waited for no other.
+        self._reports.append(Report(max(steps), min(links), max(works), 0))
         self._heard += 1
         if self._heard == 1 or self._heard % self.parts == 0:
-            usual = Note(*map(median, zip(*self._notes)))
+            usual = Report(*map(median, zip(*self._reports)))
             needed = math.ceil(self.parts * max(MARGIN * usual.link, usual.work / WORK_SHARE) / usual.step)
             if not SLACK * self.every <= needed <= self.every or self.measured is None:
                 self._credit = self._credit * needed // self.every

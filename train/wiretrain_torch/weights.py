@@ -51,7 +51,7 @@ def checksum(tensor: Tensor) -> int:
 
 
 def gather(numbers: Sequence[int], device: torch.device) -> list[list[int]]:
-    """Each rank's numbers. Not as objects, which would be unpickled."""
+    """Each rank's numbers. torch's collectives for objects need numpy, and unpickle what a peer sends."""
     own = torch.tensor(numbers, dtype=torch.int64, device=device)
     everyone = [torch.empty_like(own) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, own)

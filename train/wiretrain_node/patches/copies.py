@@ -9,7 +9,7 @@ from .events import refuse, tell
 
 
 def check_for_copies(optimizer: Optimizer, setting: str) -> None:
-    """After its first step. Some only measure with such a copy, so they get just a warning."""
+    """Call it after the first step. A copy in the state may be only a statistic, so it gets a warning."""
     name = type(optimizer).__name__
     if getattr(optimizer, "master_weights", False):
         refuse(f"{setting} does not work with the master weights of {name}. Set master_weights=False.")

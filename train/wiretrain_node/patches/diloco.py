@@ -30,7 +30,7 @@ def check_torch(setting: str) -> None:
             f"{setting} needs a torch from {oldest} to {newest}, not {version}. Choose another node_image."
         )
     try:
-        __import__("wiretrain_torch.rounds")
+        __import__("wiretrain_torch.quantise")
     except ImportError:
         refuse(f"{setting} needs a newer wiretrain_torch than the job's own copy. Update or delete that.")
 

@@ -27,7 +27,7 @@ from .timing import CLOCK
 
 PARTS = 8
 TRIAL_STEPS = 10  # A script may load its checkpoint after a few passes that train nothing.
-NOTABLE_CHANGE = 1.5  # Of the interval, for another line in the log.
+NOTABLE_CHANGE = 1.5  # The interval is logged again once it has changed by this factor.
 NOTABLE_SHARE = 0.05
 
 
@@ -113,7 +113,7 @@ class Model:
         self._has_stepped |= self._is_synchronised
 
     def _check_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        """One that keeps the weights elsewhere would undo each outer step."""
+        """An optimizer that keeps the weights elsewhere would undo each outer step."""
         if torch.compiler.is_compiling() or id(optimizer) in self._optimizers:
             return
         self._optimizers.add(id(optimizer))

@@ -20,7 +20,7 @@ from types import FrameType
 from .events import tell
 from .timing import CLOCK
 
-WATCHED = "WIRETRAIN_WATCHED"  # The process id of the worker. Its children inherit its rank, and are none.
+WATCHED = "WIRETRAIN_WATCHED"  # The worker's process id, as its children inherit RANK but are no workers.
 SAMPLE_SECONDS, TELL_SECONDS = 0.1, 1.0
 STACK_BYTES = 3500  # A write of up to 4096 bytes to a pipe is never mixed with another's.
 COLLECTIVE_FILES = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
@@ -69,7 +69,7 @@ def _watch(thread: int, busy: _thread.LockType) -> None:
 
 
 def _frame_of(thread: int) -> FrameType | None:
-    """These Pythons can deadlock if they collect garbage inside that call."""
+    """Python 3.11 before 3.11.9 can deadlock if it collects garbage inside _current_frames."""
     if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
         return sys._current_frames().get(thread)
     gc.disable()

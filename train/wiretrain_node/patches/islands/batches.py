@@ -24,10 +24,10 @@ UNCHECKED = (
 
 
 class FirstBatches:
-    """Of a step's inputs, it takes the integers and the first floats. Later ones differ from GPU to GPU."""
+    """Sums each step's integer inputs and its first float input. Later floats differ from GPU to GPU."""
 
     def __init__(self, *, is_comparable: bool) -> None:
-        """With other numbers of workers, islands cut the same rows into other batches."""
+        """Digests are not comparable if the islands differ in their numbers of workers, and so in batches."""
         self._is_comparable = is_comparable
         self.digest: str | None = None
         self._sums: list[list[int]] = []
@@ -55,7 +55,7 @@ class FirstBatches:
                 tell(warning=UNCHECKED)
 
     def _note_named(self, module: object, _: object, named: Mapping[str, object], __: object) -> None:
-        """Of a compiled model, the layers that would get these by position are out of sight."""
+        """Hooks do not run inside a compiled model, so take the keyword arguments of the outermost call."""
         if not torch.compiler.is_compiling() and not self._sums[-1]:
             self._note(module, named.values())
 

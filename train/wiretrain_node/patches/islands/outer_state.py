@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from wiretrain_torch.codes import BLOCK, decode
 from wiretrain_torch.outer import UNCHANGED_SCRIPT, Outer, split
+from wiretrain_torch.quantise import BLOCK, decode
 from wiretrain_torch.weights import Weights
 
 CPU = torch.device("cpu")
@@ -44,7 +44,9 @@ class Ledger:
 
     def update(self) -> tuple[Tensor, float]:
         """Its codes and its size. What rounding leaves out stays in the model, and so is in the next one."""
-        sent = ((each.codes, each.squares) for each in (self._outer.send(s, self._bits) for s in self._spans))
+        sent = (
+            (each.quantised, each.squares) for each in (self._outer.send(s, self._bits) for s in self._spans)
+        )
         codes, squares = zip(*sent)
         return torch.cat(codes), float(sum(squares) ** 0.5)
 

@@ -30,7 +30,7 @@ def count_trained(weights: Weights) -> int:
 
 
 def check(weights: Weights) -> None:
-    """On every worker of the island."""
+    """Call it on every worker of the island, as it uses collectives."""
     if any(type(parameter).__name__ == "DTensor" for parameter in weights.parameters):
         refuse(SHARDED)
     if dist.is_initialized() and dist.get_world_size() > 1 and not _are_replicas(weights):
@@ -53,4 +53,4 @@ def _are_replicas(weights: Weights) -> bool:
         own = weights.read(span)
         dist.broadcast(first := own.clone(), 0)
         apart, whole = apart + float(own.sub_(first).square().sum()), whole + float(first.square().sum())
-    return not apart > 0.01 * whole  # Weights that are not finite are named later.
+    return not apart > 0.01 * whole  # NaNs pass here, as a later check names them.
