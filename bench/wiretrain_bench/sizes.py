@@ -17,6 +17,7 @@ from typing import Any, cast
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Order
 from wiretrain_lab import Lab
 from wiretrain_node.control.leader import Leader
+from wiretrain_node.control.restart_world import RestartWorld
 from wiretrain_node.control.verdicts import first_record
 
 from .results import Row, Target, alternate, ratio
@@ -152,7 +153,11 @@ def _decision_ms(size: int) -> float:
     nodes = {f"gpu{number}": seat for number in range(size)}
     launch: Any = defaultdict(lambda: None, nodes=nodes, leader="gpu0", join_timeout=90, peer_timeout=20)
     leader = Leader(
-        launch, first_record(cast(Order, {"launch": launch, "issued": ""}), time_of_day=0), 0, clock=0
+        launch,
+        first_record(cast(Order, {"launch": launch, "issued": ""}), time_of_day=0),
+        RestartWorld,
+        0,
+        clock=0,
     )
     for host in nodes:
         report: Any = defaultdict(list, host=host, phase="ready", attempt=0)

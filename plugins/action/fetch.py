@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ..module_utils.contract.errors import listed
-from ..module_utils.contract.jobs import Islands, authority
+from ..module_utils.contract.jobs import term_of
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.transfers import Listing, Packed, Watch
 from ..plugin_utils.adapter.action import Action, Arguments, Result
@@ -29,7 +29,7 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
         folder = job_folder / (quote(self.host, safe="") if "/" in self.host else self.host)
         listing = self.call_in_bulk("job_info", Listing, {}, **question, query="files")
         earlier = Earlier.of(job_folder, listing["job"]) if listing["job"] else None
-        islands = listing["job"] or Islands()
+        result = listing["job"].get("result") if listing["job"] else None
         download, saved_download = Download(folder, listing["files"], args.get("patterns"), earlier), None
         if not self.check_mode:
             self._transfer(question, download)
@@ -41,7 +41,7 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
                             listing["checkpoint"],
                             earlier,
                             partial(self._transfer, question),
-                            is_result=islands.get("result") == self.host,
+                            is_result=result == self.host,
                         )
                         if saved_download and saved_download.is_whole:
                             newest.write(snapshot)
@@ -59,8 +59,8 @@ class ActionModule(Action, options=("name", "job", "dest", "patterns", "checkpoi
             bytes=sum(artifact["stamp"][0] for artifact in done),
             left={reason: listed(names) for each in downloads for reason, names in each.left.items()},
             picture=str(picture) if drawn else None,
-            result=islands.get("result"),
-            term=authority(islands)[0],
+            result=result,
+            term=term_of(listing["job"]),
             checkpoint=str(job_folder / checkpoint.NAME)
             if saved_download and saved_download.is_whole
             else None,

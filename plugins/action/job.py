@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
-from ..module_utils.contract.jobs import Order, may_lead
+from ..module_utils.contract.jobs import Order
 from ..module_utils.contract.messages import Empty
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.transfers import Code, Seed, Staged
@@ -32,7 +32,7 @@ class ActionModule(Action):
         if args["state"] in ("started", "queued"):
             order = expect(Order, {**args["order"], "launch": args["launch"]}, "the order")
             trains = order["launch"]["nodes"][self.host]["procs"]
-            notifies = "notify" in order["launch"] and may_lead(order["launch"], self.host)
+            notifies = "notify" in order["launch"]  # Any node may come to lead.
             args = {
                 **without(args, "launch"),
                 "order": order,

@@ -3,6 +3,8 @@
 from collections import Counter
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import term_of
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.tenants import best_record
 from wiretrain_node.control.verdicts import SHORT_GRACE_SECONDS
 
 from .disk import Content
@@ -26,11 +28,15 @@ class Checks:
         self._excused, self._worlds, self._begun, self._starts = set(), {}, set(), {}
         self._safe_step = self._saved_step = self._progressed_at = 0
         self._saves, self._succeeded = {}, False
+        self._leaders, self._lost = {}, None
         self.faults = Counter()
         self.seen = Counter()  # What the schedule has exercised.
 
     def excuse(self, *names):
         self._excused.update(names)
+
+    def loses(self, host, *, for_good):
+        self._lost, self._lost_at, self._lost_for_good = host, self._fleet.timeline.now, for_good
 
     def begins(self, host, verdict):
         fleet, attempt, rule = self._fleet, verdict["attempt"], "two groups train as one job"
@@ -79,6 +85,22 @@ class Checks:
 
     def records(self, host, record):
         self.progress()
+        leader = self._leaders.setdefault(term_of(record), record["leader"])
+        require(
+            leader == record["leader"], "a term has two leaders", record["office"] if term_of(record) else 0
+        )
+        if record["state"] == "succeeded":
+            self._has_majority(record)
+        self._judge(record)
+
+    def _has_majority(self, record):
+        """Counted on the hosts themselves: half of the voters have heard of this success."""
+        hosts = self._fleet.hosts
+        for voters in record["voters"]:
+            told = [name for name in voters if hosts[name].knew_of_success]
+            require(2 * len(told) >= len(voters), "a minority records a success", f"{told} of {voters}")
+
+    def _judge(self, record):
         causes = [restart["cause"] for restart in record["restarts"][-1:] if ": " in restart["cause"]]
         if record["state"] == "failed":
             causes += [record["detail"], f"{record['failure']['host']}: is named as the failure"]
@@ -93,8 +115,32 @@ class Checks:
             require(all(rank and rank.finished for rank in ranks), "a false success", record["attempt"])
 
     def ends(self):
-        record = self._fleet.leader.job.record if self._fleet.leader.job else {"state": "leaderless"}
+        """By the record that a controller would believe."""
+        records = {name: host.job.record for name, host in self._fleet.hosts.items() if host.runs}
+        if (record := best_record(records)) is None:
+            return
         self.seen[record["state"]] += 1
+        self.seen["new leader"] += term_of(record) > 0
+        if self.faults.keys() <= {"kill_worker", "make_outlier"}:
+            require(not term_of(record), "a healthy leader is replaced", record["leader"])
+        if self._lost and self._can_do_without(self._lost):
+            require(record["state"] == "succeeded", "a lost host stops the others", record["detail"])
+            self.seen["outlived"] += 1
+            if not self._lost_for_good:
+                back = self._lost.job.record
+                require(back["state"] == "succeeded", "a host is not taken back", back["detail"])
+                is_needless = not self._fleet.launch["nodes"][self._lost.name]["procs"]
+                is_in = self._lost.name in record["nodes"] or is_needless or not record["restarts"]
+                require(is_in, "a host is not taken back", record["nodes"])
+                self.seen["taken back"] += term_of(record) > 0
+        self._judge_end(record)
+
+    def _can_do_without(self, host):
+        fleet = self._fleet
+        needed = fleet.launch["min_nodes"] or len(fleet.trainers)
+        return fleet.launch["max_restarts"] and len(set(fleet.trainers) - {host.name}) >= needed
+
+    def _judge_end(self, record):
         if set(self.faults) <= {"kill_worker"} and self.faults.total() <= self._fleet.launch["max_restarts"]:
             require(record["state"] == "succeeded", "a job that could recover fails", record["detail"])
             require(self._safe_step == self._saved_step, "the last save is not copied", self._safe_step)

@@ -62,7 +62,41 @@ def delay(fleet, host):
 
 
 def stop(fleet, host):
-    host.stop_request = "stopped on request"
+    host.stop_request = {"launch": "simulated", "reason": "stopped on request"}
+
+
+def split(fleet, host):
+    """The network falls into two sides."""
+    hosts = list(fleet.hosts.values())
+    side = {host, fleet.random.choice(hosts)}
+    spoil(fleet, fleet.network.cuts, [(a, b) for a in hosts for b in hosts if a in side and b not in side])
+
+
+def strike_the_leader(fleet, host):
+    """Whoever that is by now."""
+    leader = next((each for each in fleet.hosts.values() if each.job and each.job.leads), host)
+    fleet.random.choice((crash, freeze, isolate, split))(fleet, leader)
+
+
+def lose_one_host(fleet, host):
+    """As the only fault of a running job with three hosts or more. It is most often the leader."""
+    is_running = all(
+        each.job and each.job.record["attempt"] and not each.job.ended for each in fleet.hosts.values()
+    )
+    if fleet.checks.faults.total() == 1 and is_running and len(fleet.hosts) > 2:
+        host = fleet.random.choice((fleet.leader, fleet.leader, host))
+        seconds = fleet.random.choice((math.inf, fleet.launch["peer_timeout"] + fleet.random.uniform(8, 12)))
+        fleet.is_calm, fleet.steps = True, 30  # The job outlasts the host's absence.
+        fleet.checks.loses(host, for_good=seconds == math.inf)
+        if fleet.random.random() < 0.5:
+            host.crash(seconds)
+        else:
+            spoil(
+                fleet,
+                fleet.network.cuts,
+                [(host, h) for h in fleet.hosts.values() if h is not host],
+                seconds=seconds,
+            )
 
 
 def _link_of(fleet, host):
@@ -70,18 +104,19 @@ def _link_of(fleet, host):
     return host, fleet.random.choice(others if host is fleet.leader else [fleet.leader, *others])
 
 
-def spoil(fleet, counter, links, *, both_ways=True):
+def spoil(fleet, counter, links, *, both_ways=True, seconds=None):
     """No one can tell which end of a link is at fault."""
     pairs = [(one.name, other.name) for one, other in links]
     for pair in pairs:
         fleet.checks.excuse(*pair)
     pairs += [pair[::-1] for pair in pairs if both_ways]
     counter.update(pairs)
-    fleet.timeline.after(duration(fleet), counter.subtract, pairs)
+    fleet.timeline.after(seconds or duration(fleet), counter.subtract, pairs)
 
 
 FAULTS = (
     *(kill_worker, crash, freeze, fill_disk, cut_power_in_mid_write) * 3,
-    *(isolate, cut_link, deafen, delay, lose_checkpoint_disk) * 2,
+    *(isolate, cut_link, deafen, delay, lose_checkpoint_disk, split) * 2,
+    *(strike_the_leader, lose_one_host) * 3,
     stop,
 )

@@ -7,6 +7,7 @@ from copy import deepcopy
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import FINAL_STATES
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
 from wiretrain_node.control.job import Job
+from wiretrain_node.driver import POLL_SECONDS
 
 from .disk import PowerCut, StandInDisk
 
@@ -36,7 +37,7 @@ class StandInHost:
         self.disk, self.power = StandInDisk(fleet.timeline), Power(self)
         self.job = self.workers = self.stored = self.stop_request = None
         self.has_secrets, self.frozen, self.thawed_at = True, 0, -math.inf
-        self._queued = []
+        self._queued, self.knew_of_success = [], False
 
     @property
     def runs(self):
@@ -53,9 +54,8 @@ class StandInHost:
         self.workers = self.fleet.workers_for(self)
         self.job = Job(order, self.stored, self, self.workers)
         self._tick(self.job)
-        if self.job and "islands" in self.fleet.launch:
-            self._canvass(self.job)
-        if self.job and (not self.job.leads or "islands" in self.fleet.launch):
+        if self.job:
+            self._poll(self.job)
             self._report(self.job)
 
     def crash(self, seconds):
@@ -88,6 +88,7 @@ class StandInHost:
 
     def save(self, record):
         self.has_secrets &= record["state"] not in FINAL_STATES
+        self.knew_of_success |= "outcome" in record
         self.disk.touch()
         self.stored = record
 
@@ -117,22 +118,22 @@ class StandInHost:
             return
         network, leader = self.fleet.network, self.fleet.hosts[job.leaders_address]
         call = {"heartbeat": job.heartbeat(), "open": True}
-        if leader is not self and leader.job and network.carries(self, leader):
+        if not job.leads and leader.job and network.carries(self, leader):
             self._timeline.after(network.delay(self, leader), leader._answer, leader.job, self, job, call)
         self._timeline.after(CALL_SECONDS, self._hang_up, job, call, None)
 
-    def _canvass(self, job, stances=None):
-        """The answers are old by the time that a silent host is given up."""
-        if not self._is_awake(job, self._canvass, stances) or job.ended:
+    def _poll(self, job):
+        if not self._is_awake(job, self._poll) or job.ended:
             return
-        if stances is not None:
-            job.hear_stances(stances)
-        elif asked := [self.fleet.hosts[name] for name in job.to_canvass()]:
-            reached = [host for host in asked if self.fleet.network.joins(self, host)]
-            stances = {host.name: deepcopy(host.job.stance({"launch": "simulated"})) for host in reached}
-            self._timeline.after(0.05 if reached == asked else CALL_SECONDS, self._canvass, job, stances)
-            return
-        self._timeline.after(1, self._canvass, job)
+        network = self.fleet.network
+        for peer in (self.fleet.hosts[name] for name in job.to_poll()):
+            if network.joins(self, peer) and (delay := network.delay(peer, self)) < CALL_SECONDS:
+                self._timeline.after(delay, self._hear_poll, job, peer.name, peer.job.answer_poll())
+        self._timeline.after(POLL_SECONDS, self._poll, job)
+
+    def _hear_poll(self, job, name, answer):
+        if self._is_awake(job, self._hear_poll, name, answer):
+            job.hear_poll(name, answer)
 
     def _answer(self, job, caller, callers_job, call):
         if self._is_awake(job, self._answer, caller, callers_job, call):

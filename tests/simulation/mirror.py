@@ -1,10 +1,15 @@
-"""A stand-in for the mirror's server: carries the real conductor's requests to the real replicas."""
+"""A stand-in for the mirror's program: carries the real snapshot coordinator's calls to real replicas."""
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import KEEP
-from wiretrain_node.checkpoints.coordinator import QUIET_SECONDS, ReplicaFailed, SnapshotCoordinator
-from wiretrain_node.checkpoints.mirror import SILENT_SECONDS
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors import KEEP, PING
+from wiretrain_node.checkpoints.coordinator import (
+    SILENT_SECONDS,
+    Ending,
+    Pause,
+    ReplicaFailed,
+    SnapshotCoordinator,
+)
 from wiretrain_node.checkpoints.replica import Replica
 
 WAIT = "wait"
@@ -24,26 +29,23 @@ class StandInMirror:
             "store": "store",
         }
         self.restored, self.ended = None, False
-        self._finished = None
+        self._ending = None
         self.replica = Replica(plan, host.disk, fetch=self._fetch, say=host.note, tell=self._hear)
-        conducts = host is self._trainers[0]
-        self._life = (
-            self._conduct(SnapshotCoordinator(plan, say=host.note, tell=host.note))
-            if conducts
-            else self._serve()
-        )
+        coordinator = SnapshotCoordinator(plan, say=host.note, tell=lambda _: None)
+        steps = coordinator.run(host.now, lambda: self._ending)
+        self._life = self._carry_out(steps) if host is self._trainers[0] else self._serve()
 
     def advance(self):
         """Raise ReplicaFailed if the checkpoint cannot be restored."""
         self.ended = next(self._life, None) is None
 
-    def finish(self, *, cut_short):
-        self._finished = {"cut_short": cut_short}
+    def finish(self):
+        self._ending = Ending(cut_short=False)
         self.replica.trains = False
 
     def _serve(self):
         first = self._trainers[0]
-        while not self._finished:
+        while not self._ending:
             yield WAIT
         heard_at = self._fleet.timeline.now
         while self._fleet.timeline.now - heard_at < SILENT_SECONDS:
@@ -53,17 +55,6 @@ class StandInMirror:
                 heard_at = self._fleet.timeline.now
             yield WAIT
 
-    def _conduct(self, conductor):
-        while not all(map(self._at, self._trainers)):
-            yield WAIT
-        yield from self._carry_out(conductor.restore())
-        while not self._finished or (yield from self._carry_out(conductor.others_train())):
-            rested = self._fleet.timeline.now + QUIET_SECONDS
-            while self._fleet.timeline.now < rested:
-                yield WAIT
-            yield from self._carry_out(conductor.watch())
-        yield from self._carry_out(conductor.finish(**self._finished))
-
     def _carry_out(self, steps):
         answers = failure = None
         while True:
@@ -71,6 +62,11 @@ class StandInMirror:
                 due = steps.throw(failure) if failure else steps.send(answers)
             except StopIteration as end:
                 return end.value
+            if isinstance(due, Pause):
+                answers, failure, until = None, None, self._fleet.timeline.now + due.seconds
+                while self._fleet.timeline.now < until:
+                    yield WAIT
+                continue
             answers, failure = {}, None
             for name in self._fleet.random.sample(due.hosts, len(due.hosts)):
                 peer = self._fleet.hosts[name]
@@ -82,14 +78,14 @@ class StandInMirror:
                     failure = ReplicaFailed(name, error)
             if not failure:
                 answers = {name: answers[name] for name in due.hosts}
-                if due.operation is KEEP:
+                if due.call is KEEP:
                     self._fleet.checks.all_hold(due.request["snapshot"])
 
     def _post(self, peer, due):
         if not (mirror := self._at(peer)):
             raise ConnectionRefusedError("Connection refused")
         with peer.power:
-            return getattr(mirror.replica, due.operation.name)(due.request)
+            return {} if due.call is PING else getattr(mirror.replica, due.call.op)(due.request)
         raise ConnectionResetError("Connection reset by peer")
 
     def _fetch(self, name, digests):

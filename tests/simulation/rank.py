@@ -54,7 +54,7 @@ class StandInRank:
         if fleet.untidy and self._rank == 0:
             for name in (".gitkeep", "val.bin", "empty.pt"):
                 disk.write(name, Content(0, 0, size=0))
-        while step < STEPS:
+        while step < fleet.steps:
             yield True
             yield from fleet.ailment(self, step)
             yield from self._barrier()

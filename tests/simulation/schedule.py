@@ -8,6 +8,7 @@ from .checks import Checks, require
 from .faults import FAULTS
 from .host import StandInHost
 from .network import Network
+from .rank import STEPS
 from .scripts import SCRIPTS
 from .timeline import Timeline
 from .workers import StandInWorkers
@@ -18,12 +19,14 @@ DEADLINE_SECONDS = 400  # Enough to spend every deadline in each attempt, so onl
 
 class Schedule:
     workers_for, checks_for = StandInWorkers, Checks
+    steps = STEPS
+    is_calm = False  # No further fault strikes.
 
     def __init__(self, seed, *, trace=None):
         self.random = random = Random(seed)
         self.timeline = Timeline(trace)
         self.network, self.checks = Network(self.timeline, random), self.checks_for(self)
-        self.trainers = "abcd"[: random.choice((2, 2, 3, 3, 4))]
+        self.trainers = "abcde"[: random.choice((2, 2, 3, 3, 3, 4, 5))]
         self.script = random.choice((None, None, *SCRIPTS))
         self.untidy = self.script and random.random() < 0.3
         self.launch = self._plan_launch()
@@ -56,6 +59,8 @@ class Schedule:
             self.timeline.after(at, self._strike, self.random.choice(faults), self.random.choice(hosts))
 
     def _strike(self, fault, host):
+        if self.is_calm:
+            return
         host.note(f"FAULT {fault.__name__}")
         self.checks.faults[fault.__name__] += 1
         fault(self, host)

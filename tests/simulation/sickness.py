@@ -38,8 +38,8 @@ class StandInSickWorkers(StandInWorkers):
 
 
 class Diagnosis(Checks):
-    def ends(self):
-        fleet, record = self._fleet, self._fleet.leader.job.record
+    def _judge_end(self, record):
+        fleet = self._fleet
         kind, sick, left_out = fleet.kind, fleet.sick, list(record.get("left_out", ()))
         causes = [restart["cause"] for restart in record["restarts"]]
         self.seen[kind] += 1

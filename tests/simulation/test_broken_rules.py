@@ -4,13 +4,14 @@ import pytest
 
 from wiretrain_node.checkpoints import rules
 from wiretrain_node.checkpoints.doubts import Judge
-from wiretrain_node.control import updates
-from wiretrain_node.control.election import IslandFollower
+from wiretrain_node.control import election, updates
 from wiretrain_node.control.follower import Follower
 from wiretrain_node.control.job import Job
 from wiretrain_node.control.leader import Leader
+from wiretrain_node.control.quorum import Quorum
 from wiretrain_node.control.rounds import RoundCoordinator
 from wiretrain_node.health import stalls
+from wiretrain_node.patches.islands.replica import Replica
 from wiretrain_node.queue.holder import Holder
 
 from .checks import Violation
@@ -23,6 +24,9 @@ BUGS = {
     "a follower keeps its lease for ever": (Follower, "_has_lease", True, "two groups train|neither ends"),
     "an attempt begins before it is on disk": (Job, "_has_saved", True, "two groups train"),
     "a thawed leader does not know that it was away": (Leader, "note_pause", None, "healthy host is blamed"),
+    "no leader is elected": (election.Election, "advance", None, "lost host stops"),
+    "any number of votes elects a leader": (election, "can_elect", True, "two groups train|two leaders"),
+    "a leader needs no majority": (Quorum, "_reached_by_half", 1e18, "two groups train|minority records"),
     "every save counts as whole": (Judge, "doubt", None, "checkpoint is unusable"),
     "a deletion counts before its successor": (rules, "_spared", set(), "checkpoint is lost"),
 }
@@ -38,9 +42,10 @@ def test_a_broken_rule_is_found(monkeypatch, owner, rule, answer, finding):
 
 OTHER_BUGS = {
     "a dead launch blocks the queue": ("queue", Holder, "_blocks", True, "waits for ever"),
-    "no update is wild": ("islands", updates, "wild", [], "wild update"),
+    "no update is an outlier": ("islands", updates, "outliers", [], "an outlier is"),
     "no round is committed": ("islands", RoundCoordinator, "_conclude", None, "never used|no round has"),
-    "no one takes over": ("islands", IslandFollower, "weigh", None, "lost leader|diverged"),
+    "an island is never behind": ("islands", Replica, "_is_behind", False, "diverged"),
+    "no one takes over": ("islands", election.Election, "advance", None, "lost host stops"),
     "no stall is noticed": ("sickness", stalls, "in_training", None, "neither ends"),
 }
 

@@ -18,7 +18,7 @@ BATCHES, LONG_BATCHES = 4, 200
 OTHERS = {
     "sickness": (300, sickness.KINDS),
     "queue": (300, ("ran", "dead")),
-    "islands": (150, ("succeeded", "failed", "restart", "round", "new leader")),
+    "islands": (150, ("succeeded", "failed", "restart", "round", "new leader", "outlived")),
 }
 
 
@@ -42,7 +42,7 @@ def test_no_schedule_breaks_a_rule(batch):
 
     # Schedules in which nothing happens would pass as well.
     assert min(seen[event] for event in ("succeeded", "failed", "restart", "resume")) > BATCH / 10
-    assert seen["stopped"]
+    assert all(seen[event] for event in ("stopped", "new leader", "outlived", "taken back"))
 
 
 @pytest.mark.parametrize("batch", batches(1, 20))

@@ -60,10 +60,8 @@ class StandInWorkers:
     def fail(self, message, *, doubt=0, host=None):
         if self.phase in ("restoring", "joining", "running") and (self.rank or self.mirror):
             self.close()
-            failure = blame(host or self._host.name, message)
-            self._stop(
-                "ready", {"failure": failure, "doubt": doubt, "at": self._host.now(), "is_workers": True}
-            )
+            failure = blame(host or self._host.name, "worker_failed", message)
+            self._stop("ready", {"failure": failure, "doubt": doubt, "at": self._host.now()})
 
     def suspect(self):
         return self._suspect
@@ -96,7 +94,7 @@ class StandInWorkers:
             self.phase = "running" if self.rank.joined else "joining"
             if self.rank.finished:
                 self.rank.alive, self.rank = False, None
-                mirror.finish(cut_short=False) if mirror else self._stop("finished", None)
+                mirror.finish() if mirror else self._stop("finished", None)
 
     def _start_rank(self):
         self.phase, self.rank = "joining", StandInRank(self._host, self._verdict)

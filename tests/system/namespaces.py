@@ -7,7 +7,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 
 UPLINK_SUBNET = "192.0.2.0/24"
-UPLINK_ADDRESSES = ("192.0.2.1", "192.0.2.2")
+UPLINK_ADDRESSES = ("192.0.2.1", "192.0.2.2", "192.0.2.3")
 UPLINK_MTU = 1500
 
 # A private /run keeps the nodes' wireguard-go sockets apart, and hides this machine's name services.
@@ -94,9 +94,9 @@ class Node:
     def succeeds(self, *command):
         return self.start(*command).wait() == 0
 
-    def plug_into(self, other):
+    def plug_into(self, other, port="eth0"):
         # Only the network is entered: the other node's process id means nothing among this node's.
-        veth = ["ip", "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns"]
+        veth = ["ip", "link", "add", "eth0", "type", "veth", "peer", "name", port, "netns"]
         subprocess.run(
             ["nsenter", f"--target={self._init.pid}", "--net", *veth, str(other._init.pid)], check=True
         )
@@ -104,15 +104,23 @@ class Node:
 
 @contextmanager
 def linked_nodes(hostnames):
-    """Two nodes with a cable between them. As under Docker, each knows only its own name, as that of eth0."""
-    with Node(hostnames[0]) as first, Node(hostnames[1]) as second:
-        first.plug_into(second)
-        for node, address in zip((first, second), UPLINK_ADDRESSES, strict=True):
+    """Two nodes on a cable, or three on a switch. As under Docker, each knows only its own name."""
+    with ExitStack() as stack:
+        nodes = [stack.enter_context(Node(name)) for name in hostnames]
+        if len(nodes) == 2:
+            nodes[0].plug_into(nodes[1])
+        else:
+            switch = stack.enter_context(Node("switch"))
+            switch.run("ip", "link", "add", "br0", "up", "type", "bridge")
+            for number, node in enumerate(nodes):
+                node.plug_into(switch, f"port{number}")
+                switch.run("ip", "link", "set", f"port{number}", "master", "br0", "up")
+        for node, address in zip(nodes, UPLINK_ADDRESSES[: len(nodes)], strict=True):
             node.run("ip", "address", "add", f"{address}/24", "dev", "eth0")
             node.run("ip", "link", "set", "eth0", "mtu", UPLINK_MTU, "up")
             with open(node.hosts_file, "a") as hosts:
                 print(address, node.hostname, file=hosts)
-        yield first, second
+        yield nodes
 
 
 def kernel_has_wireguard():

@@ -1,4 +1,4 @@
-"""Two real supervisors, driven by the modules' own code.
+"""Two or three real supervisors, driven by the modules' own code.
 
 They run on the oldest Python with a stand-in for torchrun, or else on this Python with its real torch.
 """
@@ -91,14 +91,15 @@ class Supervisor:
 class Pair:
     def __init__(self, plan, nodes, folder, *, real_torch):
         self.plan, self.code, self._launches = plan, folder / "code", 0
-        self.a, self.b = (
+        self._all = [
             Supervisor(name, node, StateDir(folder / name), plan, real_torch=real_torch)
-            for name, node in zip("ab", nodes, strict=True)
-        )
+            for name, node in zip(plan.fleet.hosts, nodes, strict=True)
+        ]
+        self.a, self.b, *_ = self._all
         self.code.mkdir()
 
     def __iter__(self):
-        return iter((self.a, self.b))
+        return iter(self._all)
 
     def launch(self, script, *, secrets=None, gpus=(), env=None, **settings):
         """`settings` are fields of a Launch."""
@@ -134,10 +135,10 @@ class Pair:
 
 
 @contextmanager
-def supervised(folder, *, real_torch=False):
-    plan = Plan.of_linked_nodes(node_gpus=0, job_rendezvous="c10d" if real_torch else "static")
+def supervised(folder, *, real_torch=False, hosts="ab"):
+    plan = Plan.of_linked_nodes(hosts, node_gpus=0, job_rendezvous="c10d" if real_torch else "static")
     with ExitStack() as stack:
-        for name in "ab":  # Small disks of their own, which a test can fill.
+        for name in hosts:  # Small disks of their own, which a test can fill.
             (folder / name).mkdir()
             options = f"size={DISK_BYTES_FOR_TORCH if real_torch else DISK_BYTES},mode=755"
             subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder / name], check=True)

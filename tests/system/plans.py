@@ -39,9 +39,9 @@ class Plan:
         self.launch = launch.plan_launch(self.fleet, self._stand_in_surveys({}), [], origin)
 
     @classmethod
-    def of_linked_nodes(cls, **variables):
-        """For the two ends of namespaces.linked_nodes()."""
-        ends = zip(("a", "b"), UPLINK_ADDRESSES, strict=True)
+    def of_linked_nodes(cls, hosts="ab", **variables):
+        """For the nodes of namespaces.linked_nodes()."""
+        ends = zip(hosts, UPLINK_ADDRESSES[: len(hosts)], strict=True)
         return cls({name: {"mesh_endpoint": address, **variables} for name, address in ends})
 
     @property

@@ -45,12 +45,12 @@ def tell(supervisor, what):
     (supervisor.data.current_src / what).touch()
 
 
-def test_unequal_islands_learn_as_one_and_outlive_a_death_a_wild_update_and_nans(real):
+def test_unequal_islands_learn_as_one_and_outlive_a_death_an_outlier_and_nans(real):
     real.launch(SCRIPT, **ISLANDS, checkpoint_dir="/job/src/out")
     islands = await_rounds(real, 15)["islands"]
     assert islands["a"]["share"] > islands["b"]["share"] > 0.1
 
-    tell(real.b, "wild")
+    tell(real.b, "outlier")
     await_islands(real, "the drop", lambda islands: islands["b"]["dropped"])
     tell(real.b, "nan")
     await_islands(real, "the restart", lambda islands: islands["b"]["state"] == "starting")

@@ -14,7 +14,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state imp
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import launches
 from wiretrain_node.control.follower import Halt
 from wiretrain_node.mesh import pulse
-from wiretrain_node.transport import calls
+from wiretrain_node.transport import dial
 from wiretrain_node.workers import runner
 
 from ..pythons import OLDEST_ON_HOSTS
@@ -161,9 +161,9 @@ def test_what_a_member_sends_cannot_end_a_supervisor_and_another_protocol_is_nam
 import socket
 datagrams = socket.socket(type=socket.SOCK_DGRAM)
 datagrams.bind(("", 700))
-lines = b"[" * 60000, b'{{"version": 2, "op": "report"}}', b'{{"version": 1, "op": "report"}}'
+lines = b"[" * 60000, b'{{"version": 2, "op": "heartbeat"}}', b'{{"version": 1, "op": "heartbeat"}}'
 for port, line in enumerate(lines, 701):
-    connection = socket.create_connection(("{address}", {calls.PORT}), 60, ("", port))
+    connection = socket.create_connection(("{address}", {dial.PORT}), 60, ("", port))
     datagrams.sendto(line, ("{address}", {pulse.PORT}))
     connection.sendall(line + b"\\n")
     print(connection.makefile().readline(), end="")

@@ -1,4 +1,4 @@
-"""Real mirrors on loopback and in temporary folders, with a test in place of the script."""
+"""Real mirrors in temporary folders. A test stands in for the script, and socket pairs for the gateways."""
 
 import io
 import json
@@ -6,12 +6,18 @@ import os
 import shutil
 import socket
 import struct
+import threading
 import time
 import zipfile
 from contextlib import ExitStack
+from functools import partial
+from unittest.mock import patch
 
-from wiretrain_node.checkpoints import mirror as server
-from wiretrain_node.checkpoints.coordinator import SnapshotCoordinator
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import open_beneath
+from wiretrain_node.checkpoints.coordinator import Ending, SnapshotCoordinator
+from wiretrain_node.checkpoints.mirror import Mirror
+from wiretrain_node.transport import blobs, calls
+from wiretrain_node.transport.dial import Stream
 
 
 def archive(text):
@@ -47,10 +53,10 @@ class Trainers:
     def restart(self, hosts):
         """Return what every node's folder then holds."""
         self.running.close()
+        self.running.enter_context(patch.object(calls, "dial", self._dial))
+        self._routes = {}
         self._attempt += 1
-        addresses = {
-            host: f"127.{77 + os.getpid() % 100}.{os.getpid() // 100 % 250}.{ord(host)}" for host in hosts
-        }
+        addresses = {host: host for host in hosts}
         for host in reversed(hosts):
             home = self.root / host
             (home / "store").mkdir(parents=True, exist_ok=True)
@@ -63,13 +69,13 @@ class Trainers:
                 "is_island": False,
                 **places,
             }
-            serving = self.running.enter_context(server.serve(plan)[0])
-            self.running.callback(serving.shutdown)
-            self.running.callback(serving.socket.shutdown, socket.SHUT_RDWR)  # Wakes its loop.
-        self._plan, self.said = plan, []
+            mirror = Mirror(plan)
+            blobs.add_route(mirror.routes, partial(open_beneath, home / "store/blobs"))
+            self._routes[host] = mirror.routes
+        self._mirror, self.said = mirror, []
         (self.root / hosts[0] / "events").unlink(missing_ok=True)
-        self._conductor = SnapshotCoordinator(plan, say=self.said.append, tell=self.said.append)
-        server.carry_out(self._conductor.restore(), plan)
+        self._coordinator = SnapshotCoordinator(plan, say=self.said.append, tell=self.said.append)
+        mirror.carry_out(self._coordinator.restore())
         assert all(self.files(host) == self.files(hosts[0]) for host in hosts)
         self.resumes = json.loads((self.root / hosts[0] / "events").read_text())["restored"]
         return self.files(hosts[0])
@@ -77,10 +83,20 @@ class Trainers:
     def snapshot(self, looks=2):
         """One look sees a change, and the next sees that it rests."""
         for _ in range(looks):
-            server.carry_out(self._conductor.watch(), self._plan)
+            self._mirror.carry_out(self._coordinator.watch())
 
     def finish(self, *, cut_short=False):
-        server.carry_out(self._conductor.finish(cut_short=cut_short), self._plan)
+        self._mirror.carry_out(self._coordinator.finish(Ending(cut_short)))
+
+    def _dial(self, host, *_):
+        client, server = socket.socketpair()
+
+        def serve():
+            with server, server.makefile("rb") as reader:
+                self._routes[host].serve(Stream(server, reader))
+
+        threading.Thread(target=serve).start()
+        return client
 
     def lose(self, host):
         shutil.rmtree(self.root / host)

@@ -8,15 +8,16 @@ from functools import partial
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import bundles, holdings
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import bundles
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import artifacts, launches
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, resuming
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import checkpoint, seed
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.download import Earlier
+from wiretrain_node.checkpoints import handover
 from wiretrain_node.checkpoints.disk import RealDisk
-from wiretrain_node.checkpoints.intake import take_in
+from wiretrain_node.checkpoints.intake import fetch_newest, read_seed, take_in
 
 from . import factories
 from .mirrors import archive
@@ -34,10 +35,11 @@ def data_of(trainers, host):
     return data
 
 
-def give(trainers, host, archive):
+def give(trainers, host, read):
     store, folder = trainers.root / host / "store", trainers.root / host / "folder"
     store.mkdir(parents=True, exist_ok=True)
-    take_in(io.BytesIO(archive), RealDisk(store, folder), str(folder))
+    disk = RealDisk(store, folder)
+    take_in(read(disk), disk, str(folder))
 
 
 def fetch(trainers, results, *, started_at=0, host="b", meanwhile=lambda: None, is_result=False):
@@ -59,14 +61,16 @@ def fetch(trainers, results, *, started_at=0, host="b", meanwhile=lambda: None, 
     }
 
 
-def test_a_checkpoint_from_other_members_beats_what_a_host_has_from_before(trainers):
+def test_a_checkpoint_from_other_members_beats_what_a_host_has_from_before(trainers, monkeypatch):
     trainers.restart("c")
     trainers.write("c", "ckpt.pt", archive("old, and never copied"))
     trainers.restart("ab")
     trainers.write("a", "ckpt.pt", archive("new"))
     trainers.snapshot()
 
-    give(trainers, "d", b"".join(holdings.export(data_of(trainers, "b"), "job")))
+    monkeypatch.setattr(handover, "NODE_DATA", data_of(trainers, "b"))
+    trainers._routes["b"] = handover.store("job")
+    give(trainers, "d", partial(fetch_newest, "b"))
 
     assert trainers.restart("cd") == {"ckpt.pt": archive("new")}
 
@@ -96,7 +100,7 @@ def test_a_seed_arrives_in_pieces_and_counts_only_where_there_is_no_checkpoint(t
             launches.store_seed(data, "job", io.BytesIO(pack), offset=offset)
         offset += len(pack)
 
-    give(trainers, "a", data.seed("job").read_bytes())
+    give(trainers, "a", partial(read_seed, io.BytesIO(data.seed("job").read_bytes())))
 
     assert trainers.restart("abc") == {"ckpt.pt": archive(own or "seed"), "tokenizer.json": b"{}"}
     assert ("job_resume_from is not used" in str(trainers.said)) == bool(own)

@@ -1,5 +1,6 @@
 """Documents and messages are checked where they enter, and those of earlier releases still open."""
 
+import io
 import json
 import os
 from pathlib import Path
@@ -85,7 +86,8 @@ def test_what_an_earlier_release_stored_opens_whole_and_is_stored_the_same(path)
     stored = format_of(path)
     document = stored.at(path).require()
 
-    assert unread_keys(stored.kind, document) == []
+    # `present` mattered only while the job ran, to count who might elect a leader.
+    assert [key for key in unread_keys(stored.kind, document) if key != "present"] == []
     assert stored.encode(document) == path.read_bytes()
 
 
@@ -153,13 +155,13 @@ def test_a_key_from_a_later_release_is_kept_and_no_error_shows_a_value():
     ("line", "error", "message"),
     [
         (b'{"refused": "it has no launch"}\n', Refused, "it has no launch"),
-        (b'{"verdict": null}\n', Refused, "answer to `report` is not valid: it lacks digest"),
+        (b'{"verdict": null}\n', Refused, "answer to `heartbeat` is not valid: it lacks digest"),
         (b'{"verdict": nu', ConnectionError, "cut short"),
     ],
 )
 def test_an_answer_is_checked(line, error, message):
     with pytest.raises(error, match=message):
-        messages.REPORT.decode(line)
+        messages.HEARTBEAT.read_answer(io.BytesIO(line))
 
 
 def test_a_write_reaches_the_disk_before_its_name_and_its_name_before_it_returns(tmp_path, monkeypatch):

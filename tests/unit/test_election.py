@@ -1,18 +1,21 @@
-"""Who leads a job with islands once its leader is lost, and whose record then counts."""
+"""Who leads a job once its leader is lost, when a leader has a majority, and whose record then counts."""
 
 from types import SimpleNamespace
 
 import pytest
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.tenants import best_record
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import checkpoint
-from wiretrain_node.control.election import OUTLIVED, TURN_SECONDS, IslandFollower
+from wiretrain_node.control.election import TURN_SECONDS, Election
 from wiretrain_node.control.job import Job
-from wiretrain_node.control.restart_island import IslandLeader
+from wiretrain_node.control.leader import Leader
+from wiretrain_node.control.quorum import Quorum, next_voters
+from wiretrain_node.control.restart_island import RestartIsland
 from wiretrain_node.control.verdicts import first_record, updated, verdict_of
-from wiretrain_node.patches.islands import duties
+from wiretrain_node.patches.islands import replica
 
-LOST = 30
+LEASE = 20
 NODES = {
     host: {"address": host, "alias": host, "node_rank": rank, "first_rank": rank, "procs": 1}
     for rank, host in enumerate("abcde")
@@ -22,159 +25,272 @@ LAUNCH = {
     "number": 1,
     "nodes": NODES,
     "leader": "a",
+    "min_nodes": 1,
+    "timeout": None,
     "max_restarts": 3,
     "stop_grace": 30,
-    "peer_timeout": 20,
+    "peer_timeout": LEASE,
     "recovery_timeout": 600,
     "join_timeout": 90,
 }
 FIRST = first_record({"launch": LAUNCH, "issued": "once"}, time_of_day=0)
 
 
-def verdict(present="abcde", **changes):
+def term(leader, number=1):
+    return {"term": number, "leader": leader, "address": leader}
+
+
+def record(voters="abcde", **changes):
     running = {"state": "running", "attempt": 1, "nodes": NODES, "lives": dict.fromkeys(NODES, 1)}
-    return verdict_of(FIRST) | running | {"present": list(present)} | changes
+    return updated(FIRST, verdict_of(FIRST) | running | {"voters": [list(voters)], "revision": 1} | changes)
 
 
-def follower(host, heard, at=0):
-    each = IslandFollower(LAUNCH, host, FIRST, 0)
-    each.hear(heard, asked_at=at)
-    return each
+def voter(**changes):
+    return {
+        "term": term("a", 0),
+        "revision": 1,
+        "vote": None,
+        "is_leaderless": True,
+        "is_fit": True,
+    } | changes
 
 
-def canvass(asker, others, at=LOST):
-    return asker.weigh({each._host: each.stance(at) for each in others}, at)
-
-
-def office(leader, term=1):
-    return {"term": term, "leader": leader, "address": leader}
+def vote_of(host, voters, peers, *, at=0, vote=None):
+    election = Election(host, vote)
+    for now in (0, at):
+        for name, each in peers.items():
+            election.hear(name, each, now)
+        election.advance(voter(vote=vote), (0, 1), voters, NODES, now)
+    return election.vote
 
 
 @pytest.mark.parametrize(
-    ("present", "together", "takes_over"),
+    ("voters", "together", "stands"),
     [
-        ("abcde", "bcd", True),
-        ("abcde", "bc", False),
-        ("abcd", "bc", False),
-        ("abc", "bc", True),
-        ("ab", "b", False),
+        (["abcde"], "cd", True),
+        (["abcde"], "c", False),
+        (["abcd"], "c", False),
+        (["abc"], "c", True),
+        (["ab"], "", False),
+        (["abc", "abcde"], "c", False),
     ],
 )
-def test_only_most_of_those_that_were_present_choose_another_leader(present, together, takes_over):
-    first, *others = (follower(host, verdict(present)) for host in together)
-
-    canvass(first, others)
-
-    assert first.leader == ("b" if takes_over else "a")
+def test_a_node_stands_only_where_most_of_the_voters_have_lost_the_leader(voters, together, stands):
+    assert vote_of("b", voters, dict.fromkeys(together, voter())) == (term("b") if stands else None)
 
 
-def test_no_one_takes_over_while_the_leader_answers():
-    b, c = (follower(host, verdict("abc")) for host in "bc")
-
-    assert canvass(b, [c, follower("a", verdict("abc"), at=LOST)]) is None
+def test_no_one_stands_while_the_others_hear_the_leader():
+    assert vote_of("b", ["abc"], dict.fromkeys("ac", voter(is_leaderless=False))) is None
 
 
-def test_the_next_in_line_waits_for_its_turn():
-    b, c = (follower(host, verdict("abc")) for host in "bc")
+def test_the_next_in_line_waits_for_its_turn_unless_the_first_is_unfit():
+    assert vote_of("c", ["abc"], {"b": voter()}) is None
+    assert vote_of("c", ["abc"], {"b": voter()}, at=TURN_SECONDS) == term("c")
+    assert vote_of("c", ["abc"], {"b": voter(is_fit=False)}) == term("c")
 
-    assert canvass(c, [b]) is None
-    assert canvass(c, [b], at=LOST + TURN_SECONDS)["office"] == office("c")
+
+def test_a_vote_goes_only_to_a_candidate_that_knows_as_much_and_only_once_in_a_term():
+    assert vote_of("e", ["abcde"], {"b": voter(vote=term("b"))}) == term("b")
+    assert vote_of("e", ["abcde"], {"b": voter(vote=term("b"), revision=0)}) is None
+    assert vote_of("e", ["abcde"], {"b": voter(vote=term("b"))}, vote=term("c")) == term("c")
+
+
+def test_a_candidate_wins_only_by_votes_that_are_stored():
+    election = Election("b", term("b"))
+    election.hear("c", voter(vote=term("b")), 0)
+
+    assert election.advance(voter(vote=term("b")), (0, 1), ["abc"], NODES, 0) == term("b")
+    assert election.advance(voter(), (0, 1), ["abc"], NODES, 0) is None
+
+
+def support(**changes):
+    return {"term": 0, "stamp": 0, "revision": 7, "vote": 0} | changes
+
+
+def quorum(voters, supporters, **changes):
+    found = Quorum("a", 0, lease_seconds=LEASE, now=0, clock=0)
+    found.hear("a", support(), 0)
+    for host in supporters:
+        found.hear(host, support(**changes), 1)
+    found.count(voters, 1)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("voters", "supporters", "holds"),
+    [
+        (["ab"], "", True),
+        (["abc"], "", False),
+        (["abc"], "c", True),
+        (["abcd"], "c", True),
+        (["abcde"], "c", False),
+        (["abc", "ab"], "", False),
+    ],
+)
+def test_a_leader_needs_half_of_the_voters(voters, supporters, holds):
+    found = quorum(voters, supporters)
+
+    assert (found.holds(1), found.committed) == (holds, 7 * holds)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"vote": 1}, {"stamp": -5}], ids=["has voted since", "an earlier boot's"]
+)
+def test_support_that_is_out_of_date_counts_for_nothing(changes):
+    assert not quorum(["abc"], "bc", **changes).holds(1)
+
+
+def test_no_lease_outlasts_the_majority_that_stands_behind_it():
+    found = quorum(["abcde"], "bc")
+    found.hear("b", support(stamp=15), 16)
+    found.count(["abcde"], 16)
+
+    assert found.grant("b", support(), 16)[1] == 16
+    assert (found.holds(LEASE), found.holds(LEASE + 1)) == (True, False)
+
+
+def test_the_voters_change_by_way_of_both_lists():
+    both = next_voters([list("abc")], list("ab"))
+
+    assert (both, next_voters(both, list("a"))) == ([list("abc"), list("ab")], [list("ab")])
+
+
+class StandInNode:
+    def __init__(self, host, stored):
+        self.clock, self.saved = 0, stored
+        workers = SimpleNamespace(phase="ready", warning=None, notes=[])
+        for name in ("prepare", "halt", "advance", "suspect", "activity", "pace", "close", "begin"):
+            setattr(workers, name, lambda *_: None)
+        launch = LAUNCH | {"islands": {"every": None, "lead": None}}
+        self.job = Job({"launch": launch, "host": host, "issued": "once"}, stored, self, workers)
+
+    def now(self):
+        return self.clock
+
+    time_of_day = now
+
+    def out_of_reach(self, _):
+        return []
+
+    def save(self, record):
+        self.saved = record
+
+    def run(self, seconds):
+        for _ in range(seconds):
+            self.clock += 1
+            self.job.step()
+        return self.saved
+
+
+def lease(stored, **changes):
+    fresh = {"digest": "new", "is_committed": True, "stamp": 0, "age": 0}
+    return {"verdict": verdict_of(stored), **fresh} | changes
 
 
 def test_an_old_leader_follows_the_new_one_and_its_late_word_counts_for_nothing():
-    a, c = follower("a", verdict(), at=LOST), follower("c", verdict(office=office("b")), at=LOST)
+    a, c = StandInNode("a", record()), StandInNode("c", record(office=term("b")))
 
-    canvass(a, [c])
+    a.job.hear_poll("c", c.job.answer_poll())
+    c.job.renew(c.job.heartbeat(), lease(record(detail="from a")))
 
-    assert (a.leader, a.heeds(verdict())) == ("b", False)
+    assert (a.run(1)["state"], a.job.leads, a.job.leaders_address) == ("running", False, "b")
+    assert c.run(1)["detail"] != "from a"
+
+
+def test_a_leader_without_a_majority_conducts_no_round_and_records_no_success():
+    a = StandInNode("a", record(outcome="succeeded"))
+
+    assert a.run(LEASE)["state"] == "running"
+    with pytest.raises(Refused, match="no majority"):
+        a.job.sync({"host": "a", "incarnation": 1})
+    assert (a.run(600)["state"], a.saved["reason"]) == ("failed", "no_majority")
 
 
 def test_a_stop_that_only_the_old_leader_was_told_of_reaches_the_new_one():
-    a = follower("a", verdict(state="stopped", ending=True, detail="stopped on request"))
-    b = follower("b", verdict(office=office("b")))
+    b = StandInNode("b", record(office=term("b")))
 
-    canvass(b, [a])
+    b.job.hear_poll("a", {"ended": record(state="stopped", detail="stopped on request")})
 
-    assert b.report(LOST, unreached=[], cut=[])["stop"] == "stopped on request"
+    assert (b.run(2)["state"], b.saved["detail"]) == ("stopped", "stopped on request")
 
 
-def test_the_success_of_a_leader_that_was_cut_off_is_not_believed():
-    alone = updated(FIRST, verdict(state="succeeded", result="a"))
-    others = updated(FIRST, verdict(office=office("b")))
+def test_the_record_of_a_leader_that_was_cut_off_is_not_believed():
+    alone, others = record(state="failed"), record(office=term("b"))
 
     assert best_record({"a": alone, "c": others}) == others
     assert others["leader"] == "b"
 
 
-def test_a_success_stands_although_its_leader_is_lost_before_the_end():
-    b = follower("b", verdict(ending=True, result="c", islands={"c": {"state": "finished"}}))
+@pytest.mark.parametrize(("is_committed", "state"), [(True, "succeeded"), (False, "restarting")])
+def test_a_success_stands_although_its_leader_is_lost_if_a_majority_has_it(is_committed, state):
+    b = StandInNode("b", record())
+    b.job.renew(b.job.heartbeat(), lease(record(outcome="succeeded"), is_committed=is_committed))
 
-    assert [b.verdict(at)["state"] for at in (1, LOST)] == ["running", "succeeded"]
+    assert [b.run(seconds)["state"] for seconds in (1, LEASE)] == ["running", state]
 
 
-def successor(present):
+def test_a_node_that_returns_after_the_end_takes_a_leaders_word_and_not_a_followers():
+    a, failed = StandInNode("a", record()), record(state="failed", office=term("b"))
+
+    a.job.hear_poll("c", {"ended": failed})
+    assert a.run(1)["state"] == "running"
+    a.job.hear_poll("b", {"ended": failed})
+    assert (a.run(1)["state"], a.saved["leader"], a.job.leads) == ("failed", "b", False)
+
+
+def successor():
     """b, which has led for some rounds."""
-    launch = LAUNCH | {"islands": {"every": None, "lead": None}, "min_nodes": 1, "timeout": None}
-    leader = IslandLeader(launch, updated(FIRST, verdict(present, office=office("b"))), 0, clock=0)
-    head = {"term": 1, "round": 9, "ballot": "ninth", "credits": {}}
-    facts = {"launch": "test", "host": "b", "life": 1, "model": "m", "batches": None, "progress": 1}
-    leader.convene(duties.empty() | facts | {"head": head, "rests": False, "step_seconds": 1}, 0)
+    launch = LAUNCH | {"islands": {"every": None, "lead": None}}
+    leader = Leader(launch, record("bc", office=term("b")), RestartIsland, 0, clock=0)
+    leader.note_election("a", 0)
+    leader.decide(0)
+    version = {"term": 1, "round": 9, "round_id": "ninth", "credits": {}}
+    facts = {"host": "b", "incarnation": 1, "model": "m", "batches": None, "progress": 1, "step_seconds": 1}
+    leader.policy.sync(replica.empty() | facts | {"model_version": version, "rests": False}, 0)
     return leader
 
 
-def test_a_new_leader_counts_no_one_as_present_who_was_lost_before():
-    assert successor("bcd").decide(1)["present"] == list("bcd")
+def finishes(leader, host, **activity):
+    report = StandInNode(host, record()).job.heartbeat()["report"]
+    leader.hear(report | {"phase": "finished", "activity": activity}, 0)
+    return leader.decide(1)
 
 
-@pytest.mark.parametrize(("term", "state"), [(0, "ended out of touch"), (1, "finished")])
-def test_an_island_that_has_finished_under_the_old_leader_is_not_the_new_ones_result(term, state):
-    leader, report = successor("bcd"), follower("a", verdict()).report(0, unreached=[], cut=[])
+def test_a_new_leader_counts_no_voter_that_was_lost_before():
+    assert successor().decide(1)["voters"] == [list("bc")]
 
-    leader.hear(report | {"phase": "finished", "attempt": 1, "activity": {"in_step": True, "term": term}}, 0)
-    leader.decide(1)
 
-    assert leader.standings()["a"]["state"] == state
+@pytest.mark.parametrize(("number", "state"), [(0, "ended out of touch"), (1, "finished")])
+def test_an_island_that_has_finished_under_the_old_leader_is_not_the_new_ones_result(number, state):
+    finishes(leader := successor(), "a", in_step=True, term=number)
+
+    assert leader.policy.islands()["a"]["state"] == state
 
 
 def test_a_result_without_any_other_islands_work_says_so():
-    leader, report = successor("bcd"), follower("c", verdict()).report(0, unreached=[], cut=[])
+    verdict = finishes(successor(), "c", in_step=True, term=1)
 
-    leader.hear(report | {"phase": "finished", "attempt": 1, "activity": {"in_step": True, "term": 1}}, 0)
-
-    assert leader.decide(1)["detail"].endswith("no round has brought it the work of another")
+    assert verdict["detail"].endswith("no round has brought it the work of another")
 
 
 def test_a_finished_job_that_is_run_again_keeps_its_result():
-    leader, report = successor("bcd"), follower("c", verdict()).report(0, unreached=[], cut=[])
+    leader = successor()
     leader.launch |= {"follows_success": True, "islands": {"lead": "c"}}
 
-    leader.hear(report | {"phase": "finished", "attempt": 1, "activity": {}}, 0)
+    verdict = finishes(leader, "c")
 
-    assert (leader.decide(1)["state"], leader.verdict["result"]) == ("succeeded", "c")
-
-
-def test_an_old_leader_that_returns_after_the_end_stops_and_stops_no_other():
-    node = SimpleNamespace(now=lambda: 0, time_of_day=lambda: 0, out_of_reach=lambda _: [])
-    order = {"launch": LAUNCH | {"islands": {"lead": None}}, "host": "a", "issued": "once"}
-    job = Job(order, updated(FIRST, verdict()), node, None)
-
-    job.hear_of(
-        "b", {"job": "another", "launch": "next", "last": "test", "last_number": 1, "ended_in_term": 1}
-    )
-
-    assert (job.heartbeat()["report"]["stop"], job.stance({"launch": "test"})["stop"]) == (OUTLIVED, None)
+    assert (verdict["outcome"], verdict["result"]) == ("succeeded", "c")
 
 
 def test_the_results_checkpoint_ranks_by_launch_and_then_by_term():
     def rank(snapshot, **changes):
-        job = updated(FIRST, verdict(**changes)) if changes else FIRST
-        return checkpoint.rank({"job": job, "snapshot": snapshot}, "a")
+        return checkpoint.rank({"job": record(**changes) if changes else FIRST, "snapshot": snapshot}, "a")
 
     ranks = [
         rank([1, 5, 5]),
         rank([2, 1, 99], state="stopped", result="b"),
         rank([2, 1, 3], state="stopped", result="a"),
-        rank([2, 1, 1], office=office("b")),
+        rank([2, 1, 1], office=term("b")),
         rank([3, 1, 1]),
     ]
 

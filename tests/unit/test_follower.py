@@ -16,6 +16,7 @@ def training(*, restarts=1, min_nodes=None):
     launch = {
         "id": "0001",
         "leader": "a",
+        "nodes": {"a": {"address": "a"}},
         "min_nodes": min_nodes,
         "join_timeout": 90,
         "peer_timeout": LEASE,
@@ -25,7 +26,7 @@ def training(*, restarts=1, min_nodes=None):
     follower = Follower(launch, "b", job(state="starting", attempt=0), 0)
     verdict = verdict_of(job(restarts_left=restarts, nodes={"b": {}})) | {"grace": None}
     follower.observe("ready")
-    follower.hear(verdict, asked_at=0)
+    follower.hear({"verdict": verdict, "is_committed": True, "stamp": 0, "age": 0}, asked_at=0, now=0)
     assert follower.may_begin(verdict, LEASE)
     assert not follower.may_begin(verdict, LEASE + 1)
     follower.begin(1)
@@ -50,6 +51,26 @@ def test_a_node_that_gives_up_takes_its_time_only_if_no_attempt_can_follow(min_n
     assert halt_at(training(restarts=0, min_nodes=min_nodes), LEASE + 1).grace == grace
 
 
+def test_a_lease_is_as_much_shorter_as_the_leaders_majority_is_old():
+    follower = training()
+
+    follower.hear({"verdict": None, "is_committed": True, "stamp": 0, "age": 15}, asked_at=18, now=18)
+
+    assert halt_at(follower, 3 + LEASE) is None
+    assert halt_at(follower, 4 + LEASE).why["failure"]["reason"] == "lease_expired"
+
+
+def test_an_attempt_begins_only_once_a_majority_has_stored_it():
+    follower = training()
+    follower.observe("ready")
+    lease = {"verdict": follower.heard | {"attempt": 2}, "is_committed": False, "stamp": 0, "age": 0}
+
+    follower.hear(lease, asked_at=1, now=1)
+    assert not follower.may_begin(follower.verdict(1), 1)
+    follower.hear(lease | {"verdict": None, "is_committed": True}, asked_at=2, now=2)
+    assert follower.may_begin(follower.verdict(2), 2)
+
+
 def test_it_waits_for_the_leader_and_then_names_it():
     follower = training()
 
@@ -58,12 +79,13 @@ def test_it_waits_for_the_leader_and_then_names_it():
 
 
 def test_time_in_which_it_stood_still_is_not_held_against_the_leader():
-    follower = training(restarts=0)
+    follower, restartable = training(restarts=0), training()
 
     follower.note_pause(1000)
+    restartable.note_pause(1000)
 
     assert follower.verdict(1000)["failure"] is None
-    assert halt_at(follower, 1000).grace == 0
+    assert halt_at(restartable, 1000).grace == 0
 
 
 def test_a_leader_of_another_protocol_is_named_as_such():

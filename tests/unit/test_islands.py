@@ -8,8 +8,8 @@ import torch
 
 from wiretrain_node.control import updates
 from wiretrain_node.control.rounds import RoundCoordinator
-from wiretrain_node.patches.islands import duties
-from wiretrain_node.patches.islands.outer_state import Ledger
+from wiretrain_node.patches.islands import replica
+from wiretrain_node.patches.islands.outer_state import OuterState
 from wiretrain_torch.weights import Weights
 
 
@@ -33,7 +33,7 @@ def test_an_island_whose_learning_rate_has_not_fallen_yet_counts_for_less():
 
 
 @pytest.mark.parametrize(
-    ("offers", "usual", "wild"),
+    ("offers", "usual", "outliers"),
     [
         ({"a": offer(), "b": offer(size=50)}, {}, ["b"]),
         ({"b": offer(size=50)}, {"a": offer(), "b": offer()}, ["b"]),
@@ -52,27 +52,27 @@ def test_an_island_whose_learning_rate_has_not_fallen_yet_counts_for_less():
         "the first to unfreeze",
     ],
 )
-def test_what_is_wild(offers, usual, wild):
-    assert updates.wild(offers, usual, peak_lr=bool(usual)) == wild
+def test_what_is_an_outlier(offers, usual, outliers):
+    assert updates.outliers(offers, usual, peak_lr=bool(usual)) == outliers
 
 
 @pytest.mark.parametrize("bits", [8, 2])
 def test_rounds_lose_no_work_and_keep_the_steps_that_were_made_meanwhile(bits):
     torch.manual_seed(0)
     models = {host: torch.zeros(3000) for host in "ab"}
-    ledgers = {host: Ledger(Weights([model]), bits) for host, model in models.items()}
+    outers = {host: OuterState(Weights([model]), bits) for host, model in models.items()}
     moves = {host: torch.randn(2, 3000) for host in "ab"}
     for host, model in models.items():
         model.add_(moves[host][0])
     for number in range(40):
-        codes = {host: ledger.update()[0] for host, ledger in ledgers.items()}
-        assert codes["a"].shape == ledgers["b"].blank_codes().shape
-        for host, ledger in ledgers.items():
+        deltas = {host: outer.update()[0] for host, outer in outers.items()}
+        assert deltas["a"].shape == outers["b"].blank_delta().shape
+        for host, outer in outers.items():
             models[host] += moves[host][1] * (number == 0)
-            ledger.step(codes, {"a": 0.75, "b": 0.25}, host, progress=0)
-            ledger.settle()
+            outer.step(deltas, {"a": 0.75, "b": 0.25}, host, progress=0)
+            outer.settle()
 
-    assert torch.equal(ledgers["a"].state, ledgers["b"].state)
+    assert torch.equal(outers["a"].state, outers["b"].state)
     made = 0.75 * moves["a"].sum(0) + 0.25 * moves["b"].sum(0)
     torch.testing.assert_close(0.75 * models["a"] + 0.25 * models["b"], made, atol=1e-4, rtol=0)
     assert (models["b"] - made).norm() < {8: 1e-4, 2: 0.1}[bits] * made.norm()
@@ -80,82 +80,86 @@ def test_rounds_lose_no_work_and_keep_the_steps_that_were_made_meanwhile(bits):
 
 def test_a_model_of_16_bits_keeps_changes_that_are_too_small_for_it_in_any_one_round():
     models = {host: torch.ones(8, dtype=torch.bfloat16) for host in "abcd"}
-    ledgers = {host: Ledger(Weights([model]), 8) for host, model in models.items()}
-    for ledger in ledgers.values():
-        ledger.found()
+    outers = {host: OuterState(Weights([model]), 8) for host, model in models.items()}
+    for outer in outers.values():
+        outer.initialise()
     for _ in range(40):
         models["a"] += 2**-7  # The least that it can.
-        codes = {host: ledger.update()[0] for host, ledger in ledgers.items()}
-        for host, ledger in ledgers.items():
-            ledger.step(codes, dict.fromkeys(models, 0.25), host, progress=0)
-            ledger.settle()
+        deltas = {host: outer.update()[0] for host, outer in outers.items()}
+        for host, outer in outers.items():
+            outer.step(deltas, dict.fromkeys(models, 0.25), host, progress=0)
+            outer.settle()
 
     assert [model[0].item() for model in models.values()] == [1 + 10 * 2**-7] * 4
 
 
-def head(term, number):
+def version(term, number):
     credit = {"work": 10, "round": number, "progress": 7}
-    return {"term": term, "round": number, "ballot": f"{term}-{number}", "credits": {"c": credit}}
+    return {"term": term, "round": number, "round_id": f"{term}-{number}", "credits": {"c": credit}}
 
 
-def convener_of_three(*, lead=None, term=0):
+def coordinator_of_three(*, lead=None, term=0):
     nodes = {host: {"address": host, "procs": 1} for host in "abc"}
     terms = {"peer_timeout": 20, "join_timeout": 90, "min_nodes": 1, "islands": {"every": None, "lead": lead}}
     return RoundCoordinator({"nodes": nodes, **terms}, "test", 0, term=term)
 
 
-def presence(host, **facts):
-    quiet = {"life": 1, "rests": False, "step_seconds": 0, "progress": 1, "has_resumed": False}
-    return {**duties.empty(), **quiet, "host": host, **facts}
+def request(host, **facts):
+    quiet = {"incarnation": 1, "rests": False, "step_seconds": 0, "progress": 1, "has_resumed": False}
+    return {**replica.empty(), **quiet, "host": host, **facts}
 
 
 def test_the_many_rounds_of_a_leader_that_was_cut_off_do_not_undo_the_others():
-    convener = convener_of_three(term=1)
-    convener.hear(presence("b", head=head(1, 20)), 0)
+    coordinator = coordinator_of_three(term=1)
+    coordinator.hear(request("b", model_version=version(1, 20)), 0)
 
-    guidance = convener.hear(presence("a", head=head(0, 500)), 0)
+    response = coordinator.hear(request("a", model_version=version(0, 500)), 0)
 
-    assert (guidance["head"], guidance["is_behind"]) == (head(1, 20), True)
-
-
-def test_a_new_convener_holds_no_ballot_before_it_has_heard_of_later_weights():
-    convener = convener_of_three(term=1)
-    convener.expected = ["b", "c"]
-
-    assert [convener.hear(presence("b", head=head(0, 3)), at)["ballot"] for at in (0, 15)] == [None, None]
-    assert convener.hear(presence("c", head=head(0, 50)), 16)["head"] == head(0, 50)
+    assert (response["model_version"], response["is_behind"]) == (version(1, 20), True)
 
 
-def test_weights_that_a_new_convener_has_founded_give_way_to_trained_ones():
-    convener = convener_of_three(term=1)
-    convener.awaited = ["b"]
-    assert convener.hear(presence("b"), 0)["founds"]
+def test_a_new_coordinator_holds_no_round_before_it_has_heard_of_later_weights():
+    coordinator = coordinator_of_three(term=1)
+    coordinator.expected = ["b", "c"]
 
-    assert convener.hear(presence("a", head=head(0, 500)), 1)["head"] == head(0, 500)
+    assert [
+        coordinator.hear(request("b", model_version=version(0, 3)), at)["round_id"] for at in (0, 15)
+    ] == [None, None]
+    assert coordinator.hear(request("c", model_version=version(0, 50)), 16)["model_version"] == version(0, 50)
 
 
-def test_a_lost_islands_share_outlives_the_convener():
-    convener = convener_of_three(term=1)
-    convener.hear(presence("b", head=head(0, 3)), 0)
+def test_weights_that_a_new_coordinator_has_initialised_give_way_to_trained_ones():
+    coordinator = coordinator_of_three(term=1)
+    coordinator.awaited = ["b"]
+    assert coordinator.hear(request("b"), 0)["initialises"]
 
-    island = convener.standing("c", "silent")
+    assert coordinator.hear(request("a", model_version=version(0, 500)), 1)["model_version"] == version(
+        0, 500
+    )
+
+
+def test_a_lost_islands_share_outlives_the_coordinator():
+    coordinator = coordinator_of_three(term=1)
+    coordinator.hear(request("b", model_version=version(0, 3)), 0)
+
+    island = coordinator.standing("c", "silent")
 
     assert (island["share"], island["last_round"], island["steps"]) == (1, 3, 7)
 
 
-def founder(presences, *, lead=None, at=0):
-    convener = convener_of_three(lead=lead)
-    calls = [presence(host, progress=steps, has_resumed=steps > 1) for host, steps in presences.items()]
-    return [call["host"] for call in calls * 2 if convener.hear(call, at)["founds"]][:1]
+def initialiser(requests, *, lead=None, at=0):
+    coordinator = coordinator_of_three(lead=lead)
+    calls = [request(host, progress=steps, has_resumed=steps > 1) for host, steps in requests.items()]
+    return [call["host"] for call in calls * 2 if coordinator.hear(call, at)["initialises"]][:1]
 
 
-def test_fresh_weights_never_found_the_rounds_before_a_slow_island_has_loaded_its_checkpoint():
-    assert founder({"a": 1, "b": 1}, at=3600) == []
-    assert founder({"a": 1, "b": 1, "c": 500}, lead="a") == ["c"]
+def test_fresh_weights_never_initialise_the_rounds_before_a_slow_island_has_loaded_its_checkpoint():
+    assert initialiser({"a": 1, "b": 1}, at=3600) == []
+    assert initialiser({"a": 1, "b": 1, "c": 500}, lead="a") == ["c"]
 
 
-def test_the_last_result_founds_them_before_an_island_with_more_steps():
-    assert founder({"a": 900, "b": 400, "c": 500}, lead="b") == ["b"]
+def test_the_last_result_initialises_them_before_an_island_with_more_steps():
+    assert initialiser({"a": 900, "b": 400, "c": 500}, lead="b") == ["b"]
 
 
 ORDERS = """

@@ -7,8 +7,8 @@ import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from wiretrain_node.control.leader import Leader
+from wiretrain_node.control.restart_world import RestartWorld
 from wiretrain_node.health.postmortem import Trail
-from wiretrain_node.transport.calls import MAX_MESSAGE_BYTES
 
 from .factories import job
 
@@ -38,7 +38,11 @@ class Scene:
             "stop_grace": 30,
         } | settings
         self.leader = Leader(
-            self.launch, job(state="starting", attempt=0, restarts_left=restarts), 0, clock=0
+            self.launch,
+            job(state="starting", attempt=0, restarts_left=restarts, leader=self.launch["leader"]),
+            RestartWorld,
+            0,
+            clock=0,
         )
 
     def at(self, now, phase, hosts="abc", **fields):
@@ -53,7 +57,12 @@ class Scene:
             }
             report = {"host": host, "phase": phase, "attempt": self.leader.verdict["attempt"], **quiet}
             self.leader.hear(report | fields, now)
-        return self.leader.decide(now)
+        for _ in range(2):  # What the leader decides, these hosts store at once.
+            support = {"term": 0, "stamp": now, "revision": self.leader.verdict["revision"], "vote": 0}
+            for host in hosts:
+                self.leader.quorum.hear(host, support, now)
+            verdict = self.leader.decide(now)
+        return verdict
 
     def running(self):
         self.at(0, "ready")
@@ -116,7 +125,7 @@ def test_a_short_outage_is_no_loss_but_a_long_one_is():
     assert job.at(23, "ready", "ab")["failure"]["host"] == "c"
 
 
-@pytest.mark.parametrize("cause", [{"stop": "on request"}, {}])
+@pytest.mark.parametrize("cause", [{"stop": {"launch": "0001", "reason": "on request"}}, {}])
 def test_a_stop_is_final_only_when_the_workers_are_gone_and_is_no_failure(cause):
     job = Scene(timeout=None if cause else 5, restarts=3).running()
     verdict = job.at(6, "running", **cause)
@@ -177,6 +186,36 @@ def test_a_newcomer_takes_its_place_in_the_order_and_costs_no_restart():
     assert (world.trainers(verdict["nodes"]), verdict["restarts_left"]) == (list("adbc"), 0)
 
 
+def test_a_leader_that_is_left_alone_begins_no_attempt_and_names_the_missing_majority():
+    job = Scene(restarts=1, min_nodes=1).running()
+
+    for now in range(22, 620, 4):
+        verdict = job.at(now, "ready", "a")
+
+    assert (verdict["attempt"], verdict["restarts"][0]["cause"][:21]) == (1, "b, c: silent for 20 s")
+    assert job.at(630, "ready", "a")["failure"]["reason"] == "no_majority"
+
+
+def test_hosts_that_are_lost_one_at_a_time_leave_the_last_one_training():
+    job = Scene(restarts=2, min_nodes=1).running()
+
+    for now in range(2, 90):
+        hosts = "ab" if now < 45 else "a"
+        verdict = job.at(now, "running" if job.leader.verdict["grace"] is None else "ready", hosts)
+
+    assert (list(verdict["nodes"]), verdict["voters"], verdict["state"]) == (["a"], [["a"]], "running")
+
+
+def test_a_leader_whose_own_node_is_unfit_resigns_where_the_others_can_go_on():
+    job = Scene(restarts=1, min_nodes=2).running()
+
+    for now in range(2, 8):
+        job.at(now, "unfit", "a", suspect=suspect("a", ["CUDA does not work"]))
+        verdict = job.at(now, "ready", "bc")
+
+    assert (job.leader.resigns, verdict["ending"]) == (True, False)
+
+
 class Counted(str):
     """A host's name that counts how often it is compared."""
 
@@ -198,7 +237,7 @@ def test_a_decision_takes_a_few_looks_at_each_node():
     assert Counted.comparisons < 10 * len(hosts)
 
 
-def test_the_verdict_of_the_largest_fleet_fits_in_a_message_after_any_number_of_restarts():
+def test_the_verdict_of_the_largest_fleet_stays_below_a_megabyte_after_any_number_of_restarts():
     hosts = [f"gpu-{number}.rack.site.example" for number in range(2000)]
     past = [{"attempt": n, "at": 0, "cause": "a failure", "members": hosts} for n in range(2, 102)]
     job_ = Scene(nodes=seats(hosts), leader=hosts[0])
@@ -207,4 +246,4 @@ def test_the_verdict_of_the_largest_fleet_fits_in_a_message_after_any_number_of_
     verdict = job_.at(0, "ready", hosts)
 
     assert len(verdict["restarts"][-1]["members"]) == len(hosts)
-    assert len(json.dumps(verdict)) < MAX_MESSAGE_BYTES / 4
+    assert len(json.dumps(verdict)) < 1 << 20

@@ -2,7 +2,6 @@ import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import REPLACED
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import (
     launch,
     recovery,
@@ -79,7 +78,7 @@ def test_a_host_that_lacks_the_running_launch(given, members, holders, action):
 def test_a_job_that_was_stopped_only_to_be_replaced_is_launched_again():
     hosts = fleet()
     surveys, new = provisioned(hosts), planned(hosts)
-    surveys["a"]["last_of_name"] = job(identity=new["identity"], state="stopped", detail=f"{REPLACED} 0002")
+    surveys["a"]["last_of_name"] = job(identity=new["identity"], state="stopped", reason="replaced")
 
     assert succession.decide(new, hosts.settings, surveys)[0] == "launch"
 

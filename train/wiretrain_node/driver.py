@@ -1,4 +1,4 @@
-"""Runs a Job on the real node: with its clock, its files, and a thread that sends the heartbeats."""
+"""Runs a Job on the real node: with its clock, its files, and the threads that send heartbeats and polls."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import logging
 import os
 import threading
 import time
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import write_atomically
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
@@ -16,20 +18,12 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     describe,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
-    CANVASS,
-    REPORT,
-    TENANCY,
-    JobName,
+    HEARTBEAT,
+    POLL,
     Refused,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Canvass
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import (
-    CONVENE,
-    Guidance,
-    Presence,
-)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Poll
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import CONVENER_PORT
 
 from .control.job import Job
 from .control.verdicts import IDLE_PHASES
@@ -41,6 +35,7 @@ from .workers.standby import Standby
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
+POLL_SECONDS, POLLS_A_SECOND = 0.5, 100
 RESERVE_BYTES = 1 << 20
 
 
@@ -54,6 +49,25 @@ class Driver:
         self._news, self._order_stamp = threading.Event(), 0
         self._has_let_go = False
 
+    @property
+    def launch_id(self) -> str:
+        return self._launch["id"]
+
+    @property
+    def job_name(self) -> str:
+        return self._launch["name"]
+
+    @property
+    def leaders_address(self) -> str:
+        return self.job.leaders_address
+
+    def peers(self, service: str) -> Collection[str]:
+        nodes = (*self._launch["nodes"].values(), *self.job.record["nodes"].values())
+        source = self._launch.get("checkpoint_from") if service == "store" else None
+        return [node["address"] for node in nodes] + (
+            [source["address"]] if source and source["address"] else []
+        )
+
     def run(self) -> None:
         """Return when the launch has ended and none of its processes is left here."""
         if self.job.ended:
@@ -61,16 +75,13 @@ class Driver:
         notifier = self._session.notifier(self.job.record)
         with suppress(OSError):  # If the disk is full already, saving the record will name it.
             write_atomically(NODE_STATE.reserve, os.urandom(RESERVE_BYTES))  # Zeros might be compressed.
-        loops = [self._keep_asking if self.job.leads else self._keep_reporting]
-        if "islands" in self._launch:  # Any node may come to lead.
-            loops = [self._keep_asking, self._keep_reporting, self._keep_canvassing]
-        for loop in loops:
+        for loop in (self._keep_reporting, self._keep_polling):
             threading.Thread(target=loop, daemon=True).start()
-        with self._convening():
-            while not self.job.ended:
-                self._step()
-                if notifier:
-                    notifier.notice(self.job.record, speaks=self.job.leads)
+        while not self.job.ended:
+            self._step()
+            # A leader without a majority may have been replaced, so it keeps its restarts to itself.
+            if notifier and (self.job.has_majority or self.job.ended or not self.job.leads):
+                notifier.notice(self.job.record, speaks=self.job.leads)
         self._mesh.admit(None)
         self._session.end(stands_by=self.job.record["state"] != "stopped")
 
@@ -88,6 +99,7 @@ class Driver:
         if record["state"] in FINAL_STATES and not self._has_let_go:
             self._has_let_go = True  # By a later try, the secrets may be the next launch's.
             NODE_STATE.secrets.delete()
+        if record["state"] in FINAL_STATES or "outcome" in record:
             NODE_STATE.reserve.unlink(missing_ok=True)
         for document in (NODE_STATE.job, NODE_DATA.last(record["name"]), self._folder.result):
             document.path.parent.mkdir(parents=True, exist_ok=True)
@@ -108,28 +120,14 @@ class Driver:
             self._session.journal.write("wiretrain", [f"Islands: {record['detail']}."])
         if "lives" in record and record["nodes"] != before["nodes"]:  # An island has been added.
             self._runner.admit(record["nodes"])
-        if self._runner.phase != phase:
+        if self._runner.phase != phase or record.get("revision") != before.get("revision"):
             self._news.set()
         if not self.job.is_working:  # Otherwise the step has waited for the workers' output.
             time.sleep(TICK_SECONDS)
 
-    def _convening(self) -> AbstractContextManager[None]:
-        if "islands" not in self._launch:
-            return nullcontext()
-        routes = calls.Routes()
-        routes.add(CONVENE, self._convene)
-        return calls.serving_workers(CONVENER_PORT, routes)
-
-    def _convene(self, presence: Presence) -> Guidance:
-        if self.job.leads:
-            return self.job.convene(presence)
-        return calls.ask(
-            self.job.leaders_address, CONVENE, presence, timeout=self._launch["peer_timeout"] / 2
-        )
-
     def _read_orders(self) -> None:
         if (stop := NODE_STATE.stop.salvage()) and stop["launch"] == self._launch["id"]:
-            self.job.stop(stop["reason"])
+            self.job.stop(stop)
         if (stamp := NODE_STATE.order.path.stat().st_mtime_ns) != self._order_stamp:
             self._order_stamp = stamp
             if order := NODE_STATE.order.salvage():
@@ -142,19 +140,21 @@ class Driver:
                 lines.append("Nothing is killed for that, as job_stall_timeout is not set.")
             self._session.journal.write("wiretrain", lines)
 
-    def _keep_asking(self) -> None:
-        """A node that does not report may have been given to another launch."""
-        while not self.job.ended:
-            answers = calls.ask_all(self.job.unheard(), TENANCY, JobName(job=self._launch["name"]))
-            for host, tenancy in answers.items():
-                self.job.hear_of(host, tenancy)
-            time.sleep(HEARTBEAT_SECONDS)
+    def _keep_polling(self) -> None:
+        """Each answer counts as it comes, so that a dead host does not hold up an election."""
+        pending: dict[str, Future[None]] = {}
+        with ThreadPoolExecutor(calls.PARALLEL_CALLS) as pool:
+            while not self.job.ended:
+                addresses = self.job.to_poll()
+                for host, address in addresses.items():
+                    if host not in pending or pending[host].done():
+                        pending[host] = pool.submit(self._poll, host, address)
+                time.sleep(max(POLL_SECONDS, len(addresses) / POLLS_A_SECOND))
 
-    def _keep_canvassing(self) -> None:
-        while not self.job.ended:
-            if addresses := self.job.to_canvass():
-                self.job.hear_stances(calls.ask_all(addresses, CANVASS, Canvass(launch=self._launch["id"])))
-            time.sleep(HEARTBEAT_SECONDS)
+    def _poll(self, host: str, address: str) -> None:
+        with suppress(OSError, Refused):
+            poll = Poll(job=self.job_name, launch=self.launch_id, number=self._launch["number"])
+            self.job.hear_poll(host, calls.ask(address, POLL, poll))
 
     def _keep_reporting(self) -> None:
         while not self.job.ended:
@@ -162,7 +162,7 @@ class Driver:
             heartbeat = self.job.heartbeat()
             try:
                 if not self.job.leads:
-                    self.job.renew(heartbeat, calls.ask(self.job.leaders_address, REPORT, heartbeat))
+                    self.job.renew(heartbeat, calls.ask(self.leaders_address, HEARTBEAT, heartbeat))
             except Refused as refusal:
                 self.job.refused(str(refusal))
             except OSError:

@@ -12,25 +12,28 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import file_digest
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, Order, is_active
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
+    JobRecord,
+    Order,
+    describe_job,
+    is_active,
+)
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
     ACCEPTS,
     BANDWIDTH,
-    CANVASS,
     DRAIN,
     ECHO,
-    EXPORT,
     FINISH_COLLECTIVE,
     FLOOD,
+    HEARTBEAT,
     HOLDING,
     INQUIRE,
+    POLL,
     PROBE,
     READMIT,
-    REPORT,
     SIGHTINGS,
     START_COLLECTIVE,
     STATUS,
-    TENANCY,
     Empty,
     Hosts,
     ProbeRequest,
@@ -38,7 +41,8 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
     Status,
     StatusRequest,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import CONVENE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Poll, PollAnswer
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import SYNC
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
 from .checkpoints import handover
@@ -48,6 +52,8 @@ from .mesh import probe
 from .mesh.tunnel import Tunnel
 from .queue.service import Queue
 from .transport import calls
+from .transport.dial import GATEWAY, local_address
+from .transport.gateway import Gateway
 from .workers import environment, notifier
 from .workers.account import adopt_orphans, allow_many_files
 from .workers.collective import Collective
@@ -75,8 +81,7 @@ class Supervisor:
         self._take_order()
         for loop in (*self._tunnel.loops, self._queue.loop):
             _keep(loop)
-        calls.serve_mesh(self._routes_for_peers())
-        calls.serve_host(NODE_STATE.socket, self._routes_for_host())
+        self._serve()
         while True:
             self._wake.clear()
             with suppress(OSError):  # A full disk; the job will name it.
@@ -104,19 +109,31 @@ class Supervisor:
             raise Refused("it has no launch")
         return self._driver.job
 
+    def _tenant(self) -> Driver:
+        if self._driver is None or self._driver.job.ended:
+            raise Refused("it runs no job")
+        return self._driver
+
+    def _serve(self) -> None:
+        for_peers, for_programs, rounds = self._routes_for_peers(), calls.Routes(), calls.Routes()
+        rounds.add(SYNC, lambda request: self._job().sync(request))
+        gateway = Gateway(self._tenant, store=handover.store, rounds=rounds)
+        gateway.add_routes(for_programs=for_programs, for_peers=for_peers)
+        calls.Server(for_peers)
+        calls.Server(for_programs, local_address(GATEWAY))
+        NODE_STATE.socket.unlink(missing_ok=True)
+        calls.Server(self._routes_for_host(), str(NODE_STATE.socket))
+
     def _routes_for_peers(self) -> calls.Routes:
         routes = calls.Routes()
         routes.add(ECHO, probe.echo)
         routes.add(ACCEPTS, self._tunnel.accepts)
         routes.add(SIGHTINGS, self._tunnel.sightings)
-        routes.add(REPORT, lambda heartbeat: self._job().answer(heartbeat))
-        routes.add(CANVASS, lambda canvass: self._job().stance(canvass))
-        routes.add(CONVENE, lambda presence: self._job().convene(presence))
+        routes.add(HEARTBEAT, lambda heartbeat: self._job().answer(heartbeat))
+        routes.add(POLL, self._poll)
         routes.add(HOLDING, lambda request: handover.holding(request, self._tunnel.host))
-        routes.add(TENANCY, lambda request: handover.tenancy(request, self._record, self._tunnel.host))
-        routes.add_transfer(EXPORT, handover.export)
-        routes.add_transfer(DRAIN, probe.drain)
-        routes.add_transfer(FLOOD, probe.flood)
+        routes.add_stream(DRAIN, probe.drain)
+        routes.add_stream(FLOOD, probe.flood)
         self._queue.add_routes(routes)
         return routes
 
@@ -142,6 +159,22 @@ class Supervisor:
             return False
         self._driver = Driver(order, record, self._tunnel, self._standby)
         return True
+
+    def _poll(self, poll: Poll) -> PollAnswer:
+        """A node that has gone on to another launch answers from its disk."""
+        driver, name = self._driver, handover.checked(poll["job"])
+        if driver and driver.launch_id == poll["launch"]:
+            return driver.job.answer_poll()
+        answer, last = PollAnswer(), NODE_DATA.last(name).salvage()
+        if (
+            ended := NODE_DATA.launch(name, handover.checked(poll["launch"])).result.salvage()
+        ) and not is_active(ended):
+            answer["ended"] = ended
+        if last and last["number"] > poll["number"]:
+            answer["successor"] = last["launch"]
+        if driver and not driver.job.ended:
+            answer["taken_by"] = describe_job(driver.job.record)
+        return answer
 
     def _readmit(self, request: Hosts) -> Empty:
         self._job().readmit(request["hosts"])

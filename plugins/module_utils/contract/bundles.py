@@ -64,7 +64,8 @@ def blocks(files: Iterable[tuple[str, IO[bytes]]]) -> Iterator[bytes]:
     """The bundle of these digests and open files, which it closes."""
     for digest, stream in files:
         with stream:
-            size = os.fstat(stream.fileno()).st_size
+            size = stream.seek(0, os.SEEK_END)
+            stream.seek(0)
             yield from send(Piece(digest, size, 0, size), stream)
 
 

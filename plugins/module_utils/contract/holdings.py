@@ -1,15 +1,12 @@
-"""What a host holds of a job from its earlier launches, and how its checkpoint travels to another."""
+"""What a host holds of a job from its earlier launches."""
 
-import json
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Optional, TypedDict
 
-from . import bundles
 from .documents import Damaged
 from .files import open_beneath
 from .jobs import Launch
-from .snapshots import SNAPSHOT_STATE, Snapshot, State, describe_checkpoint, digests_of
+from .snapshots import SNAPSHOT_STATE, State, describe_checkpoint
 from .state import DataDir
 
 
@@ -45,18 +42,3 @@ def snapshot_state(data: DataDir, job: str) -> Optional[State]:
 
 def open_blob(data: DataDir, job: str, digest: str) -> IO[bytes]:
     return open_beneath(data.snapshots(job), "blobs", digest)
-
-
-def export(data: DataDir, job: str) -> Iterator[bytes]:
-    state = snapshot_state(data, job)
-    if state and state["snapshots"]:
-        snapshot = state["snapshots"][0]
-        yield from archive(
-            snapshot, ((each, open_blob(data, job, each)) for each in sorted(digests_of(snapshot)))
-        )
-
-
-def archive(snapshot: Snapshot, files: Iterable[tuple[str, IO[bytes]]]) -> Iterator[bytes]:
-    """A snapshot on one line, and then the bundle of its files."""
-    yield json.dumps(snapshot).encode() + b"\n"
-    yield from bundles.blocks(files)

@@ -11,8 +11,6 @@ from .reasons import Reason
 # A node never reports `unknown`. Its host does, when the node is not running.
 JobState = Literal["starting", "running", "restarting", "succeeded", "failed", "stopped", "unknown"]
 FINAL_STATES = ("succeeded", "failed", "stopped")
-REPLACED = "replaced by launch"  # How the detail of a launch begins that a newer one has stopped.
-LEADERLESS = "waiting for the leader,"  # And that of a follower whose lease has run out.
 
 
 class Participant(TypedDict):
@@ -112,42 +110,54 @@ class Restart(TypedDict):
     members: list[str]  # That attempt's trainers in rank order, once it has begun.
 
 
-class Sickness(TypedDict, total=False):
-    stall: Failure  # While the attempt makes no progress. Its output is the stack of the rank that it names.
-    left_out: dict[str, str]  # The hosts that have caused repeated failures, each with its last.
-
-
 class Island(TypedDict):
     state: str
     steps: int  # Of its script.
     steps_per_second: Optional[float]
     share: float  # Of all the work in the shared weights.
     last_round: Optional[int]  # To which it has contributed.
-    dropped: int  # Its updates that were too wild to use.
+    dropped: int  # Its updates that were dropped as outliers.
 
 
-class Office(TypedDict):
-    """Who leads a job of islands in place of the launch's own leader."""
+class Term(TypedDict):
+    """One leader's time in charge of a launch. The leader that the launch names has term 0."""
 
-    term: int  # From 1.
+    term: int
     leader: str
     address: str
 
 
-class Islands(TypedDict, total=False):
-    office: Office
-    present: list[str]  # The nodes that the leader is in touch with, and itself.
-    lives: dict[str, int]  # For each island that is to run, the attempt in which it was last started.
+class _ProgressExtras(Explained, total=False):
+    office: Term  # From term 1 on.
+    revision: int  # Rises with each change that a majority must store before it takes effect.
+    voters: list[list[str]]  # While the voters change there are two lists, and a majority must be of both.
+    outcome: Literal["succeeded"]  # Proposed by the leader. It becomes the state once a majority has it.
+    stall: Failure  # While the attempt makes no progress. Its output is the stack of the rank that it names.
+    left_out: dict[str, str]  # The hosts that have caused repeated failures, each with its last.
+    lives: dict[str, int]  # Each island's incarnation: the attempt in which it was last started.
     islands: dict[str, Island]  # At the end, and in the leader's status.
     result: str  # At the end: the island whose output and checkpoint are the job's.
 
 
-class _RecordExtras(Explained, Sickness, Islands, total=False):
+class Progress(_ProgressExtras):
+    """What the leader decides, and every node stores."""
+
+    state: JobState
+    attempt: int  # 0 until the nodes are ready.
+    nodes: dict[str, Participant]  # The members of that attempt.
+    detail: str
+    failure: Optional[Failure]
+    restarts: list[Restart]
+    restarts_left: int
+
+
+class _RecordExtras(TypedDict, total=False):
+    vote: Term  # The last candidate for whom this node has voted.
     pace: Pace  # Of this node's slowest worker in its last attempt, once the launch has ended.
     notes: list[str]  # For the summary: what this node resumed from, and which sent files it found changed.
 
 
-class JobRecord(_RecordExtras):
+class JobRecord(Progress, _RecordExtras):
     """How far a launch has come, as one node knows it."""
 
     name: str
@@ -158,14 +168,7 @@ class JobRecord(_RecordExtras):
     issued: str
     hosts: list[str]
     leader: str
-    state: JobState
-    attempt: int
-    nodes: dict[str, Participant]  # The members of that attempt.
-    detail: str
     warning: Optional[str]
-    failure: Optional[Failure]
-    restarts: list[Restart]
-    restarts_left: int
     started_by: str
     commit: Optional[str]
     started_at: float
@@ -192,8 +195,8 @@ STOP_REQUEST = Format(StopRequest)
 SECRETS = Format(Secrets)
 
 
-def blame(host: str, message: str) -> Failure:
-    return Failure(host=host, rank=None, message=message, output="")
+def blame(host: str, reason: Reason, message: str) -> Failure:
+    return Failure(host=host, rank=None, reason=reason, message=message, output="")
 
 
 def describe(failure: Failure) -> str:
@@ -204,13 +207,9 @@ def is_active(job: Optional[JobRecord]) -> bool:
     return job is not None and job["state"] not in (*FINAL_STATES, "unknown")
 
 
-def may_lead(launch: Launch, host: str) -> bool:
-    return "islands" in launch or launch["leader"] == host
-
-
-def authority(job: Islands) -> tuple[int, str]:
-    """Of two accounts of one launch, the one for which this is higher counts. It begins with the term."""
-    return (job["office"]["term"], job["office"]["leader"]) if "office" in job else (0, "")
+def term_of(job: Optional[Progress]) -> int:
+    """Of two accounts of one launch, the one with the higher term counts."""
+    return job["office"]["term"] if job and "office" in job else 0
 
 
 def describe_job(job: JobRecord) -> str:
@@ -223,20 +222,6 @@ def describe_restart(restart: Restart) -> str:
     return f"Restart at {at}, for attempt {restart['attempt']}{members}. Cause: {restart['cause']}"
 
 
-def describe_left_out(sickness: Sickness) -> list[str]:
-    left_out = sickness.get("left_out", {})
+def describe_left_out(job: Progress) -> list[str]:
+    left_out = job.get("left_out", {})
     return [f"Left out after repeated failures: {host}. Its last: {why}" for host, why in left_out.items()]
-
-
-def describe_islands(job: Islands) -> list[str]:
-    return [
-        f"Island {host}: {each['state']}; {each['steps']} steps"
-        + (f", {each['steps_per_second']:.3g} a second" if each["steps_per_second"] else "")
-        + (
-            f"; {each['share']:.0%} of the work, last in round {each['last_round']}"
-            if each["last_round"]
-            else "; none of its work is shared"
-        )
-        + f"; {each['dropped']} wild update(s) dropped" * bool(each["dropped"])
-        for host, each in job.get("islands", {}).items()
-    ]

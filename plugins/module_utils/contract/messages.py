@@ -1,4 +1,4 @@
-"""The calls that a supervisor answers: from its peers on wg0, and from its host on a Unix socket.
+"""The calls that a supervisor answers: from its peers, from its host, and from its job's programs.
 
 Each call is one line of JSON each way. To change a message, add an optional key, so that both releases
 understand it. A change that cannot be made that way needs a new PROTOCOL, which each side refuses by name.
@@ -7,7 +7,7 @@ understand it. A change that cannot be made that way needs a new PROTOCOL, which
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic, Literal, Optional, TypedDict, TypeVar
+from typing import IO, Generic, Literal, Optional, TypedDict, TypeVar
 
 from .activity import Activity
 from .errors import WiretrainError
@@ -15,11 +15,16 @@ from .holdings import Holding
 from .jobs import JobRecord
 from .mesh import Sighting, TunnelStatus
 from .nodes import Software
-from .reports import Canvass, Heartbeat, Lease, Stance
+from .reports import Heartbeat, Lease, Poll, PollAnswer
 from .schema import Invalid, parse, validate
 
 PROTOCOL = 1
-OTHER_RELEASE = "its supervisor is from another release. Run provision.yml with the newest wiretrain."
+OTHER_RELEASE = "its supervisor is from another release."
+MAX_MESSAGE_BYTES = 256 << 20  # A snapshot of a million files.
+
+# Who answers a call: a supervisor, its store of one job's snapshots, the leader's round coordinator, a node's
+# checkpoint mirror, or an island.
+Service = Literal["supervisor", "store", "rounds", "mirror", "tensors"]
 
 Q = TypeVar("Q", bound=Mapping[str, object])
 A = TypeVar("A", bound=Mapping[str, object])
@@ -43,11 +48,13 @@ class Call(Generic[Q, A]):
     op: str
     request: type[Q]
     answer: type[A]
+    service: Service = "supervisor"
 
     def encode(self, request: Q) -> bytes:
         return line_of({**Envelope(version=PROTOCOL, op=self.op), **request})
 
-    def decode(self, line: bytes) -> A:
+    def read_answer(self, reader: IO[bytes]) -> A:
+        line = reader.readline(MAX_MESSAGE_BYTES)
         if not line.endswith(b"\n"):
             raise ConnectionError("the reply was cut short")
         try:
@@ -99,19 +106,6 @@ class JobName(TypedDict):
     job: str
 
 
-class _TenancyExtras(TypedDict, total=False):
-    ended_in_term: int  # If it has taken over the lead of that last launch, and has ended it.
-
-
-class Tenancy(_TenancyExtras):
-    """What a node is taken up with."""
-
-    job: Optional[str]  # Names the job that holds it, for a message.
-    launch: Optional[str]  # That job's.
-    last: Optional[str]  # Its last launch of the name that was asked about.
-    last_number: int
-
-
 class Hosts(TypedDict):
     hosts: list[str]
 
@@ -120,14 +114,33 @@ class Hosts(TypedDict):
 ECHO = Call("echo", Echo, Echoed)
 ACCEPTS = Call("accepts", Key, Accepts)
 SIGHTINGS = Call("sightings", LostPeers, Sightings)
-REPORT = Call("report", Heartbeat, Lease)
-CANVASS = Call("canvass", Canvass, Stance)
+HEARTBEAT = Call("heartbeat", Heartbeat, Lease)
+POLL = Call("poll", Poll, PollAnswer)
 HOLDING = Call("holding", JobName, Holding)
-TENANCY = Call("tenancy", JobName, Tenancy)
 # These are followed by a stream of bytes in place of an answer.
-EXPORT = Call("export", JobName, Empty)
 DRAIN = Call("drain", Duration, Empty)
 FLOOD = Call("flood", Duration, Empty)
+
+
+class Destination(TypedDict):
+    peer: Optional[str]  # A mesh address. None: the leader's.
+    service: Service
+    timeout: Optional[float]  # For connecting.
+
+
+class Visit(JobName):
+    launch: str
+    service: Service
+
+
+class Blobs(TypedDict):
+    digests: list[str]
+
+
+# A job's program sends its supervisor DIAL, which sends the peer ENTER. The call to the service follows.
+DIAL = Call("dial", Destination, Empty)
+ENTER = Call("enter", Visit, Empty)
+BLOBS = Call("blobs", Blobs, Empty, "store")  # The answer is followed by a bundle.
 
 
 class StatusRequest(TypedDict, total=False):

@@ -10,6 +10,7 @@ Reason = Literal[
     # Of a failure.
     "worker_failed",  # One of the job's own processes has failed or hung.
     "gpu_lost",
+    "killed",  # Something else than wiretrain has told a worker to end.
     "refused",  # The job asks for something that wiretrain would get wrong.
     "nested_launcher",  # The script starts a torchrun of its own.
     "unfit",  # The node cannot run the job, as with a full disk.

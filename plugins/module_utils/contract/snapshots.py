@@ -1,8 +1,7 @@
-"""Snapshots of job_checkpoint_dir: what a node stores of them, and what the nodes' mirrors ask each other."""
+"""Snapshots of job_checkpoint_dir: what a node stores of them."""
 
 import time
-from dataclasses import dataclass
-from typing import Generic, Optional, TypedDict, TypeVar
+from typing import Optional, TypedDict
 
 from .documents import Format
 
@@ -13,9 +12,6 @@ SINGLE_FILE = "./"
 # In the id of the last snapshot of an island that has finished, so that it outranks the other islands'.
 # The term of its shared weights follows it.
 RESULT_ATTEMPT = 1 << 30
-
-Q = TypeVar("Q")
-A = TypeVar("A")
 
 
 class File(TypedDict):
@@ -38,9 +34,7 @@ class Snapshot(_SnapshotExtras):
 
 class _StateExtras(TypedDict, total=False):
     seed: Snapshot  # From job_resume_from. It is used only if the nodes turn out to hold no checkpoint.
-    # These two are only in answers, and are not stored.
-    takes_options: bool  # A replica of release 0.3.0 fails on a request with a key that it does not know.
-    trains: bool  # Whether this node's workers may still write.
+    trains: bool  # Only in answers: whether this node's workers may still write.
 
 
 class State(_StateExtras):
@@ -51,64 +45,6 @@ class State(_StateExtras):
     seen: Stamps  # The files in the folder that the snapshots already account for.
     snapshots: list[Snapshot]  # The newest first.
 
-
-class _ChangesExtras(TypedDict, total=False):
-    removed: list[str]  # The folders that have gone with the deleted files.
-
-
-class Changes(_ChangesExtras):
-    """How a node's folder differs from what it has `seen`."""
-
-    stamps: Stamps
-    written: dict[str, File]
-    deleted: list[str]
-    broken: list[str]
-
-
-class Plan(TypedDict):
-    """What the supervisor tells the mirror that it starts for an attempt."""
-
-    host: str
-    addresses: dict[str, str]  # Of the trainers, in rank order.
-    epoch: list[int]
-    cut_short: bool  # Whether the last attempt, of any launch, may have ended in mid-save.
-    is_island: bool
-    folder: str
-    store: str
-    channels: str
-
-
-class Nothing(TypedDict):
-    pass
-
-
-class Stage(TypedDict, total=False):
-    skip: list[str]  # Files that are not worth copying yet.
-
-
-class Keep(TypedDict):
-    snapshot: Snapshot
-    seen: dict[str, Stamps]  # For each host, the files of its folder that the snapshot accounts for.
-
-
-class Restore(TypedDict):
-    current: list[str]  # The hosts that took part in the last attempt.
-
-
-@dataclass(frozen=True)
-class Operation(Generic[Q, A]):
-    """An HTTP POST from the conductor to a replica, with JSON each way."""
-
-    name: str
-    request: type[Q]
-    answer: type[A]
-
-
-STATE = Operation("state", Nothing, State)
-LOOK = Operation("look", Nothing, Stamps)
-STAGE = Operation("stage", Stage, Changes)
-KEEP: Operation[Keep, None] = Operation("keep", Keep, type(None))
-RESTORE: Operation[Restore, None] = Operation("restore", Restore, type(None))
 
 SNAPSHOT_STATE = Format(State)
 

@@ -11,8 +11,6 @@ from .reasons import Reason
 
 # Where the supervisor's archive keeps the sitecustomize that applies patches to a script.
 STARTUP_FILE = "startup/sitecustomize.py"
-MIRROR_PORT = 29401
-CONVENER_PORT = 29402
 # What tells the mirror that the workers have ended by themselves, or have been stopped.
 MIRROR_FINISHES = signal.SIGUSR1
 MIRROR_IS_CUT_SHORT = signal.SIGUSR2

@@ -18,7 +18,7 @@ def ask(state: StateDir, call: Call[Q, A], request: Q, *, timeout: float = 30) -
             connection.settimeout(timeout)
             connection.connect(str(state.socket))
             connection.sendall(call.encode(request))
-            return call.decode(replies.readline())
+            return call.read_answer(replies)
     except OSError:
         return None
 

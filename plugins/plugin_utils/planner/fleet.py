@@ -33,7 +33,7 @@ class Host:
 @dataclass(frozen=True)
 class Fleet:
     hosts: dict[str, Host]  # The trainers in inventory order, then the coordinator.
-    successor: str | None = None  # The host that has taken over the lead of a running job with islands.
+    successor: str | None = None  # The host that has taken over the lead of a running job.
 
     @cached_property
     def trainers(self) -> list[Host]:

@@ -33,7 +33,7 @@ def part_of(fleet: Fleet, hosts: Collection[str]) -> Fleet:
 
 
 def led(fleet: Fleet, surveys: Mapping[str, Survey]) -> Fleet:
-    """If its leader is away, and the job's islands have chosen another, a run goes by that one."""
+    """If its leader is away, and the job's nodes have chosen another, a run goes by that one."""
     jobs = [job for job in tenants.running(surveys) if job["name"] == fleet.settings.job_name]
     is_replaced = fleet.leader.name not in surveys and jobs and "office" in jobs[-1]
     return Fleet(fleet.hosts, successor=jobs[-1]["leader"]) if is_replaced else fleet

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from ...module_utils.contract.errors import WiretrainError
-from ...module_utils.contract.jobs import LEADERLESS, REPLACED, JobRecord, Launch, describe_job, is_active
+from ...module_utils.contract.jobs import JobRecord, Launch, describe_job, is_active
 from ...module_utils.contract.survey import Survey
 from . import tenants, wording
 from .launch import TERMS, last_of_name
@@ -52,7 +52,7 @@ def decide(
     last = last_of_name(surveys)
     done = last and last["identity"] == launch["identity"] and last["state"] in ("succeeded", "stopped")
     # A controller may have died between stopping a job and starting its successor.
-    done = done and last and not last["detail"].startswith(REPLACED) and not settings.job_rerun
+    done = done and last and last.get("reason") != "replaced" and not settings.job_rerun
     displaces = settings.job_replace and tenants.holders(surveys).keys() & launch["nodes"].keys()
     if done and not (current or displaces):
         return "nothing", last
@@ -94,7 +94,7 @@ def _is_orphaned(launch: Launch, current: JobRecord, settings: Settings) -> bool
     """Its nodes wait for a leader that this run has left out. One that has taken over may just be away."""
     if "office" in current and not settings.job_hosts:
         return False
-    return current["detail"].startswith(LEADERLESS) and current["leader"] not in launch["nodes"]
+    return current.get("reason") == "leaderless" and current["leader"] not in launch["nodes"]
 
 
 def unapplied(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from ...module_utils.contract.allocation import ResourceRequest
 from ...module_utils.contract.errors import WiretrainError, listed
-from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, authority, describe_job, is_active
+from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, describe_job, is_active, term_of
 from ...module_utils.contract.messages import Standing
 from ...module_utils.contract.published import QueuedJob
 from ...module_utils.contract.queue_entries import Waiting
@@ -18,9 +18,16 @@ from .problems import grouped
 def each_launch(records: Iterable[tuple[str, JobRecord | None]]) -> list[JobRecord]:
     """Of the hosts' records of each launch, the most authoritative."""
 
-    def trust(item: tuple[str, JobRecord]) -> tuple[bool, tuple[int, str], bool, bool]:
+    def trust(item: tuple[str, JobRecord]) -> tuple[bool, bool, int, bool, bool]:
         host, job = item
-        return job["state"] != "unknown", authority(job), host == job["leader"], job["state"] in FINAL_STATES
+        is_agreed = job["state"] == job.get("outcome")  # A majority has stored it, so no later leader counts.
+        return (
+            job["state"] != "unknown",
+            is_agreed,
+            term_of(job),
+            host == job["leader"],
+            job["state"] in FINAL_STATES,
+        )
 
     known = [(host, job) for host, job in records if job]
     return list({job["launch"]: job for _, job in sorted(known, key=trust)}.values())

@@ -10,7 +10,7 @@ from textwrap import shorten
 from ...module_utils.contract import world
 from ...module_utils.contract.allocation import ResourceRequest
 from ...module_utils.contract.errors import listed
-from ...module_utils.contract.jobs import REPLACED, JobRecord, Launch, OrderExtras
+from ...module_utils.contract.jobs import JobRecord, Launch, OrderExtras
 from ...module_utils.contract.state import DataDir
 from ...module_utils.contract.transfers import Seed, Watch
 from ..planner import launch, links, nodes, placement, ranks, resuming, succession, tenants, wording
@@ -206,7 +206,7 @@ def _handing_out(run: Run, new: Launch, token: str) -> JobOrders:
         "code_ahead": [] if encloses else lacking,
         "code_enclosed": lacking if encloses else [],
         "seeds": _seeds(run, new),
-        "stop_reason": f"{REPLACED} {new['id']}",
+        "stop_reason": f"replaced by launch {new['id']}",
         **watching(run, new["name"], new["id"], list(new["nodes"])),
     }
 

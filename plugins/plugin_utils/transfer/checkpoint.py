@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from ...module_utils.contract.jobs import Islands, authority
+from ...module_utils.contract.jobs import term_of
 from ...module_utils.contract.transfers import Artifacts, Listing, decode_name
 from .download import Download, Earlier, is_copy
 
@@ -20,7 +20,7 @@ def rank(listing: Listing, host: str) -> list[int] | None:
     is_result = bool(job and job.get("result") == host)
     if not snapshot or (job and "lives" in job and job["state"] == "succeeded" and not is_result):
         return None
-    return [snapshot[0], authority(job or Islands())[0], int(is_result), *snapshot[1:]]
+    return [snapshot[0], term_of(job), int(is_result), *snapshot[1:]]
 
 
 def fetch(

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
-from ...module_utils.contract import bundles, holdings
+from ...module_utils.contract import bundles
 from ...module_utils.contract.errors import WiretrainError
+from ...module_utils.contract.messages import line_of
 from ...module_utils.contract.snapshots import SINGLE_FILE, File, Snapshot
 from ...module_utils.contract.transfers import Seed
 from .source import entry_of
@@ -38,5 +39,5 @@ def packs(seed: Seed) -> Iterator[Iterator[bytes]]:
         entries[name] = File(**entry, stamp=stamp, writer="job_resume_from")
         blobs[str(entry["digest"])] = path
     first, *others = bundles.in_packs(blobs)
-    yield chain(holdings.archive(Snapshot(id=[], files=entries), ()), first)
+    yield chain([line_of(Snapshot(id=[], files=entries))], first)
     yield from others

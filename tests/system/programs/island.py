@@ -38,7 +38,7 @@ for step in range(10**5):
     optimizer.zero_grad()
     if step == 0:
         print(f"begins as {os.getpid()}, knowing {knows(0)} and {knows(1)}")
-    for what, factor in (("wild", 1000), ("nan", float("nan"))):
+    for what, factor in (("outlier", 1000), ("nan", float("nan"))):
         if is_told(what):
             model[1].weight.data.mul_(factor)
     if is_told("end"):

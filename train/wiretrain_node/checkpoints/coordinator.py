@@ -9,27 +9,27 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, Union
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError, listed
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import A, Call, Empty, Q
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors import (
     KEEP,
     LOOK,
+    PING,
     RESTORE,
-    RESULT_ATTEMPT,
     STAGE,
     STATE,
-    A,
     Changes,
-    File,
     Keep,
-    Nothing,
-    Operation,
     Plan,
-    Q,
     Restore,
-    Snapshot,
     Stage,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
+    RESULT_ATTEMPT,
+    File,
+    Snapshot,
     Stamps,
     State,
 )
@@ -42,6 +42,8 @@ from .motion import Motion
 QUIET_SECONDS = 1.0  # Between two looks at the folders.
 PATIENCE_LOOKS = 30  # A save that differs from the one before it is taken after so many.
 RETRY_LOOKS = 10
+POLL_SECONDS, START_SECONDS = 0.1, 60
+SILENT_SECONDS = 20  # A mirror that has not answered a ping for so long is taken to have ended.
 
 T = TypeVar("T")
 
@@ -55,12 +57,25 @@ class ReplicaFailed(WiretrainError):
 class Round(NamedTuple):
     """One request to several replicas at once. A failure is thrown in as ReplicaFailed."""
 
-    operation: Operation[Any, Any]
-    request: object
+    call: Call[Any, Any]
+    request: Mapping[str, object]
     hosts: list[str]
 
 
-Steps = Generator[Round, Any, T]
+class Pause(NamedTuple):
+    """It is over sooner if the workers end."""
+
+    seconds: float
+
+
+class Ending(NamedTuple):
+    """How this node's workers have ended."""
+
+    cut_short: bool
+    term: int = 0  # Of an island's shared weights.
+
+
+Steps = Generator[Union[Round, Pause], Any, T]
 
 
 class SnapshotCoordinator:
@@ -72,15 +87,28 @@ class SnapshotCoordinator:
         self._seen: dict[str, Stamps] = {}
         self._judged: object = None  # What the folders offered when a snapshot was last tried.
         self._again_at = math.inf  # The look at which to try again, even if they offer the same.
-        self._doubted_at: dict[
-            str, int
-        ] = {}  # For each family of saves, the look since which it is in doubt.
+        self._doubted_at: dict[str, int] = {}  # The look since which each family of saves is in doubt.
         self._complaints: set[str] = set()
         self._announced: dict[str, File] = {}
 
+    def run(self, now: Callable[[], float], ending: Callable[[], Ending | None]) -> Steps[None]:
+        """A whole attempt. Raises ReplicaFailed if the checkpoint cannot be restored."""
+        deadline = now() + START_SECONDS
+        while not (yield from self._all_answer()) and now() < deadline:
+            yield Pause(POLL_SECONDS)
+        yield from self.restore()
+        looked_at = now()
+        # It keeps watching while other nodes still save, as the grace of a stop may end before they do.
+        while (end := ending()) is None or (yield from self._others_train()):
+            yield Pause(POLL_SECONDS if end else QUIET_SECONDS)
+            if now() - looked_at >= QUIET_SECONDS:
+                yield from self.watch()
+                looked_at = now()
+        yield from self.finish(end)
+
     def restore(self) -> Steps[None]:
         """Give every node the newest whole checkpoint."""
-        states = yield from self._ask(STATE, Nothing())
+        states = yield from self._ask(STATE, Empty())
         old, last = _newest(states), max(states.values(), key=lambda state: state["epoch"])
         # If the snapshot has come from hosts that trained later, these folders are behind it.
         is_behind = bool(last["epoch"]) and last["epoch"] < old["id"][:2]
@@ -89,7 +117,7 @@ class SnapshotCoordinator:
             for host, state in states.items()
             if state["epoch"] == last["epoch"] and not (state["restoring"] or is_behind)
         ]
-        changes = rules.unless_wiped((yield from self._ask(STAGE, Stage(), current)))
+        changes = rules.unless_wiped((yield from self._ask(STAGE, Stage(skip=[]), current)))
         if last["epoch"]:
             cut_short = self._plan["cut_short"]
             merged = rules.merge(old, changes, hosts=last["members"], busy=(), trusts=lambda _: not cut_short)
@@ -108,7 +136,7 @@ class SnapshotCoordinator:
                 snapshot = _snapshot(id, merged.files | seed["files"], [])
         yield from self._keep(snapshot, merged, changes, states)
         yield from self._ask(RESTORE, Restore(current=current))
-        states = yield from self._ask(STATE, Nothing())
+        states = yield from self._ask(STATE, Empty())
         self._seen = {host: state["seen"] for host, state in states.items()}
         self._motion = Motion(self._seen)
 
@@ -116,7 +144,7 @@ class SnapshotCoordinator:
         """Call this every QUIET_SECONDS. It copies the saves that have not changed since the last call."""
         motion = self._motion
         try:
-            motion.note((yield from self._ask(LOOK, Nothing())))
+            motion.note((yield from self._look()))
             if names := motion.newly_endless():
                 self._say(f"not copied, as it never comes to rest: {listed(names)}")
             offer = (motion.offer(self._seen), motion.restless())
@@ -127,21 +155,21 @@ class SnapshotCoordinator:
             self._again_at = motion.looks + RETRY_LOOKS
             self._complain([f"cannot take a snapshot, so the last one stays: {error}"])
 
-    def others_train(self) -> Steps[bool]:
+    def _others_train(self) -> Steps[bool]:
         """Whether workers on any node may still be saving. If a node does not answer, `finish` says so."""
         with suppress(ReplicaFailed):
-            return any(state.get("trains") for state in (yield from self._ask(STATE, Nothing())).values())
+            return any(state.get("trains") for state in (yield from self._ask(STATE, Empty())).values())
         return False
 
-    def finish(self, *, cut_short: bool, term: int = 0) -> Steps[None]:
+    def finish(self, ending: Ending) -> Steps[None]:
         """Copy the last save, now that the workers have ended."""
         try:
-            self._motion.settle((yield from self._ask(LOOK, Nothing())))
+            self._motion.settle((yield from self._look()))
             if self._motion.offer(self._seen) or self._again_at < math.inf:
-                yield from self._take(trusts=lambda _: not cut_short)
-            if self._plan["is_island"] and not cut_short:
-                last = _newest((yield from self._ask(STATE, Nothing())))
-                last["id"] = [self._plan["epoch"][0], RESULT_ATTEMPT, term]
+                yield from self._take(trusts=lambda _: not ending.cut_short)
+            if self._plan["is_island"] and not ending.cut_short:
+                last = _newest((yield from self._ask(STATE, Empty())))
+                last["id"] = [self._plan["epoch"][0], RESULT_ATTEMPT, ending.term]
                 yield from self._ask(KEEP, Keep(snapshot=last, seen={}))
         except ReplicaFailed as error:
             self._tell(
@@ -150,15 +178,26 @@ class SnapshotCoordinator:
                 )
             )
 
+    def _all_answer(self) -> Steps[bool]:
+        try:
+            yield from self._ask(PING, Empty())
+        except ReplicaFailed as error:
+            self._tell(Event(awaits=[error.host]))
+            return False
+        self._tell(Event(awaits=[]))
+        return True
+
+    def _look(self) -> Steps[dict[str, Stamps]]:
+        return {host: look["stamps"] for host, look in (yield from self._ask(LOOK, Empty())).items()}
+
     def _take(self, *, trusts: Callable[[Unit], bool]) -> Steps[None]:
         motion = self._motion
         # After a failure some nodes may have kept a snapshot, and the next one must build on it.
-        states = yield from self._ask(STATE, Nothing())
+        states = yield from self._ask(STATE, Empty())
         old = _newest(states)
-        can_skip = all(state.get("takes_options") for state in states.values())
-        request = Stage(skip=sorted(motion.unfinished())) if can_skip else Stage()
+        request = Stage(skip=sorted(motion.unfinished()))
         changes = rules.unless_wiped((yield from self._ask(STAGE, request)))
-        if motion.note_again((yield from self._ask(LOOK, Nothing()))):
+        if motion.note_again((yield from self._look())):
             self._judged = None
         changes = {host: rules.without(each, motion.restless()) for host, each in changes.items()}
         merged = rules.merge(old, changes, hosts=self._hosts, busy=motion.unfinished(), trusts=trusts)
@@ -209,10 +248,8 @@ class SnapshotCoordinator:
                 self._say(complaint)
         self._complaints = set(complaints)
 
-    def _ask(
-        self, operation: Operation[Q, A], request: Q, hosts: list[str] | None = None
-    ) -> Steps[dict[str, A]]:
-        answers: dict[str, A] = yield Round(operation, request, self._hosts if hosts is None else hosts)
+    def _ask(self, call: Call[Q, A], request: Q, hosts: list[str] | None = None) -> Steps[dict[str, A]]:
+        answers: dict[str, A] = yield Round(call, request, self._hosts if hosts is None else hosts)
         return answers
 
 

@@ -19,9 +19,7 @@ Look = Mapping[str, Stamps]  # For each host.
 class Motion:
     def __init__(self, look: Look) -> None:
         self.looks, self._look = 0, look
-        self._streaks: dict[
-            str, int
-        ] = {}  # The files that have just changed, and in how many looks in a row.
+        self._streaks: dict[str, int] = {}  # In how many looks in a row each file has changed.
         self._has_ended = False
 
     def note(self, look: Look) -> None:

@@ -1,4 +1,4 @@
-"""What one node does on the conductor's word. It keeps the fleet's last two snapshots."""
+"""What one node does on the snapshot coordinator's word. It keeps the fleet's last two snapshots."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError, listed
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Empty
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors import (
     Changes,
-    File,
     Keep,
-    Nothing,
+    Look,
     Plan,
     Restore,
-    Snapshot,
     Stage,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
+    File,
+    Snapshot,
     Stamps,
     State,
     describe_checkpoint,
@@ -77,16 +80,16 @@ class Replica:
         self._state = state_for(plan["folder"], disk.load())
         self.trains = True  # Until this node's workers have ended.
 
-    def state(self, _: Nothing) -> State:
-        return {**self._state, "takes_options": True, "trains": self.trains}
+    def state(self, _: Empty) -> State:
+        return {**self._state, "trains": self.trains}
 
-    def look(self, _: Nothing) -> Stamps:
-        return self._disk.look()
+    def look(self, _: Empty) -> Look:
+        return Look(stamps=self._disk.look())
 
     def stage(self, request: Stage) -> Changes:
         """Copy what is new, so that the job may overwrite it while peers are still reading."""
         self._drop_unused_blobs()
-        stamps, seen, skip = self._disk.look(), self._state["seen"], set(request.get("skip", ()))
+        stamps, seen, skip = self._disk.look(), self._state["seen"], set(request["skip"])
         deleted = sorted(seen.keys() - stamps.keys())
         folders = {folder for name in deleted for folder in rules.parents(name)}
         removed = sorted(folder for folder in folders if not self._disk.has_folder(folder))
@@ -102,7 +105,7 @@ class Replica:
                 changes["broken"].append(name)
         return changes
 
-    def keep(self, request: Keep) -> None:
+    def keep(self, request: Keep) -> Empty:
         """A snapshot counts as kept only when this node holds every file of it."""
         snapshot = request["snapshot"]
         self._complete(snapshot)
@@ -114,8 +117,9 @@ class Replica:
         seen = request["seen"].get(self._plan["host"], self._state["seen"])
         self._save({**self._state, "snapshots": [snapshot, *older][:KEPT_SNAPSHOTS], "seen": seen})
         self._drop_unused_blobs()
+        return {}
 
-    def restore(self, request: Restore) -> None:
+    def restore(self, request: Restore) -> Empty:
         """Make the folder equal to the newest snapshot. A file that is in no snapshot is set aside."""
         plan, disk = self._plan, self._disk
         snapshot, stamps = self._state["snapshots"][0], disk.look()
@@ -150,6 +154,7 @@ class Replica:
             self._say(f"moved to {plan['store']}/set-aside, as the newest snapshot lacks them: {names}")
         newest = describe_checkpoint(snapshot)
         self._tell(Event(restored=True, newest=newest) if newest else Event(restored=False))
+        return {}
 
     def _complete(self, snapshot: Snapshot) -> None:
         """Fetch the files that this node lacks, from their writers if those are here."""

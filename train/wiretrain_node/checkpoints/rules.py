@@ -10,12 +10,8 @@ import posixpath
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
-    Changes,
-    File,
-    Snapshot,
-    Stamps,
-)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors import Changes
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import File, Snapshot, Stamps
 
 from .doubts import Doubt, Judge, Save
 from .layouts import Unit, by_unit, checkpoint_files, holds_weights, unit_of
@@ -113,7 +109,7 @@ def parents(name: str) -> Iterator[str]:
 def _deleted(old: Snapshot, changes: Mapping[str, Changes], *, first: str) -> set[str]:
     """A folder that rank 0 removes goes with all that other hosts have put in it, as on a shared disk."""
     deleted = {name for each in changes.values() for name in each["deleted"]}
-    if removed := set(changes[first].get("removed", ()) if first in changes else ()):
+    if removed := set(changes[first]["removed"] if first in changes else ()):
         deleted.update(name for name in old["files"] if not removed.isdisjoint(parents(name)))
     return deleted
 

@@ -1,9 +1,8 @@
-"""A follower of a job with islands, which outlives its leader. Pure: time is an argument.
+"""Chooses another leader when a launch has lost its own, much as Raft does.
 
-A node that misses its leader canvasses the others, and so does a leader that misses nodes. If those that have
-lost the leader outnumber the rest, one of them takes over, in a new term. Whoever hears of a higher term
-follows it. So there can be two leaders for a while, and that is safe: the islands go on from the weights of
-the higher term, and the controller believes its records.
+A node without a leader polls the others. Once a majority has none either (the pre-vote), it stands in a new
+term. Each node stores at most one vote in a term, and gives it only to a candidate that has stored all that
+it has itself. So the winner knows every attempt that has begun, and any success that has been recorded.
 """
 
 from __future__ import annotations
@@ -11,115 +10,78 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
-    FINAL_STATES,
-    Islands,
-    JobRecord,
-    Launch,
-    Office,
-    authority,
-)
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Stance, Verdict
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Participant, Term
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Voter
 
-from .follower import Follower, Halt
 from .heartbeats import FRESH_SECONDS
-from .restart_island import FINISHED
-from .verdicts import SHORT_GRACE_SECONDS
+from .quorum import Voters, can_elect
 
-TURN_SECONDS = 9  # For which a node leaves the lead to each one before it. Two canvasses fit in that.
-OUTLIVED = "another leader has taken the job over, and has ended it"  # A stop that is not passed on.
+TURN_SECONDS = 4  # A node gives each one ahead of it in line so long to win, so that votes are rarely split.
 
 
-class IslandFollower(Follower):
-    def __init__(self, launch: Launch, host: str, record: JobRecord, now: float) -> None:
-        super().__init__(launch, host, record, now)
-        self._backed_at = math.inf  # Since when enough others have lost the leader too.
+class Election:
+    def __init__(self, host: str, vote: Term | None) -> None:
+        self.vote = vote
+        self._host = host
+        self._peers: dict[str, tuple[Voter, float]] = {}
+        self._voted_at = -math.inf
+        self._backed_at = math.inf  # Since when a majority would vote for this node.
 
-    def hear(self, verdict: Verdict | None, *, asked_at: float) -> None:
-        self._backed_at = math.inf
-        super().hear(verdict, asked_at=asked_at)
+    @property
+    def voted_in(self) -> int:
+        return self.vote["term"] if self.vote else 0
 
-    def verdict(self, now: float) -> Verdict:
-        """A success that the leader has announced stands, although the leader is lost before the end."""
-        islands = self._heard.get("islands", {}).values()
-        is_won = (
-            any(island["state"] == FINISHED for island in islands)
-            and self._heard["state"] not in FINAL_STATES
-        )
-        if is_won and not self._has_lease(now):
-            self._heard = {**self._heard, "state": "succeeded"}
-        return super().verdict(now)
+    def hear(self, host: str, voter: Voter, now: float) -> None:
+        self._peers[host] = voter, now
 
-    def halt(self, verdict: Verdict, now: float) -> Halt | None:
-        """An island trains on without a lease, as only a round can bring its work to another."""
-        if self._phase == "preparing" or self.is_ending(verdict):
-            return super().halt(verdict, now)
-        is_over = verdict.get("lives", {}).get(self._host, math.inf) > self._attempt
-        return Halt(SHORT_GRACE_SECONDS) if is_over else None
+    def advance(
+        self, own: Voter, heard: tuple[int, int], voters: Voters, nodes: Mapping[str, Participant], now: float
+    ) -> Term | None:
+        """Vote or stand if that is due, and return the term that this node has won.
 
-    def may_begin(self, verdict: Verdict, now: float) -> bool:
-        return verdict.get("lives", {}).get(self._host, 0) > self._attempt and super().may_begin(verdict, now)
-
-    def to_canvass(self, now: float) -> dict[str, str]:
-        """The others' addresses, if its leader is silent."""
-        nodes = (
-            {**self._heard["nodes"], **self._launch["nodes"]} if self._silence(now) > FRESH_SECONDS else {}
-        )
-        return {host: node["address"] for host, node in nodes.items() if host != self._host}
-
-    def stance(self, now: float) -> Stance:
-        heard = self._heard
-        is_lost = min(self._silence(now), now - self._deaf_until) > self._launch["peer_timeout"]
-        stop = self._stop or (heard["detail"] if heard["state"] == "stopped" else None)
-        return Stance(
-            office=heard.get("office"),
-            leads=self.leader == self._host,
-            last_heard=heard if is_lost and "lives" in heard and not self.is_ending(heard) else None,
-            stop=None if stop == OUTLIVED else stop,
-        )
-
-    def weigh(self, stances: Mapping[str, Stance], now: float) -> Verdict | None:
-        """Act on a canvass. If this node is to lead, return the verdict to go on from."""
-        for stance in stances.values():
-            if stance["stop"]:
-                self.ask_to_stop(stance["stop"])
-            office = stance["office"]
-            is_higher = office and authority(Islands(office=office)) > authority(self._heard)
-            if office and is_higher and office["leader"] != self._host and not self._heard["ending"]:
-                self._heard, self._deaf_until = {**self._heard, "office": office}, now
-        backers = self._backers({**stances, self._host: self.stance(now)})
-        self._backed_at = min(self._backed_at, now) if backers else math.inf
-        if not backers:
-            return None
-        newest = max(backers.values(), key=lambda verdict: (authority(verdict), verdict["attempt"]))
-        line = [host for host in _succession(newest) if host in backers]
-        if self._host not in line or now - self._backed_at < TURN_SECONDS * line.index(self._host):
-            return None
-        address = newest["nodes"][self._host]["address"]
-        office = Office(term=authority(newest)[0] + 1, leader=self._host, address=address)
-        self._heard = {**newest, "office": office, "present": list(backers)}
-        return self._heard
-
-    def _backers(self, stances: Mapping[str, Stance]) -> dict[str, Verdict]:
-        """Those that have lost the leader, if this node is among them and they are enough.
-
-        A node that they all knew to be lost earlier does not count against them, so hosts can go one by one.
+        `own` is what it has stored. `heard` is the version of the verdict that it holds, which may be later.
         """
-        backers = {host: stance["last_heard"] for host, stance in stances.items() if stance["last_heard"]}
-        counted = set(stances).union(*(verdict.get("present", ()) for verdict in backers.values()))
-        is_led = any(
-            stance["leads"] and stance["office"] == self._heard.get("office") for stance in stances.values()
-        )
-        is_most = len(backers) > max(1, len(counted) / 2)
-        return backers if self._host in backers and is_most and not is_led else {}
+        peers = {host: voter for host, (voter, at) in self._peers.items() if now - at < FRESH_SECONDS}
+        everyone = {**peers, self._host: own}
+        free = {host: voter for host, voter in everyone.items() if voter["is_leaderless"]}
+        backers = [host for host, voter in free.items() if _version(voter) <= _version(own)]
+        is_backed = own["is_leaderless"] and can_elect(voters, backers)
+        self._backed_at = min(self._backed_at, now) if is_backed else math.inf
+        if not own["is_leaderless"]:
+            return None
+        is_standing = self.vote and self.vote["leader"] == self._host and self.voted_in > heard[0]
+        if is_standing and can_elect(voters, [h for h in everyone if everyone[h]["vote"] == self.vote]):
+            return self.vote
+        candidates = [
+            vote
+            for host, voter in free.items()
+            if (vote := voter["vote"]) and vote["leader"] == host and _version(voter) >= heard
+            if vote["term"] > max(self.voted_in, heard[0], voter["term"]["term"])
+        ]
+        if candidates:
+            self.vote, self._voted_at = max(candidates, key=lambda vote: vote["term"]), now
+        elif is_backed and self._is_its_turn(free, nodes, now):
+            terms = (
+                term["term"] for each in everyone.values() for term in (each["term"], each["vote"]) if term
+            )
+            address = nodes[self._host]["address"]
+            self.vote = Term(
+                term=max(self.voted_in, heard[0], *terms) + 1, leader=self._host, address=address
+            )
+            self._voted_at = now
+        return None
 
-    def _patience(self) -> tuple[int, str]:
-        if not self._heard["attempt"]:
-            return super()._patience()
-        return self._launch["peer_timeout"] + self._launch["recovery_timeout"], "silent for"
+    def _is_its_turn(self, free: Mapping[str, Voter], nodes: Mapping[str, Participant], now: float) -> bool:
+        """The line has fit nodes first, then the best informed, then the coordinator, then by rank."""
+
+        def place(host: str) -> tuple[bool, list[int], int, str]:
+            rank = nodes[host]["node_rank"] if host in nodes else len(nodes)
+            version = [-number for number in _version(free[host])]
+            return not free[host]["is_fit"], version, -1 if rank is None else rank, host
+
+        since = max(self._backed_at, self._voted_at + 2 * TURN_SECONDS)
+        return now - since >= TURN_SECONDS * sorted(free, key=place).index(self._host)
 
 
-def _succession(verdict: Verdict) -> list[str]:
-    """The coordinator, and then the islands by their numbers."""
-    nodes = verdict["nodes"]
-    return sorted(nodes, key=lambda host: (nodes[host]["procs"] > 0, nodes[host]["node_rank"]))
+def _version(voter: Voter) -> tuple[int, int]:
+    return voter["term"]["term"], voter["revision"]

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.activity import Activity
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import listed
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Failure, blame
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reasons import Reason
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Report
 
 from .verdicts import ADVICE
@@ -15,13 +18,28 @@ from .verdicts import ADVICE
 FRESH_SECONDS = 5  # A node that has been silent for longer is not counted on.
 
 
-class Hearing:
+class Fault(NamedTuple):
+    """One failure on any number of hosts."""
+
+    hosts: list[str]
+    reason: Reason
+    message: str
+
+    @property
+    def failure(self) -> Failure:
+        return blame(self.hosts[0], self.reason, self.message)
+
+    def __str__(self) -> str:
+        return f"{listed(self.hosts)}: {self.message}"
+
+
+class Heartbeats:
     def __init__(self, leader: str, now: float) -> None:
         self.reports: dict[str, Report] = {}
         self.heard: dict[str, float] = {}
         self.back_at: dict[str, float] = {}  # When a node last reported after a silence.
         self.returned_at, self.returned_in = now, 0  # When the leader's own last absence ended.
-        self.stranded: set[str] = set()  # The nodes whose trouble that absence explains.
+        self.stranded: set[str] = set()  # The nodes that lost their leases through that absence.
         self._leader, self._born, self._absence = leader, now, ""
 
     def hear(self, report: Report, now: float) -> None:
@@ -33,14 +51,11 @@ class Hearing:
     def silence(self, host: str, now: float) -> float:
         return now - self.heard.get(host, self._born)
 
+    def is_fresh(self, host: str, now: float) -> bool:
+        return host in self.reports and self.silence(host, now) < FRESH_SECONDS
+
     def fresh(self, hosts: Iterable[str], now: float, *phases: str) -> list[str]:
-        return [
-            host
-            for host in hosts
-            if host in self.reports
-            and self.reports[host]["phase"] in phases
-            and self.silence(host, now) < FRESH_SECONDS
-        ]
+        return [host for host in hosts if self.is_fresh(host, now) and self.reports[host]["phase"] in phases]
 
     def activities(self, hosts: Collection[str], now: float, *, steady_for: float) -> dict[str, Activity]:
         """Of all these nodes, or of none if a link or a silence could explain why they wait."""
@@ -59,30 +74,32 @@ class Hearing:
         self.stranded.discard(self._leader)
         self._absence, self.returned_at, self.returned_in = absence, now, attempt
 
-    def account_for(self, hosts: list[str], message: str) -> tuple[list[str], str]:
+    def account_for(self, hosts: list[str], reason: Reason, message: str) -> Fault:
         """Whom to blame for lost contact with these hosts. It is the leader, if it was away itself."""
         if others := [host for host in hosts if host not in self.stranded]:
-            return others, message
-        return [self._leader], f"{self._absence}, and lost touch with {listed(hosts)}. {ADVICE}"
+            return Fault(others, reason, message)
+        message = f"{self._absence}, and lost touch with {listed(hosts)}. {ADVICE}"
+        return Fault([self._leader], reason, message)
 
-    def explain_missing(
-        self, missing: list[str], limit: int, now: float, *, lost: bool
-    ) -> tuple[list[str], str]:
+    def explain_missing(self, missing: list[str], limit: int, now: float, *, lost: bool) -> Fault:
         """Whom to blame, and why, when these have not been there to gather."""
-        silent = [h for h in missing if h not in self.reports or self.silence(h, now) > FRESH_SECONDS]
-        # Or the blame would fall on a node whose path to a latecomer is not up yet.
+        silent = [host for host in missing if not self.is_fresh(host, now)]
+        # A node that has only just come back is to blame, and not a peer that has no path to it yet.
         silent = silent or [host for host, at in self.back_at.items() if now - at < FRESH_SECONDS]
         if not silent:
             unreached = listed(self.reports[missing[0]]["unreached"]) or "a peer"
-            return self.account_for(missing[:1], f"no path to {unreached} in {limit} s. Run doctor.yml.")
+            return self.account_for(missing[:1], "no_path", f"no path to {unreached} in {limit} s.")
         if lost:
-            return self.account_for(silent, f"lost, and not back in {limit} s. {ADVICE}")
+            return self.account_for(silent, "silent", f"lost, and not back in {limit} s. {ADVICE}")
         return self.account_for(
-            silent, f"never joined: not heard from in {limit} s. Check its node and its link."
+            silent, "silent", f"never joined: not heard from in {limit} s. Check its node and its link."
         )
 
     def cut_link(self, hosts: list[str], now: float) -> tuple[str, str] | None:
-        """The node that lacks the most paths, and a peer of it. One that is just back gets time."""
+        """The node that lacks the most paths, and a peer that it cannot reach.
+
+        A node that has only just come back does not count, as its paths take a moment.
+        """
         steady = dict.fromkeys(
             host
             for host in hosts

@@ -14,29 +14,32 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors im
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import digest_of
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     FINAL_STATES,
-    REPLACED,
     JobRecord,
     Order,
-    authority,
+    StopRequest,
+    term_of,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused, Tenancy
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import (
-    Canvass,
     Heartbeat,
     Lease,
     Phase,
-    Stance,
+    PollAnswer,
+    Support,
     Suspect,
     Verdict,
+    Voter,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import Guidance, Presence
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import SyncRequest, SyncResponse
 
-from .election import OUTLIVED, IslandFollower
+from .election import Election
 from .follower import Follower, Halt
 from .leader import Leader
-from .restart_island import IslandLeader
-from .verdicts import first_record, updated, verdict_of
+from .restart_island import RestartIsland
+from .restart_world import RestartWorld
+from .verdicts import IDLE_PHASES, first_record, updated, version_of
 
+POLL_AHEAD_SECONDS = 2  # A node starts to poll so long before its lease ends, to be ready for an election.
 PAUSE_SECONDS = 2  # Steps that are further apart show that this node has stood still.
 SAVE_AGAIN_SECONDS = 2
 
@@ -86,36 +89,41 @@ class Surroundings(Protocol):
 
 
 class Job:
-    """`step` is for one thread. Other threads may call the methods that exchange heartbeats."""
+    """`step` is for one thread. Other threads may call the methods that exchange messages."""
 
     def __init__(self, order: Order, stored: JobRecord | None, node: Surroundings, workers: Workers) -> None:
         """`stored` is this launch's record, if an earlier supervisor has begun it."""
-        self.launch, self._issued = order["launch"], order["issued"]
+        self.launch, self._host, self._issued = order["launch"], order["host"], order["issued"]
         self.record = stored or first_record(order, time_of_day=node.time_of_day())
         self._node, self._workers, self._stored = node, workers, stored
         self._lock = threading.Lock()
-        follower, leader = (IslandFollower, IslandLeader) if "islands" in self.launch else (Follower, Leader)
-        self._follower = follower(self.launch, order["host"], self.record, node.now())
-        self._host, self._leader = order["host"], None
-        self._stances: dict[str, Stance] | None = None  # Of a canvass that has not been weighed yet.
-        if self._follower.leader == self._host:
-            self._leader = leader(self.launch, self.record, node.now(), clock=node.time_of_day())
-            if stored:
-                self._leader.note_restart(node.now())
-        self._announced = Lease(verdict=verdict_of(self.record), digest=digest_of(verdict_of(self.record)))
+        self._follower = Follower(self.launch, self._host, self.record, node.now())
+        self._election = Election(self._host, self.record.get("vote"))
+        self._leader: Leader | None = None
+        self._announced: tuple[Verdict, str] | None = None  # By this node as the leader, with its digest.
         self._held_digest: str | None = None
-        self._stepped_at = self._tried_at = node.now()
+        self._born = self._stepped_at = self._tried_at = node.now()
         self._disk_trouble = ""
         self._stage: Literal["new", "working", "done"] = "new"
+        if self._follower.leader["leader"] == self._host and self._election.voted_in <= term_of(self.record):
+            leader = self._lead(self.record)
+            if self.ended:
+                self._announce(leader.verdict)
+            elif stored:
+                leader.note_restart(node.now())
 
     @property
     def leads(self) -> bool:
         return self._leader is not None
 
     @property
-    def leaders_address(self) -> str:
+    def has_majority(self) -> bool:
         with self._lock:
-            return self._follower.leaders_address
+            return self._leader is not None and self._leader.quorum.holds(self._node.now())
+
+    @property
+    def leaders_address(self) -> str:
+        return self._follower.leader["address"]
 
     @property
     def ended(self) -> bool:
@@ -134,90 +142,91 @@ class Job:
     def live_record(self) -> JobRecord:
         """With what changes too often to be stored."""
         with self._lock:
-            if isinstance(self._leader, IslandLeader) and not self.ended:
-                return {**self.record, "islands": self._leader.standings()}
-        return self.record
+            islands = self._leader.policy.islands() if self._leader and not self.ended else None
+        return {**self.record, "islands": islands} if islands else self.record
 
-    def convene(self, presence: Presence) -> Guidance:
+    def sync(self, request: SyncRequest) -> SyncResponse:
         with self._lock:
-            if not isinstance(self._leader, IslandLeader) or self.ended:
-                raise Refused("it leads no islands")
-            return self._leader.convene(presence, self._node.now())
+            return self._acting_leader().policy.sync(request, self._node.now())
 
-    def to_canvass(self) -> dict[str, str]:
-        """The addresses of the nodes to ask for their stances."""
+    def readmit(self, hosts: list[str]) -> None:
         with self._lock:
-            side = self._leader or self._follower
-            return (
-                side.to_canvass(self._node.now()) if isinstance(side, (IslandLeader, IslandFollower)) else {}
-            )
-
-    def stance(self, canvass: Canvass) -> Stance:
-        if canvass["launch"] != self.launch["id"] or not isinstance(self._follower, IslandFollower):
-            raise Refused("it has no part in that launch")
-        with self._lock:
-            return self._follower.stance(self._node.now())
-
-    def hear_stances(self, stances: dict[str, Stance]) -> None:
-        with self._lock:
-            self._stances = stances
+            self._acting_leader().policy.readmit(hosts)
 
     def amend(self, order: Order) -> None:
         """Take in the hosts that a later run has added."""
         with self._lock:
-            self.launch["nodes"], self._issued = order["launch"]["nodes"], order["issued"]
+            self.launch["nodes"] = {**self.launch["nodes"], **order["launch"]["nodes"]}
+            self._issued = order["issued"]
 
-    def stop(self, reason: str) -> None:
+    def stop(self, request: StopRequest) -> None:
         with self._lock:
-            self._follower.ask_to_stop(reason)
+            self._follower.ask_to_stop(request)
 
-    def readmit(self, hosts: list[str]) -> None:
+    def to_poll(self) -> dict[str, str]:
+        """The addresses of the nodes that do not report to this leader, or of all if its own is missing."""
         with self._lock:
-            if self._leader is None or self.ended:
-                raise Refused("it leads no running job. Run the same command again.")
-            self._leader.readmit(hosts)
+            now, leader = self._node.now(), self._leader
+            nodes = {**self._follower.heard["nodes"], **self.launch["nodes"]}
+            is_missing = self._follower.lease_left(now) < POLL_AHEAD_SECONDS < now - self._born
+            return {
+                host: node["address"]
+                for host, node in nodes.items()
+                if host != self._host
+                and (is_missing or (leader and not leader.heartbeats.is_fresh(host, now)))
+            }
 
-    def unheard(self) -> dict[str, str]:
-        """The addresses of the nodes that should report to this one, and do not."""
+    def answer_poll(self) -> PollAnswer:
         with self._lock:
-            hosts = self._leader.unheard(self._node.now()) if self._leader else []
-            return {h: self.launch["nodes"][h]["address"] for h in hosts if h != self._host}
+            return {"ended": self.record} if self.ended else {"voter": self._voter(self._node.now())}
 
-    def hear_of(self, host: str, tenancy: Tenancy) -> None:
-        """What such a node is doing instead."""
-        if tenancy["last_number"] > self.launch["number"] and self.record["attempt"]:
-            self.stop(f"{REPLACED} {tenancy['last']}")
-        elif (
-            tenancy["last"] == self.launch["id"]
-            and tenancy.get("ended_in_term", 0) > authority(self.record)[0]
-        ):
-            self.stop(OUTLIVED)
-        elif (leader := self._leader) and tenancy["job"] and tenancy["launch"] != self.launch["id"]:
-            with self._lock:
-                leader.note_taken(host, tenancy["job"])
+    def hear_poll(self, host: str, answer: PollAnswer) -> None:
+        with self._lock:
+            follower, launch = self._follower, self.launch["id"]
+            if voter := answer.get("voter"):
+                self._election.hear(host, voter, self._node.now())
+                follower.follow(voter["term"])
+            elif "successor" in answer and self.record["attempt"]:
+                detail = f"replaced by launch {answer['successor']}"
+                follower.ask_to_stop(StopRequest(launch=launch, reason=detail, code="replaced"))
+            elif (ended := answer.get("ended")) and ended["state"] == "stopped":
+                code = ended.get("reason", "requested")
+                follower.ask_to_stop(StopRequest(launch=launch, reason=ended["detail"], code=code))
+            elif ended and _is_decided(ended, host, follower.heard):
+                follower.hear_of_end(ended)
+                self._leader = None
+            elif self._leader and "taken_by" in answer:
+                self._leader.note_taken(host, answer["taken_by"])
 
     def heartbeat(self) -> Heartbeat:
         unreached, cut = (self._node.out_of_reach(seconds) for seconds in (0, self.launch["peer_timeout"]))
         with self._lock:
             report = self._follower.report(self._node.now(), unreached=unreached, cut=cut)
-            return Heartbeat(report=report, has=self._held_digest)
+            return Heartbeat(report=report, support=self._support(), has=self._held_digest)
 
     def answer(self, heartbeat: Heartbeat) -> Lease:
         """The leader's side. The verdict stays available after the end, until the next launch."""
         with self._lock:
             if self._leader is None or heartbeat["report"]["launch"] != self.launch["id"]:
                 raise Refused("it does not lead this launch")
-            lease = self._announced
-            holding = lease["verdict"] if heartbeat["has"] == lease["digest"] else None
-            self._leader.hear(heartbeat["report"], self._node.now(), holding=holding)
-        return Lease(verdict=None, digest=lease["digest"]) if holding else lease
+            verdict, digest = self._announced or (None, "")
+            is_held = heartbeat["has"] == digest
+            self._take_heartbeat(self._leader, heartbeat, holding=verdict if is_held else None)
+            if verdict is None:
+                raise Refused("it has not stored the launch yet")
+            return self._grant(self._leader, heartbeat, None if is_held else verdict, digest)
 
     def renew(self, heartbeat: Heartbeat, lease: Lease) -> None:
-        """A lease that comes late, from an earlier leader, renews nothing."""
+        """A lease renews nothing if it is from an earlier leader, or was asked for before this node voted."""
         with self._lock:
-            is_held = lease["verdict"] is None and lease["digest"] == self._held_digest
-            if is_held or (lease["verdict"] and self._follower.heeds(lease["verdict"])):
-                self._follower.hear(lease["verdict"], asked_at=heartbeat["report"]["clock"])
+            verdict, follower = lease["verdict"], self._follower
+            is_current = (
+                term_of(verdict) >= term_of(follower.heard)
+                if verdict
+                else lease["digest"] == self._held_digest
+            )
+            if is_current and heartbeat["support"]["vote"] == self._election.voted_in and not self._leader:
+                follower.hear(lease, asked_at=heartbeat["report"]["clock"], now=self._node.now())
                 self._held_digest = lease["digest"]
 
     def refused(self, reason: str) -> None:
@@ -241,37 +250,83 @@ class Job:
             self._save(self.record)
 
     def _consult(self) -> Verdict:
-        self._notice_pause()
+        heartbeat = self.heartbeat() if self._leader else None
         with self._lock:
-            self._weigh_stances()
-        if self._leader:
-            report = self.heartbeat()["report"]
-            with self._lock:
-                self._leader.hear(report, report["clock"], holding=self._leader.verdict)
-                self._follower.hear(self._leader.decide(report["clock"]), asked_at=report["clock"])
-        with self._lock:
-            return self._follower.verdict(self._node.now())
+            now = self._node.now()
+            self._notice_pause(now)
+            self._elect(now)
+            if heartbeat and (leader := self._leader):
+                self._take_heartbeat(leader, heartbeat, holding=leader.verdict)
+                self._follower.hear(
+                    self._grant(leader, heartbeat, leader.decide(now), ""), asked_at=now, now=now
+                )
+            return self._follower.verdict(now)
 
-    def _weigh_stances(self) -> None:
-        follower, stances, self._stances = self._follower, self._stances, None
-        if stances is None or not isinstance(follower, IslandFollower):
-            return
-        now, leader = self._node.now(), follower.leader
-        if verdict := follower.weigh(stances, now):
-            record = updated(self.record, verdict)
-            self._leader = IslandLeader(self.launch, record, now, clock=self._node.time_of_day())
-        if follower.leader != leader:
-            self._held_digest = None
-            self._leader = self._leader if verdict else None
-
-    def _notice_pause(self) -> None:
-        now = self._node.now()
+    def _notice_pause(self, now: float) -> None:
         pause, self._stepped_at = now - self._stepped_at, now
         if pause > PAUSE_SECONDS:
-            with self._lock:
-                self._follower.note_pause(now)
-                if self._leader:
-                    self._leader.note_pause(pause, now)
+            self._follower.note_pause(now)
+            if self._leader:
+                self._leader.note_pause(pause, now)
+
+    def _elect(self, now: float) -> None:
+        follower, election = self._follower, self._election
+        heard, nodes = follower.heard, {**follower.heard["nodes"], **self.launch["nodes"]}
+        voters = heard.get("voters", [list(nodes)])
+        won = election.advance(self._voter(now), version_of(heard), voters, nodes, now)
+        if (leader := self._leader) and (
+            leader.resigns or max(election.voted_in, follower.leader["term"]) > term_of(leader.verdict)
+        ):
+            self._leader = None
+        if won and not self._leader:
+            self.launch["nodes"], self._held_digest = nodes, None
+            leader = self._lead(updated(self.record, {**heard, "office": won}))
+            leader.note_election(follower.term["leader"], now)
+            follower.follow(won)
+
+    def _lead(self, record: JobRecord) -> Leader:
+        policy = RestartIsland if "islands" in self.launch else RestartWorld
+        self._leader = Leader(self.launch, record, policy, self._node.now(), clock=self._node.time_of_day())
+        self._announced = None
+        return self._leader
+
+    def _acting_leader(self) -> Leader:
+        if self._leader is None or self.ended:
+            raise Refused("it leads no running job. Run the same command again.")
+        return self._leader
+
+    def _take_heartbeat(self, leader: Leader, heartbeat: Heartbeat, *, holding: Verdict | None) -> None:
+        leader.hear(heartbeat["report"], self._node.now(), holding=holding)
+        leader.quorum.hear(heartbeat["report"]["host"], heartbeat["support"], self._node.now())
+
+    def _grant(self, leader: Leader, heartbeat: Heartbeat, verdict: Verdict | None, digest: str) -> Lease:
+        stamp, age = leader.quorum.grant(heartbeat["report"]["host"], heartbeat["support"], self._node.now())
+        return Lease(verdict=verdict, digest=digest, is_committed=leader.is_committed, stamp=stamp, age=age)
+
+    def _support(self) -> Support:
+        # A job that has finished is not failed for a full disk, so a success counts once its write was tried.
+        kept = self.record if "outcome" in self.record else self._stored
+        term = term_of(self._follower.heard)
+        revision = version_of(kept)[1] if term_of(kept) == term else 0
+        return Support(term=term, stamp=self._follower.stamp, revision=revision, vote=self._election.voted_in)
+
+    def _voter(self, now: float) -> Voter:
+        follower, stored = self._follower, self._stored
+        if self._leader:
+            is_free = self._leader.quorum.has_lapsed(now)
+        else:
+            has_voted = self._election.voted_in > term_of(follower.heard)
+            is_free = follower.silence(now) > self.launch["peer_timeout"] or (
+                has_voted and follower.lease_left(now) < 0
+            )
+        is_running = follower.heard["attempt"] and follower.heard["state"] not in FINAL_STATES
+        return Voter(
+            term=stored["office"] if stored and "office" in stored else follower.first_term,
+            revision=version_of(stored)[1],
+            vote=stored.get("vote") if stored else None,
+            is_leaderless=bool(is_free and is_running),
+            is_fit=follower.phase != "unfit" and self.record == stored,
+        )
 
     def _work(self, verdict: Verdict) -> None:
         follower, workers = self._follower, self._workers
@@ -285,23 +340,27 @@ class Job:
         # Write before beginning: after a crash, the record must show every attempt that has run.
         if verdict["state"] not in FINAL_STATES:
             self._store(verdict)
-        if follower.may_begin(verdict, self._node.now()):
-            self._begin(verdict)
+        if self._claim(verdict):
+            workers.begin(verdict)
         workers.advance()
         at_store = workers.phase == "joining" and workers.at_store()
         with self._lock:
             follower.observe(workers.phase, at_store=at_store, suspect=workers.suspect())
             follower.activity = workers.activity()
         # Not sooner: a leader that restarts forgets an ending that is not yet final, and goes on.
-        if follower.is_idle and verdict["state"] in FINAL_STATES:
+        if follower.phase in IDLE_PHASES and verdict["state"] in FINAL_STATES:
             self._finish()
 
-    def _begin(self, verdict: Verdict) -> None:
+    def _claim(self, verdict: Verdict) -> bool:
+        """Whether to start the workers now. The follower then counts the attempt as begun."""
         with self._lock:
-            self._follower.begin(verdict["attempt"])
-        if not self._has_saved(verdict):
-            raise WiretrainError(self._disk_trouble)
-        self._workers.begin(verdict)
+            follower, now = self._follower, self._node.now()
+            if follower.is_due(verdict, now) and not self._has_saved(verdict):
+                follower.begin(verdict["attempt"])
+                raise WiretrainError(self._disk_trouble)
+            if may_begin := follower.may_begin(verdict, now):
+                follower.begin(verdict["attempt"])
+            return may_begin
 
     def _finish(self) -> None:
         self._stage = "done"
@@ -312,6 +371,9 @@ class Job:
         record["issued"], record["warning"] = self._issued, self._workers.warning or record["warning"]
         if notes := self._workers.notes:
             record["notes"] = notes
+        record["leader"] = self._follower.term["leader"]
+        if self._election.vote:
+            record["vote"] = self._election.vote
         record["hosts"] = list(world.seat(self.launch["nodes"], self.launch["nodes"]))
         if record["state"] in FINAL_STATES:
             record["ended_at"] = self._node.time_of_day()
@@ -322,10 +384,12 @@ class Job:
         else:
             self._save(record)
         # After a crash, the leader would give the number of an unsaved attempt to another.
-        if verdict != self._announced["verdict"] and (
-            self._has_saved(verdict) or verdict["grace"] is not None
-        ):
-            self._announced = Lease(verdict=verdict, digest=digest_of(verdict))
+        if self._leader and (self._has_saved(verdict) or verdict["grace"] is not None):
+            self._announce(verdict)
+
+    def _announce(self, verdict: Verdict) -> None:
+        if self._announced is None or verdict != self._announced[0]:
+            self._announced = verdict, digest_of(verdict)
 
     def _save(self, record: JobRecord) -> None:
         """Others see it only afterwards. One that cannot be written is served from memory, and says why."""
@@ -339,4 +403,9 @@ class Job:
             self.record = self._stored = record
 
     def _has_saved(self, verdict: Verdict) -> bool:
-        return verdict["attempt"] <= (self._stored["attempt"] if self._stored else 0)
+        return not verdict["attempt"] or version_of(verdict) <= version_of(self._stored)
+
+
+def _is_decided(ended: JobRecord, host: str, heard: Verdict) -> bool:
+    """Whether a node's record ends the launch for all. That of a follower which has given up does not."""
+    return ended["state"] == "succeeded" or (host == ended["leader"] and term_of(ended) >= term_of(heard))

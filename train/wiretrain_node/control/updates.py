@@ -8,19 +8,19 @@ from statistics import median
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import Offer
 
-JUMP = 5  # An update is wild if it is so many times both the island's usual one and its peers'.
+JUMP = 5  # An update is an outlier if it is so many times both the island's usual one and its peers'.
 # A mean by work has fewer steps than the fastest island has made. It is stretched to make up for that, but no
 # further than the outer step stays stable with.
 LONGEST_STRETCH = 1.4
 
 
-def wild(offers: Mapping[str, Offer], usual: Mapping[str, Offer], peak_lr: float) -> list[str]:
+def outliers(offers: Mapping[str, Offer], usual: Mapping[str, Offer], peak_lr: float) -> list[str]:
     """`usual` has each island's last update that was used, and `peak_lr` the highest rate of any such.
 
-    An island that has no peer is never wild. Only those count that train as many of the weights.
+    An island that has no peer is never an outlier. Only those count that train as many of the weights.
     """
 
-    def is_wild(host: str, offer: Offer) -> bool:
+    def is_outlier(host: str, offer: Offer) -> bool:
         def allows(other: Offer, power: int = 1) -> float:
             # A higher rate excuses a longer move if it is on the schedule, or if the other is warming up.
             is_scheduled = offer["lr"] <= 2 * peak_lr or 4 * other["progress"] < offer["progress"]
@@ -34,7 +34,7 @@ def wild(offers: Mapping[str, Offer], usual: Mapping[str, Offer], peak_lr: float
         limit = median(list(filter(None, peers)) or [math.inf])
         return offer["size"] > max(limit, allows(usual[host]) if host in usual else 0)
 
-    return [host for host, offer in offers.items() if is_wild(host, offer)]
+    return [host for host, offer in offers.items() if is_outlier(host, offer)]
 
 
 def weights(offers: Mapping[str, Offer], workers: Mapping[str, int], lead: Offer) -> dict[str, float]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from itertools import accumulate
+from typing import cast
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     FINAL_STATES,
-    Failure,
-    Islands,
     JobRecord,
     Order,
+    Progress,
     Restart,
-    Sickness,
+    term_of,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Verdict
 
@@ -19,69 +19,40 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
 SHORT_GRACE_SECONDS = 5
 IDLE_PHASES = ("ready", "finished", "unfit")
 ADVICE = "Check the host and its network."
-LOST_LEADER = "lost the leader"  # How a follower's message begins when its lease has run out.
 NODE_RESTARTED = "the node was restarted while the job ran"
+KEPT_RESTARTS = 100
 KEPT_MEMBERS = 5000  # In all restarts together, so that a verdict fits in one message.
+
+
+def version_of(progress: Progress | None) -> tuple[int, int]:
+    return term_of(progress), progress.get("revision", 0) if progress else 0
 
 
 def verdict_of(record: JobRecord) -> Verdict:
     """What a supervisor starts from. If the record names an attempt, that attempt's workers here are gone."""
-    verdict = Verdict(
-        state=record["state"],
-        attempt=record["attempt"],
-        nodes=record["nodes"],
-        grace=SHORT_GRACE_SECONDS if record["attempt"] else None,
-        ending=record["state"] in FINAL_STATES,
-        detail=record["detail"],
-        failure=record["failure"],
-        restarts=record["restarts"],
-        restarts_left=record["restarts_left"],
-    )
-    set_sickness(verdict, None, record.get("left_out", {}))
-    _copy_islands(verdict, record)
+    is_final = record["state"] in FINAL_STATES
+    verdict: Verdict = {
+        **_progress_in(record),
+        "grace": SHORT_GRACE_SECONDS if record["attempt"] else None,
+        "ending": is_final or "outcome" in record,
+    }
+    if not is_final:
+        verdict.pop("reason", None)
     return verdict
 
 
-def set_sickness(target: Sickness, stall: Failure | None, left_out: dict[str, str]) -> None:
-    """A healthy job has neither key."""
-    target.pop("stall", None)
-    target.pop("left_out", None)
-    if stall:
-        target["stall"] = stall
-    if left_out:
-        target["left_out"] = dict(left_out)
-
-
 def updated(record: JobRecord, verdict: Verdict) -> JobRecord:
-    record = {
-        **record,
-        "state": verdict["state"],
-        "attempt": verdict["attempt"],
-        "nodes": verdict["nodes"],
-        "detail": verdict["detail"],
-        "failure": verdict["failure"],
-        "restarts": verdict["restarts"],
-        "restarts_left": verdict["restarts_left"],
-    }
-    stall = verdict.get("stall") if verdict["state"] == "running" else None
-    set_sickness(record, stall, verdict.get("left_out", {}))
-    _copy_islands(record, verdict)
-    if "office" in verdict:
-        record["leader"] = verdict["office"]["leader"]
+    own = {key: value for key, value in record.items() if key not in Progress.__annotations__}
+    record = cast(JobRecord, {**own, **_progress_in(verdict)})
+    if record["state"] != "running":
+        record.pop("stall", None)
+    if "office" in record:
+        record["leader"] = record["office"]["leader"]
     return record
 
 
-def _copy_islands(target: Islands, source: Islands) -> None:
-    if "office" in source:
-        target["office"] = source["office"]
-    if "present" in source:
-        target["present"] = source["present"]
-    if "lives" in source:
-        target["lives"] = source["lives"]
-    if "islands" in source:
-        target["islands"] = source["islands"]
-    if "result" in source:
-        target["result"] = source["result"]
+def _progress_in(source: Progress) -> Progress:
+    return cast(Progress, {key: value for key, value in source.items() if key in Progress.__annotations__})
 
 
 def first_record(order: Order, *, time_of_day: float) -> JobRecord:
@@ -111,7 +82,8 @@ def first_record(order: Order, *, time_of_day: float) -> JobRecord:
 
 
 def bounded(restarts: list[Restart]) -> list[Restart]:
-    """The older restarts of a large fleet give up their lists of members."""
+    """The latest restarts. In a large fleet, the older ones give up their lists of members."""
+    restarts = restarts[-KEPT_RESTARTS:]
     totals = list(accumulate(len(restart["members"]) for restart in reversed(restarts)))[::-1]
     return [
         each if total <= KEPT_MEMBERS else {**each, "members": []} for each, total in zip(restarts, totals)

@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Failure
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reasons import Reason
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Suspect
 
 KEPT_LINES = 80
@@ -20,15 +21,18 @@ PEER_LOSS = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|remote process exited"
     r"|Failed to recv, got 0 bytes|Timed out waiting \d+ms for|Watchdog caught collective operation timeout"
 )
-GPU_TROUBLES = {
+GPU_TROUBLES: dict[str, tuple[Reason, str]] = {
     r"CUDA out of memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure 2 ": (
-        "ran out of GPU memory. Lower the batch size, or see what else uses the GPU"
+        "worker_failed",
+        "ran out of GPU memory. Lower the batch size, or see what else uses the GPU",
     ),
     r"fallen off the bus|GPU is lost|No CUDA GPUs are available|no CUDA-capable device is detected": (
-        "has lost its GPU. See status.yml; the host may need a reboot"
+        "gpu_lost",
+        "has lost its GPU",
     ),
     r"CUDA error: (unspecified launch failure|unknown error|uncorrectable ECC error)": (
-        "met a GPU that has failed or vanished. See status.yml; the host may need a reboot"
+        "gpu_lost",
+        "met a GPU that has failed or vanished",
     ),
 }
 KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
@@ -68,12 +72,12 @@ class Trail:
             return None
         output = "\n".join(lines[-SHOWN_WITHOUT_TRACEBACK if start is None else start :])
         was_killed = self.status in KILLED or bool(CHILD_KILLED.search(output))
-        troubles = [words for pattern, words in GPU_TROUBLES.items() if re.search(pattern, output)]
-        ending = OOM_KILLED if self.out_of_memory and was_killed else [*troubles, _ending(self.status)][0]
+        troubles = [trouble for pattern, trouble in GPU_TROUBLES.items() if re.search(pattern, output)]
+        reason, ending = troubles[0] if troubles else ("worker_failed", _ending(self.status))
+        ending = OOM_KILLED if self.out_of_memory and was_killed else ending
         return Suspect(
-            failure=Failure(host=host, rank=rank, message=f"{name} {ending}", output=output),
+            failure=Failure(host=host, rank=rank, reason=reason, message=f"{name} {ending}", output=output),
             doubt=REACTION * bool(PEER_LOSS.search(output) and not troubles) + self.signalled,
-            is_workers=True,
             at=self.ended_at if start is None or self.traceback_at is None else self.traceback_at,
         )
 

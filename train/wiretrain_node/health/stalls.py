@@ -43,7 +43,8 @@ def in_training(nodes: Mapping[str, Activity], seconds: float) -> Stall | None:
     lasted = f"no progress for {seconds:.0f} s"
     places = Counter(tuple(work["stack"][-1:]) for _, work in workers)
 
-    def innocence(work: Work) -> tuple[bool, bool, int, bool, int]:
+    def blame_order(work: Work) -> tuple[bool, bool, int, bool, int]:
+        """A silent rank comes first, then one in its own code, then that with the fewest collectives."""
         place = tuple(work["stack"][-1:])
         may_wait = "".join(place).endswith(MAY_WAIT)
         return not work["silent"], work["where"] != "own", work["collectives"], may_wait, places[place]
@@ -52,9 +53,9 @@ def in_training(nodes: Mapping[str, Activity], seconds: float) -> Stall | None:
     if not workers or (workerless and all(work["where"] != "own" for _, work in workers)):
         hosts = workerless or list(nodes)
         message = f"{lasted}: no Python worker runs on {listed(hosts)}, and no process there is at work"
-        return Stall(blame(hosts[0], message), is_clear=len(hosts) == 1)
-    host, work = min(workers, key=lambda each: innocence(each[1]))
-    alike = [(name, other) for name, other in workers if innocence(other) == innocence(work)]
+        return Stall(blame(hosts[0], "worker_failed", message), is_clear=len(hosts) == 1)
+    host, work = min(workers, key=lambda each: blame_order(each[1]))
+    alike = [(name, other) for name, other in workers if blame_order(other) == blame_order(work)]
     is_clear = {name for name, _ in alike} == {host}
     place = f" in {work['stack'][-1]}" if work["stack"] else ""
     place = f", and is stopped or stuck in C code; it was last seen{place}" if work["silent"] else place
@@ -65,11 +66,11 @@ def in_training(nodes: Mapping[str, Activity], seconds: float) -> Stall | None:
         message += ". The others wait for it"
     stack = "".join(f"\n  {frame}" for frame in work["stack"])
     output = f"Stack of rank {work['rank']}, the innermost call last:{stack}"
-    return Stall(Failure(host=host, rank=work["rank"], message=message, output=output), is_clear)
+    return Stall(blame(host, "worker_failed", message) | {"rank": work["rank"], "output": output}, is_clear)
 
 
 def in_copy(nodes: Mapping[str, Activity], copying: list[str], seconds: float) -> list[str]:
-    """The hosts on which a copy of the checkpoint has been stuck for so long. The first node conducts it."""
+    """The hosts on which a copy of the checkpoint has been stuck for so long. The first coordinates it."""
     if any(nodes[host]["idle"] < seconds for host in copying):
         return []
     awaited = [host for node in nodes.values() for host in node["awaits"] if host in nodes]

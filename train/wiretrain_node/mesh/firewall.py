@@ -14,7 +14,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh impo
     own_member,
 )
 
-from ..transport import calls
+from ..transport import dial
 from . import system
 from .endpoints import PULSE_SUBNET
 
@@ -27,11 +27,11 @@ def rules(membership: Membership, *, version: int, admitted: Collection[str] | N
     connects = f"-A INPUT -i {INTERFACE} -p tcp --syn"
     apart = [
         *(f"{connects} -s {address} -j ACCEPT" for address in admitted or ()),
-        *(f"{connects} --dport {port} -j ACCEPT" for port in (calls.PORT, datasets.PORT)),
+        *(f"{connects} --dport {port} -j ACCEPT" for port in (dial.PORT, datasets.PORT)),
         f"{connects} -j DROP",
     ]
     mesh = [
-        f"-A INPUT -p tcp --dport {calls.PORT} --sport {calls.FIRST_UNPRIVILEGED_PORT}:65535 -j DROP",
+        f"-A INPUT -p tcp --dport {dial.PORT} --sport {dial.FIRST_UNPRIVILEGED_PORT}:65535 -j DROP",
         *(apart if admitted is not None else []),
         f"-A INPUT -i {INTERFACE} -j ACCEPT",
         "-A INPUT -i lo -j ACCEPT",

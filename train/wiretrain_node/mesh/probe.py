@@ -25,6 +25,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import Invalid, parse
 
 from ..transport import calls
+from ..transport.dial import Stream
 
 BULK_BYTES = 256 << 10
 BULK_SECONDS = 10
@@ -53,22 +54,23 @@ def bandwidth(request: BandwidthRequest) -> Rates:
     """Megabits a second in each direction, one after the other, as the receiver counts them."""
     address, seconds = request["address"], request["seconds"]
     rates: Rates = {"out": None, "in": None}
-    with suppress(OSError, Invalid), calls.begin(address, DRAIN, Duration(seconds=seconds)) as link:
-        _flood(link, seconds)
-        rates["out"] = parse(float, link.recv(1024))
-    with suppress(OSError, Invalid), calls.begin(address, FLOOD, Duration(seconds=seconds)) as link:
-        rates["in"] = _count(link, seconds)
+    with suppress(OSError, Invalid), calls.begin(address, DRAIN, Duration(seconds=seconds)) as stream:
+        _flood(stream.socket, seconds)
+        rates["out"] = parse(float, stream.socket.recv(1024))
+    with suppress(OSError, Invalid), calls.begin(address, FLOOD, Duration(seconds=seconds)) as stream:
+        rates["in"] = _count(stream.socket, seconds)
     return rates
 
 
-def drain(request: Duration, link: socket.socket) -> None:
+def drain(request: Duration, stream: Stream) -> None:
+    link = stream.socket
     link.sendall(json.dumps(_count(link, request["seconds"])).encode())
     while link.recv(BLOCK_BYTES):  # Closing first would reset the connection, and could lose the answer.
         pass
 
 
-def flood(request: Duration, link: socket.socket) -> None:
-    _flood(link, request["seconds"])
+def flood(request: Duration, stream: Stream) -> None:
+    _flood(stream.socket, request["seconds"])
 
 
 def _flood(link: socket.socket, seconds: float) -> None:

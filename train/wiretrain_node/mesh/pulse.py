@@ -17,7 +17,7 @@ from pathlib import Path
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import PathKind, Pulse
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import Invalid, parse
 
-from ..transport.calls import PORT
+from ..transport.dial import PORT
 
 HEADER_BYTES = 28
 IP_MTU_DISCOVER, IP_PMTUDISC_PROBE = 10, 3

@@ -10,13 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from .events import refuse, say, tell
+from .events import OTHER_WAY, refuse, say, tell
 
 if TYPE_CHECKING:
     from .diloco_model import Model
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 6), (2, 14)
-OTHER_WAY = "Leave it out, or choose another job_compression."
 
 _models: WeakKeyDictionary[object, Model] = WeakKeyDictionary()  # Not in the model, which may be pickled.
 _before_forward: list[Callable[[Any, Any], None]] = []  # Filled by the first model, as it needs torch.

@@ -21,8 +21,7 @@ from wiretrain_torch.schedule import Schedule
 from wiretrain_torch.weights import Weights, differing, take_from_rank_0
 
 from .copies import check_for_copies
-from .diloco import OTHER_WAY
-from .events import refuse, say, tell
+from .events import OTHER_WAY, refuse, say, tell
 from .timing import CLOCK
 
 PARTS = 8

@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
+OTHER_WAY = "Leave it out, or choose another job_compression."
+
 
 def tell(**event: object) -> None:
     """Never blocks or fails, as this process may outlive the launch."""

@@ -13,6 +13,7 @@ from . import compression, diloco, launchers, timing, vitals
 from .changes import Change, Feature, Patcher
 from .events import tell
 from .islands import hooks as islands
+from .islands import samplers
 
 # Gloo's threads take the GIL to drop a finished callback, and abort the process if Python is ending by then.
 # torch has no way to wait for them.
@@ -64,12 +65,12 @@ CHANGES = (
     Change(ISLANDS, OPTIMIZER, "Optimizer.__init__", islands.note_optimizer),
     Change(ISLANDS, OPTIMIZER, "register_optimizer_step_post_hook", hook=islands.after_step),
     Change(ISLANDS, "torch.distributed.algorithms.join", "Join.__init__", islands.refuse_join),
-    Change(ISLANDS, DATA, "RandomSampler.__iter__", islands.reseed),
-    Change(ISLANDS, DATA, "SubsetRandomSampler.__iter__", islands.reseed),
-    Change(ISLANDS, DATA, "WeightedRandomSampler.__iter__", islands.reseed),
-    Change(ISLANDS, DATA, "DistributedSampler.__iter__", islands.reseed),
-    Change(LENGTH_GROUPS, TRAINER, "LengthGroupedSampler.__iter__", islands.reseed),
-    Change(LENGTH_GROUPS, TRAINER, "DistributedLengthGroupedSampler.__iter__", islands.reseed),
+    Change(ISLANDS, DATA, "RandomSampler.__iter__", samplers.reseed),
+    Change(ISLANDS, DATA, "SubsetRandomSampler.__iter__", samplers.reseed),
+    Change(ISLANDS, DATA, "WeightedRandomSampler.__iter__", samplers.reseed),
+    Change(ISLANDS, DATA, "DistributedSampler.__iter__", samplers.reseed),
+    Change(LENGTH_GROUPS, TRAINER, "LengthGroupedSampler.__iter__", samplers.reseed),
+    Change(LENGTH_GROUPS, TRAINER, "DistributedLengthGroupedSampler.__iter__", samplers.reseed),
     Change(STEPS, OPTIMIZER, "register_optimizer_step_post_hook", hook=timing.count_step),
     Change(STEPS, "torch", "compiler.is_compiling"),
     Change(WAITS, PARALLEL, f"{DDP}.__init__", timing.watch_model),

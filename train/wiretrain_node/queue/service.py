@@ -11,13 +11,12 @@ from typing import Protocol
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import queue_entries
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
-    REPLACED,
     JobRecord,
     Launch,
     Order,
     is_active,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import A, Call, Q, Refused
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import A, Call, Q
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.queue_entries import (
     BEGIN,
     CLAIM,
@@ -87,7 +86,7 @@ class Queue:
         order, record = NODE_STATE.order.salvage(), self._record()
         if order and (record is None or record["launch"] != order["launch"]["id"] or is_active(record)):
             return Tenant(order["launch"]["name"], order["launch"]["id"])
-        is_replaced = record and record["detail"].startswith(REPLACED)
+        is_replaced = record and record.get("reason") == "replaced"
         if record and is_replaced and abs(time.time() - (record["ended_at"] or 0)) < SUCCESSOR_SECONDS:
             return Tenant("", "")
         return None
@@ -117,9 +116,6 @@ class Queue:
     def _in_turn(self, handler: Callable[[Q], A]) -> Callable[[Q], A]:
         def answer(request: Q) -> A:
             with self._answering:
-                try:
-                    return handler(request)
-                except WiretrainError as error:
-                    raise Refused(str(error)) from error
+                return handler(request)
 
         return answer

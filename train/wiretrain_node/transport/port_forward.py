@@ -15,8 +15,9 @@ from contextlib import suppress
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import own_member
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE
 
+from .dial import Stream, splice
+
 NOBODY = 65534
-BLOCK_BYTES = 1 << 20
 
 
 def main() -> None:
@@ -35,19 +36,8 @@ def main() -> None:
 
 
 def _serve(visitor: socket.socket, addresses: tuple[str, ...], port: int) -> None:
-    with visitor:
+    with visitor, visitor.makefile("rb") as reader:
         for address in addresses:
             with suppress(OSError), socket.create_connection((address, port)) as server:
-                back = threading.Thread(target=_copy, args=(server, visitor), daemon=True)
-                back.start()
-                _copy(visitor, server)
-                back.join()
+                splice(Stream(visitor, reader), server)
                 return
-
-
-def _copy(source: socket.socket, target: socket.socket) -> None:
-    with suppress(OSError):
-        while block := source.recv(BLOCK_BYTES):
-            target.sendall(block)
-    with suppress(OSError):
-        target.shutdown(socket.SHUT_WR)

@@ -3,40 +3,26 @@
 from __future__ import annotations
 
 import json
-import socket
-import struct
-import subprocess
+import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import digest_of
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
-    CheckpointSource,
     Launch,
     Order,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
-    EXPORT,
-    PROTOCOL,
-    Envelope,
-    JobName,
-)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors import Plan
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Verdict
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import CONVENE, Terms
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Plan
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import IslandSettings
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
-    CONVENER_PORT,
     Channels,
 )
 
-from ..transport import calls
 from .environment import OWN_PROGRAM, in_users_python
 
 CHANNELS = Channels(Path("/run/wiretrain"))
@@ -45,13 +31,8 @@ BARE_STORE = (
     "import signal, sys; from torch.distributed import TCPStore;"
     "store = TCPStore(sys.argv[1], int(sys.argv[2]), is_master=True, wait_for_workers=False); signal.pause()"
 )
-ARCHIVE_SECONDS = 15  # How long a member that sends a checkpoint may be silent.
-MIRROR, GPU_CHECK, COMMAND, TORCHRUN = (
-    "checkpoints",
-    "gpu-check",
-    "command",
-    "torchrun",
-)  # Their names in the log.
+# The names of these programs in the log.
+MIRROR, GPU_CHECK, COMMAND, TORCHRUN = "checkpoints", "gpu-check", "command", "torchrun"
 # etcd's data is worth nothing after the attempt, and what a killed server has left could stop the next.
 ETCD = 'rm -rf "$HOME/.etcd" && exec etcd --data-dir "$HOME/.etcd" "$@"'
 
@@ -60,9 +41,7 @@ class Program(NamedTuple):
     name: str
     command: list[str]  # For torchrun, only its arguments.
     folder: Path = Path("/")
-    feed: Callable[[], AbstractContextManager[int]] = lambda: nullcontext(
-        subprocess.DEVNULL
-    )  # Opens its input.
+    feed: Path = Path(os.devnull)  # Its input. The supervisor opens it, so it may be for root alone.
     with_packages: bool = True  # Those of job_setup.
     env: Mapping[str, str] = {}
 
@@ -75,10 +54,17 @@ def preparation(order: Order, *, again: bool) -> list[Program]:
     if again or not launch["nodes"][host]["procs"]:
         return steps
     if (source := launch.get("checkpoint_from")) and (source["address"] or source["host"] == host):
-        origin = source["host"] if source["address"] else "job_resume_from"
-        places = [str(NODE_DATA.snapshots(launch["name"])), str(launch["checkpoint_dir"])]
-        feed = partial(_open_archive, launch["name"], source)
-        steps.append(Program("checkpoint-copy", [*OWN_PROGRAM, "take-in", *places, origin], feed=feed))
+        take_in = [
+            *OWN_PROGRAM,
+            "take-in",
+            str(NODE_DATA.snapshots(launch["name"])),
+            str(launch["checkpoint_dir"]),
+        ]
+        if source["address"]:
+            steps.append(Program("checkpoint-copy", [*take_in, source["host"], source["address"]]))
+        else:
+            seed = NODE_DATA.seed(launch["name"])
+            steps.append(Program("checkpoint-copy", [*take_in, "job_resume_from"], feed=seed))
     if launch["setup"]:
         stamp = f".made-{digest_of([launch['setup'], order.get('recipe'), sys.version])}"
         venv = in_users_python("packages", str(NODE_DATA.packages(launch["name"])), stamp)
@@ -90,25 +76,6 @@ def preparation(order: Order, *, again: bool) -> list[Program]:
 def _gpu_check(order: Order, *, with_packages: bool = True) -> list[Program]:
     command = in_users_python("gpu_check", str(CHANNELS.events), *order.get("gpus", []))
     return [Program(GPU_CHECK, command, with_packages=with_packages)] if order.get("gpus") else []
-
-
-@contextmanager
-def _open_archive(job: str, source: CheckpointSource) -> Iterator[int]:
-    """Only root can open either, so the program inherits it."""
-    if source["address"] is None:
-        with NODE_DATA.seed(job).open("rb") as archive:
-            yield archive.fileno()
-        return
-    try:
-        with calls.begin(source["address"], EXPORT, JobName(job=job), timeout=ARCHIVE_SECONDS) as connection:
-            connection.settimeout(None)
-            patience = struct.pack("ll", ARCHIVE_SECONDS, 0)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
-            yield connection.fileno()
-    except OSError as error:
-        raise WiretrainError(
-            f"{source['host']} holds the checkpoint, and does not answer: {error}"
-        ) from error
 
 
 def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]:
@@ -133,21 +100,17 @@ def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]
 
 def island_environment(launch: Launch, verdict: Verdict, host: str) -> dict[str, str]:
     nodes = verdict["nodes"]
-    terms = Terms(
-        port=CONVENER_PORT,
-        address=nodes[host]["address"],
-        patience=launch["peer_timeout"],
+    settings = IslandSettings(
+        host=host,
+        incarnation=verdict["attempt"],
+        timeout=launch["peer_timeout"],
         bits=launch["islands"]["bits"],
         is_even=len({nodes[name]["procs"] for name in world.trainers(nodes)}) == 1,
-        envelope=Envelope(version=PROTOCOL, op=CONVENE.op),
-        launch=launch["id"],
-        host=host,
-        life=verdict["attempt"],
     )
     return {
         "WIRETRAIN_ISLAND": str(nodes[host]["node_rank"]),
         "WIRETRAIN_ISLANDS": str(len(world.trainers(nodes))),
-        "WIRETRAIN_ROUNDS": json.dumps(terms),
+        "WIRETRAIN_ROUNDS": json.dumps(settings),
     }
 
 

@@ -22,16 +22,15 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     blame,
     describe_restart,
 )
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reasons import Reason
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Phase, Suspect, Verdict
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import (
     NODE_DATA,
     LaunchDir,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
-    CONVENER_PORT,
     MIRROR_FINISHES,
     MIRROR_IS_CUT_SHORT,
-    MIRROR_PORT,
     Brief,
     Event,
 )
@@ -41,7 +40,7 @@ from ..control.job import PAUSE_SECONDS
 from ..control.verdicts import IDLE_PHASES
 from ..health import stalls
 from ..health.postmortem import REACTION
-from ..transport import calls
+from ..transport import dial
 from . import commands, journal, remarks, usage, workspace
 from .commands import CHANNELS, COMMAND, GPU_CHECK, MIRROR, TORCHRUN, Program
 from .session import Session
@@ -107,7 +106,9 @@ class Runner:
         self._streams.close()
 
     def begin(self, verdict: Verdict) -> None:
-        order, attempt, nodes, env = self._order, verdict["attempt"], verdict["nodes"], {}
+        attempt, nodes, env = verdict["attempt"], verdict["nodes"], {}
+        leader = verdict["office"]["leader"] if "office" in verdict else self._launch["leader"]
+        order: Order = {**self._order, "launch": {**self._launch, "leader": leader}}  # It hosts the store.
         self._journal.write("wiretrain", list(map(describe_restart, verdict["restarts"][-1:])))
         self._mesh.publish_names(nodes)
         self.admit(nodes)
@@ -154,12 +155,11 @@ class Runner:
         elif self.phase in IDLE_PHASES:
             return
         elif self._told.problem:  # Without waiting for a status, which the user's script may ignore.
-            self._why = Suspect(failure=blame(self._host, self._told.problem), doubt=0, at=time.monotonic())
+            self._blame(*self._told.problem)
             self._begin_stopping("unfit" if GPU_CHECK in self._children else "ready")
         elif any(trail.status for trail in self._told.trails.values()):
             if self.suspect() is None:
-                failure = blame(self._host, "a worker was ended by a SIGTERM that wiretrain did not send")
-                self._why = Suspect(failure=failure, doubt=0, at=time.monotonic())
+                self._blame("killed", "a worker was ended by a SIGTERM that wiretrain did not send")
             self._begin_stopping("ready")
         elif ended:
             self._ended(*ended.popitem())
@@ -180,6 +180,8 @@ class Runner:
     def activity(self) -> Activity:
         has_trained = self.phase in ("stopping", "finished") and self._after_stop == "finished"
         activity = self._told.monitor.activity(time.monotonic(), has_trained=has_trained)
+        if self.phase in IDLE_PHASES:
+            activity["workers"] = []
         if self._told.in_step is not None:
             return {**activity, "in_step": self._told.in_step, "term": self._told.term}
         return activity
@@ -265,9 +267,7 @@ class Runner:
         helpers = [child.pid for name, child in self._children.items() if name in (TORCHRUN, *self._services)]
         aside = {*helpers, *self._told.launchers} if self.phase == "running" else set()
         pids = [pid for pid in self._processes() if pid not in aside]
-        sockets = usage.of_sockets(
-            but=(calls.PORT, MIRROR_PORT, CONVENER_PORT, *world.store_ports(self._launch))
-        )
+        sockets = usage.of_sockets(but=(dial.PORT, *world.store_ports(self._launch)))
         monitor.measure(usage.of_processes(pids, self._account), sockets, now)
         _signal(filter(None, [monitor.next_dump(now)]), signal.SIGURG)
 
@@ -279,7 +279,7 @@ class Runner:
         status = status or int(name in self._services)
         self._told.end(name, status)
         if name == MIRROR and self._told.failed_on and self._told.failed_on in self._nodes:
-            failure = blame(self._told.failed_on, "the checkpoint cannot be restored")
+            failure = blame(self._told.failed_on, "unfit", "the checkpoint cannot be restored")
             failure["output"] = "\n".join(self._told.trails[name].lines)
             self._why = Suspect(failure=failure, doubt=REACTION, at=time.monotonic())
         if status:
@@ -300,6 +300,9 @@ class Runner:
         else:
             self._notes.topics.update(remarks.after_success(self._told.seen, self._nodes, self._order["env"]))
             self._begin_stopping("finished", copies=True)
+
+    def _blame(self, reason: Reason, message: str) -> None:
+        self._why = Suspect(failure=blame(self._host, reason, message), doubt=0, at=time.monotonic())
 
     def _processes(self) -> list[int]:
         return self._account.processes(spare=[child.pid for child in self._children.values()])
@@ -339,16 +342,14 @@ class Runner:
             self._streams.close()
             self._streams, self.phase = Streams(), self._after_stop
         elif time.monotonic() > self._kill_at + UNKILLABLE_SECONDS:
-            failure = blame(self._host, "a process outlives SIGKILL. Look for a stuck GPU or disk.")
-            self.phase, self._why = "unfit", Suspect(failure=failure, doubt=0, at=time.monotonic())
+            self.phase = "unfit"
+            self._blame("unfit", "a process outlives SIGKILL. Look for a stuck GPU or disk.")
         elif time.monotonic() > self._kill_at:
             self._kill(processes)
 
     def _kill(self, processes: list[int]) -> None:
         mirror = self._children.get(MIRROR)
-        if (
-            mirror and self._mirror_signal == MIRROR_FINISHES
-        ):  # It is waiting for what the script left behind.
+        if mirror and self._mirror_signal == MIRROR_FINISHES:  # It has yet to copy the last save.
             processes = [pid for pid in processes if pid != mirror.pid]
         _signal(processes, signal.SIGKILL)
 

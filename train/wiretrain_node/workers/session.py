@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import subprocess
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, Order, may_lead
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, Order
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE, LaunchDir
 
 from . import environment
@@ -29,13 +29,13 @@ class Session:
         output = CHANNELS.output(program.name)
         if program.name == TORCHRUN:
             return self._standby.start(program.command, self.account, env=env, output=output)
-        with output.open("ab") as stream, program.feed() as feed:
+        with output.open("ab") as stream, program.feed.open("rb") as feed:
             return self.account.spawn(
-                program.command, env=env, output=stream, folder=program.folder, feed=feed
+                program.command, env=env, output=stream, folder=program.folder, feed=feed.fileno()
             )
 
     def notifier(self, record: JobRecord) -> Notifier | None:
-        if "notify" not in self._launch or not may_lead(self._launch, self._order["host"]):
+        if "notify" not in self._launch:
             return None
         env = self._environment(None, with_packages=True)
         return Notifier(

@@ -7,6 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Participant
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reasons import Reason
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Suspect
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import Invalid, parse
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Event
@@ -26,7 +27,7 @@ class Transcript:
         self.monitor = Monitor(time.monotonic())
         self.restored: Event | None = None
         self.failed_on: str | None = None
-        self.problem: str | None = None
+        self.problem: tuple[Reason, str] | None = None
         self.in_step: bool | None = None
         self.term = 0
         self.launchers: set[int] = set()
@@ -88,7 +89,8 @@ class Transcript:
         elif "joined" in event or "compressed" in event:
             self.seen.update(kind for kind, is_so in event.items() if is_so)
         elif "problem" in event:
-            (self.problem,) = self._journal.write("wiretrain", [event["problem"]])
+            (message,) = self._journal.write("wiretrain", [event["problem"]])
+            self.problem = event.get("reason", "unfit"), message
         elif "failed_on" in event:
             self.failed_on = event["failed_on"]
         elif event["local_rank"] in range(self._seat["procs"]):

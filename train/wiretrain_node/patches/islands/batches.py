@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from wiretrain_torch.weights import checksum
 
 from ..events import tell
-from .hooks import RESEEDED
+from .samplers import RESEEDED
 
 STEPS, TENSORS_A_STEP = 5, 8
 UNCHECKED = (

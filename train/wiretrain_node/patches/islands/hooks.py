@@ -1,20 +1,15 @@
-"""Finds a script's optimizers and samplers. A host with one GPU may have no DDP model to find."""
+"""Finds a script's optimizers. A host with one GPU may have no DDP model to find."""
 
 from __future__ import annotations
 
-import copy
-import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
 from ..diloco import check_torch
 from ..events import refuse
-
-SEED_STRIDE = 1_000_003  # A sampler adds its epoch to its seed.
-RESEEDED: set[type] = set()  # The samplers from which this island has drawn an order of its own.
 
 _optimizers: WeakValueDictionary[int, Any] = WeakValueDictionary()  # In the order of their making.
 _numbers = count()
@@ -53,23 +48,3 @@ def refuse_join(initialize: Callable[..., None], join: Any, /, *args: Any, **kwa
     initialize(join, *args, **kwargs)
     if join._enable and join._world_size > 1:
         refuse("job_islands does not work with DDP's join, as an island's workers must step together.")
-
-
-def reseed(iterate: Callable[[Any], Iterator[int]], sampler: Any) -> Iterator[int]:
-    """Give each island but the first an order of its own. Trainer, Accelerate and Lightning use samplers."""
-    offset = SEED_STRIDE * int(os.environ["WIRETRAIN_ISLAND"])
-    return _reseeded(iterate, sampler, offset) if offset else iterate(sampler)
-
-
-def _reseeded(iterate: Callable[[Any], Iterator[int]], sampler: Any, offset: int) -> Iterator[int]:
-    """Through a copy, so that what the script saves and sets of its sampler keeps its meaning."""
-    if getattr(sampler, "shuffle", True):
-        RESEEDED.add(type(sampler))
-    torch, own = sys.modules["torch"], copy.copy(sampler)
-    if isinstance(sampler, torch.utils.data.DistributedSampler):
-        own.seed += offset
-    else:
-        device = getattr(sampler.generator, "device", "cpu")
-        seed = torch.randint(2**62, (), generator=sampler.generator, device=device)
-        own.generator = torch.Generator(device).manual_seed(int(seed) + offset)
-    yield from iterate(own)

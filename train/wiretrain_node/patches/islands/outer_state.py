@@ -14,7 +14,7 @@ from wiretrain_torch.weights import Weights
 CPU = torch.device("cpu")
 
 
-class Ledger:
+class OuterState:
     """Only `update` and `settle` touch a model that trains, and they are for the thread that trains it."""
 
     def __init__(self, weights: Weights, bits: int) -> None:
@@ -30,11 +30,11 @@ class Ledger:
     def blank_state(self) -> Tensor:
         return torch.empty(2, self._weights.count, dtype=torch.float32, device=CPU)
 
-    def blank_codes(self) -> Tensor:
+    def blank_delta(self) -> Tensor:
         rows = -(-self._weights.count // BLOCK)
         return torch.empty(rows, BLOCK * self._bits // 8 + 4, dtype=torch.uint8, device=CPU)
 
-    def found(self) -> None:
+    def initialise(self) -> None:
         self._outer.rebase()
         self._outer.velocity.zero_()
 
@@ -43,26 +43,24 @@ class Ledger:
         self.replaces = True
 
     def update(self) -> tuple[Tensor, float]:
-        """Its codes and its size. What rounding leaves out stays in the model, and so is in the next one."""
-        sent = (
-            (each.quantised, each.squares) for each in (self._outer.send(s, self._bits) for s in self._spans)
-        )
-        codes, squares = zip(*sent)
-        return torch.cat(codes), float(sum(squares) ** 0.5)
+        """Its quantised delta and its size. What rounding leaves out stays in the model, for the next."""
+        sent = (self._outer.send(span, self._bits) for span in self._spans)
+        parts, squares = zip(*((each.quantised, each.squares) for each in sent))
+        return torch.cat(parts), float(sum(squares) ** 0.5)
 
     def step(
-        self, codes: Mapping[str, Tensor], weights: Mapping[str, float], own: str, progress: int
+        self, deltas: Mapping[str, Tensor], weights: Mapping[str, float], own: str, progress: int
     ) -> None:
         if self._owed is None:
             self._owed = torch.zeros_like(self._outer.shared)
         for span in self._spans:
             rows = slice(span.start // BLOCK, -(-span.stop // BLOCK))
-            mean = [(codes[host][rows], weights[host]) for host in sorted(weights)]
+            mean = [(deltas[host][rows], weights[host]) for host in sorted(weights)]
             descent = self._outer.descent(span, mean, CPU, plain=progress <= UNCHANGED_SCRIPT.warmup)
             self._outer.shared[span] -= descent
             self._owed[span] -= descent
             if own in weights:  # That much of its own move is in the shared weights now.
-                self._owed[span] += decode(codes[own][rows])[: len(descent)]
+                self._owed[span] += decode(deltas[own][rows])[: len(descent)]
 
     def settle(self) -> bool:
         """Bring the model up to date, and return whether that has changed it."""

@@ -1,115 +1,84 @@
-"""Tensors that an island offers in a TCPStore of its own, and their download by the others."""
+"""The tensors that an island offers the others as blobs, and their download."""
 
 from __future__ import annotations
 
 import ctypes
-import math
+import io
 import threading
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
+from typing import IO
 
-import torch
 from torch import Tensor
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-PORT = 29403
-PIECE, MOST_PIECES = 1 << 15, 512
-# A request asks for what the link carries in this time. So its queue stays short, and heartbeats get through.
-REQUEST_SECONDS = 0.25
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import digest_of
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
+
+from ...transport import blobs, calls
+from ...transport.dial import local_address
+from .replica import Download
+
+BLOCK_BYTES = 1 << 18
 
 
-class Shelf:
-    def __init__(self, address: str, patience: float) -> None:
-        self._patience = patience
-        self._store = TCPStore(address, PORT, is_master=True, wait_for_workers=False)
-        self._keys: dict[str, list[str]] = {}
-        self._links: dict[str, Link] = {}
-        self.downloads: list[Download] = []  # That may still be inside a call to torch.
+class TensorStore:
+    """A blob is named for its kind and its round, which is never used twice. That spares hashing it."""
 
-    def put(self, place: str, name: str, tensor: Tensor) -> None:
-        """In place of what this `place` has held."""
-        self.clear(place)
-        pieces = _pieces(name, tensor)
-        self._keys[place] = list(pieces)
-        for key, span in pieces.items():
-            self._store.set(key, ctypes.string_at(*span))  # type: ignore[arg-type]
-        self._store.check([key])  # A set is not answered.
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._published: dict[str, dict[str, bytes]] = {}  # One of each kind.
+        blobs.add_route(routes := calls.Routes(), self._open)
+        calls.Server(routes, local_address("tensors"))
 
-    def clear(self, place: str) -> None:
-        for key in self._keys.pop(place, []):
-            self._store.delete_key(key)
+    def publish(self, kind: str, round_id: str, tensor: Tensor | None) -> None:
+        blob = {} if tensor is None else {digest_of([kind, round_id]): bytes(_memory_of(tensor))}
+        self._published = {**self._published, kind: blob}
 
     def fetch(
-        self, addresses: Mapping[str, str], name: str, like: Tensor, is_wanted: Callable[[str], bool]
+        self, download: Download, blank: Callable[[], Tensor], is_wanted: Callable[[Download, str], bool]
     ) -> dict[str, Tensor]:
-        """By host, from those that give it. A store's call cannot be cut short, so each has a thread."""
-        downloads = {
-            host: Download(self._links.pop(address, Link(address, self._patience)), name, like)
-            for host, address in addresses.items()
+        """By host, from those that give it. All are asked at once, so that a silent one holds up no other."""
+        name, tensors = (
+            digest_of([download.kind, download.round_id]),
+            {h: blank() for h in download.addresses},
+        )
+        whole: set[str] = set()
+
+        def receive(host: str, memory: memoryview) -> None:
+            address, size = download.addresses[host], len(memory)
+            with (
+                suppress(OSError, Refused),
+                blobs.fetch(address, "tensors", [name], timeout=self._timeout) as bundle,
+            ):
+                if bundle.readline() == f"{name} {size}\n".encode():
+                    done = 0
+                    while is_wanted(download, host) and (block := bundle.read(min(BLOCK_BYTES, size - done))):
+                        memory[done : done + len(block)] = block
+                        done += len(block)
+                    whole.update([host] if done == size else [])
+
+        threads = {
+            host: threading.Thread(
+                target=receive, args=(host, _memory_of(tensor)), name="islands", daemon=True
+            )
+            for host, tensor in tensors.items()
         }
-        self.downloads = [*(each for each in self.downloads if each.is_alive()), *downloads.values()]
-        for download in downloads.values():
-            download.start()
-        for host, download in downloads.items():
-            while download.is_alive() and is_wanted(host) and download.silence() < self._patience:
-                download.join(0.05)
-            download.is_wanted = False
-        whole = {host: download for host, download in downloads.items() if download.is_whole}
-        self._links.update({addresses[host]: download.link for host, download in whole.items()})
-        return {host: download.tensor for host, download in whole.items()}
+        for thread in threads.values():
+            thread.start()
+        for host, thread in threads.items():
+            while thread.is_alive() and is_wanted(download, host):
+                thread.join(0.05)
+        return {host: tensor for host, tensor in tensors.items() if host in whole}
+
+    def _open(self, name: str) -> IO[bytes]:
+        for blob in self._published.values():
+            if name in blob:
+                return io.BytesIO(blob[name])
+        raise FileNotFoundError(name)
 
 
-class Link:
-    def __init__(self, address: str, patience: float) -> None:
-        self.pieces, self._quickest = 1, math.inf
-        self._address, self._timeout = address, timedelta(seconds=patience)
-        self._store: TCPStore | None = None
-
-    def get(self, keys: list[str]) -> list[bytes]:
-        if self._store:
-            with suppress(RuntimeError):  # That island has started again since.
-                return self._timed(self._store, keys)
-        self._store = TCPStore(self._address, PORT, timeout=self._timeout, wait_for_workers=False)
-        return self._timed(self._store, keys)
-
-    def _timed(self, store: TCPStore, keys: list[str]) -> list[bytes]:
-        began = time.monotonic()
-        values: list[bytes] = store.multi_get(keys)
-        seconds = time.monotonic() - began
-        self._quickest = min(self._quickest, seconds)  # Which is what the round trips take.
-        if len(keys) == self.pieces:
-            fitting = int(len(keys) * (REQUEST_SECONDS + 2 * self._quickest) / seconds)
-            self.pieces = max(1, min(MOST_PIECES, 4 * len(keys), fitting))
-        return values
-
-
-class Download(threading.Thread):
-    def __init__(self, link: Link, name: str, like: Tensor) -> None:
-        super().__init__(name="islands", daemon=True)
-        self.link, self.tensor = link, torch.empty_like(like)
-        self.is_wanted, self.is_whole = True, False
-        self._pieces, self._heard_at = _pieces(name, self.tensor), time.monotonic()
-
-    def silence(self) -> float:
-        return time.monotonic() - self._heard_at
-
-    def run(self) -> None:
-        keys, done = list(self._pieces), 0
-        with suppress(RuntimeError):
-            while done < len(keys) and self.is_wanted:
-                asked = keys[done : done + self.link.pieces]
-                for key, value in zip(asked, self.link.get(asked)):
-                    start, size = self._pieces[key]
-                    if len(value) != size:
-                        return
-                    ctypes.memmove(start, value, size)
-                done, self._heard_at = done + len(asked), time.monotonic()
-        self.is_whole = done == len(keys)
-
-
-def _pieces(name: str, tensor: Tensor) -> dict[str, tuple[int, int]]:
-    """Where each lies in memory. A tensor gives up its bytes only through numpy, which an image may lack."""
-    start, size = tensor.data_ptr(), tensor.numel() * tensor.element_size()
-    return {f"{name}/{at}": (start + at, min(PIECE, size - at)) for at in range(0, size, PIECE)}
+def _memory_of(tensor: Tensor) -> memoryview:
+    """torch gives up a tensor's bytes only through numpy, which an image may lack."""
+    memory = (ctypes.c_char * (tensor.numel() * tensor.element_size())).from_address(tensor.data_ptr())
+    memory.tensor = tensor  # type: ignore[attr-defined]  # The view keeps it alive.
+    return memoryview(memory).cast("B")
