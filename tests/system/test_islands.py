@@ -6,6 +6,7 @@ import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import holdings, world
 
+from ..waiting import wait_for
 from .pair import PROGRAMS, supervised
 
 SCRIPT = (PROGRAMS / "island.py").read_text()
@@ -41,13 +42,19 @@ def await_rounds(pair, count, host="b"):
     return await_islands(pair, f"round {goal}", lambda islands: (islands[host]["last_round"] or 0) >= goal)
 
 
+def await_learning(pair):
+    """How many rounds that takes depends on the islands' speeds."""
+    wait_for(lambda: all("is sure of both halves" in each.log for each in pair), "both halves", 420)
+
+
 def tell(supervisor, what):
     (supervisor.data.current_src / what).touch()
 
 
 def test_unequal_islands_learn_as_one_and_outlive_a_death_an_outlier_and_nans(real):
     real.launch(SCRIPT, **ISLANDS, checkpoint_dir="/job/src/out")
-    islands = await_rounds(real, 15)["islands"]
+    await_learning(real)
+    islands = await_rounds(real, 2)["islands"]
     assert islands["a"]["share"] > islands["b"]["share"] > 0.1
 
     tell(real.b, "outlier")
@@ -73,7 +80,7 @@ def test_unequal_islands_learn_as_one_and_outlive_a_death_an_outlier_and_nans(re
 @pytest.mark.long
 def test_the_others_train_on_while_the_leaders_node_restarts(real):
     real.launch(SCRIPT, **ISLANDS)
-    await_rounds(real, 15)
+    await_learning(real)
 
     real.a.restart()
     await_rounds(real, 2, host="a")
@@ -121,7 +128,7 @@ def test_workers_with_parts_of_one_model_are_refused(real):
 def test_an_islands_workers_stay_equal(real, optimizer):
     script = "from torch.distributed.optim import ZeroRedundancyOptimizer\n" + SCRIPT.replace(ADAM, optimizer)
     real.launch(script, **with_two_workers_on_b(real))
-    await_rounds(real, 25)
+    await_learning(real)
 
     tell(real.b, "end")
 

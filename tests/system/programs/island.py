@@ -1,4 +1,8 @@
-"""A DDP loop in which each island sees only its own half of a mapping. Files make it misbehave."""
+"""A DDP loop in which each island sees only its own half of a mapping. Files make it misbehave.
+
+Each half has its own classes. With one softmax over both, an island that trains alone would unlearn the
+other's half, by an amount that depends on how long the other takes to restart.
+"""
 
 import os
 import time
@@ -25,19 +29,29 @@ def is_told(what):
     return told
 
 
+def chances(half):
+    """That the model gives the right class of each token in this half."""
+    tokens = torch.arange(TOKENS)
+    logits = model(tokens + half * TOKENS).chunk(2, dim=1)[half]
+    return logits.softmax(dim=1)[tokens, tokens * 7 % TOKENS]
+
+
 def knows(half):
-    tokens = torch.arange(TOKENS) + half * TOKENS
-    return int((model(tokens).argmax(dim=1) == tokens * 7 % (2 * TOKENS)).sum())
+    return int((chances(half) > 0.5).sum())
 
 
+is_sure = False
 for step in range(10**5):
     torch.manual_seed(step + 10**6 * (island // 2))
-    tokens = torch.randint(TOKENS, (8,)) + TOKENS * (0 if "SAME" in os.environ else island % 2)
-    torch.nn.functional.cross_entropy(ddp(tokens), tokens * 7 % (2 * TOKENS)).backward()
+    tokens, half = torch.randint(TOKENS, (8,)), 0 if "SAME" in os.environ else island % 2
+    logits = ddp(tokens + half * TOKENS).chunk(2, dim=1)[half]
+    torch.nn.functional.cross_entropy(logits, tokens * 7 % TOKENS).backward()
     optimizer.step()
     optimizer.zero_grad()
     if step == 0:
         print(f"begins as {os.getpid()}, knowing {knows(0)} and {knows(1)}")
+    if not is_sure and (is_sure := min(chances(0).min(), chances(1).min()) > 0.8):
+        print("is sure of both halves")
     for what, factor in (("outlier", 1000), ("nan", float("nan"))):
         if is_told(what):
             model[1].weight.data.mul_(factor)
