@@ -61,13 +61,15 @@ def test_the_others_finish_without_a_leader_that_is_cut_off_and_its_model_is_not
     with faults.silenced(fleet, "node1"):
         await_round(fleet, "node2", "node3", after=await_round(fleet, "node2", "node2"))
         fleet.node("node1", "touch /job/src/end")
-        alone = wait_for(lambda: (record := fleet.job("node1"))["ended_at"] and record, "its end")
+        wait_for(lambda: "ends knowing" in fleet.log("node1", "cut-off"), "its script's end")
+        alone = fleet.job("node1")
         during = json.loads(fleet.cli("status", "--json").stdout)["job"]
     fleet.node("node3", "touch /job/src/end")
     wait_for(lambda: fleet.job("node2")["ended_at"], "the end")
     summary = fleet.cli("train", **job).text
 
-    assert "out of touch with node2, node3" in alone["detail"]
+    assert (alone["ended_at"], alone["reason"]) == (None, "short_of_hosts")
+    assert fleet.await_job("succeeded", "node1")["result"] == "node3"
     assert (during["state"], during["leader"], during["restarts"]) == ("running", "node2", [])
     assert "The job's result is that of node3" in summary
     assert fleet.result("node2", "output/notified", job="cut-off").read_text() == "succeeded\n"

@@ -40,7 +40,7 @@ def test_an_interrupted_run_ends_with_the_weights_of_an_uninterrupted_one(mesh):
         assert "waiting for the leader" in mesh.await_job("restarting", "node3")["detail"]
     await_progress(3)
     with faults.powered_off(mesh, "node1"):
-        mesh.await_job("restarting", "node2")
+        wait_for(lambda: mesh.job("node2")["leader"] != "node1", "another leader")
     with faults.killed_container(mesh, "node1"):
         faults.wipe_job(mesh, "node1", "rough")
     for host in mesh.lab.hosts:
@@ -49,7 +49,7 @@ def test_an_interrupted_run_ends_with_the_weights_of_an_uninterrupted_one(mesh):
     causes = [
         "node2: rank 1 was killed by signal 9",
         "node3: silent for 10 s",
-        "node1: the node was restarted",
+        "node1: silent for 10 s",
     ]
     for restart, cause in zip(job["restarts"], causes, strict=True):
         assert restart["cause"].startswith(cause)
@@ -60,7 +60,7 @@ def test_an_interrupted_run_ends_with_the_weights_of_an_uninterrupted_one(mesh):
     assert re.search(r"Restart at 20.* UTC, for attempt 3 on node1, node2, node3", mesh.cli("status").stdout)
     mesh.cli("fetch")
     fetched = next(mesh.result("node2", "logs", "rough").glob("*/output-*.log")).read_text()
-    assert "for attempt 4 on node1, node2, node3. Cause: node1: the node was restarted" in fetched
+    assert "for attempt 4 on node1, node2, node3. Cause: node1: silent for 10 s" in fetched
 
     mesh.play("train", **GPT, job_name="smooth")
     assert weights(mesh, "rough") == weights(mesh, "smooth")
@@ -105,6 +105,25 @@ def test_an_elastic_job_loses_and_gains_hosts_but_sits_out_a_short_outage(fleet)
     assert await_attempt(fleet, 5, on=["node1", "node2"], leader="node3")["restarts_left"] == 1
     assert_job_advances(fleet)
     release(fleet, "node1", "node2", "node3")
+
+
+def test_an_elastic_job_outlives_its_leader_and_takes_it_back(fleet):
+    job = {**steady("headless"), "job_min_nodes": 2, "job_peer_timeout": 8, "job_wait": False}
+    fleet.play("site", **job)
+    await_attempt(fleet, 1, leader="node2")
+
+    with faults.powered_off(fleet, "node1"):
+        without = await_attempt(fleet, 2, on=["node2", "node3"], leader="node2")
+        assert_job_advances(fleet, "node2")
+        status = json.loads(fleet.cli("status", "--json", ok=None).stdout)["job"]
+        attached = fleet.cli("train", **job, ok=None).text
+    await_attempt(fleet, 3, on=["node1", "node2", "node3"], leader="node2")
+    release(fleet, "node1", "node2", "node3")
+
+    assert without["restarts"][0]["cause"].startswith("node1: silent for 8 s")
+    assert (status["state"], status["leader"] != "node1") == ("running", True)
+    assert "attaching" in attached
+    assert fleet.job("node1")["leader"] == status["leader"]
 
 
 def await_snapshots(fleet, job, count):

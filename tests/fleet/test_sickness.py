@@ -65,7 +65,7 @@ def test_readmit_takes_back_a_host_that_was_left_out(mesh):
 
 
 def test_the_command_that_a_lost_leaders_error_prints_resumes_on_the_others(fleet):
-    flags = ["-e", "job_peer_timeout=5", "-e", "job_recovery_timeout=5", "-e", "job_min_nodes=2"]
+    flags = ["-e", "job_peer_timeout=5", "-e", "job_recovery_timeout=5", "-e", "job_max_restarts=1"]
     command = ["wiretrain", "run", "-i", str(fleet.inventory), *flags, "-e", f"job_src={JOBS}"]
     ledger = f"cat {STATE}/data/home/ledger"
     with fleet.background([*command, "-e", "job_script=keeps_a_ledger.py"]) as (process, log):

@@ -75,6 +75,20 @@ def test_a_host_that_lacks_the_running_launch(given, members, holders, action):
     assert succession.decide(new, hosts.settings, surveys)[0] == action
 
 
+@pytest.mark.parametrize(
+    ("reason", "wanted", "action"),
+    [("short_of_hosts", "ab", "launch"), ("short_of_hosts", "abc", "attach"), (None, "ab", "attach")],
+)
+def test_a_job_that_waits_for_a_host_is_replaced_only_by_a_run_that_leaves_it_out(reason, wanted, action):
+    hosts = fleet(job_hosts=",".join(wanted), job_max_restarts=1)
+    new, surveys = planned(hosts), provisioned(hosts)
+    del new["nodes"]["c"], surveys["c"]
+    for survey in surveys.values():
+        survey["job"] = job("abc", identity=new["identity"], terms=new["terms"], reason=reason)
+
+    assert succession.decide(new, hosts.settings, surveys, list(wanted))[0] == action
+
+
 def test_a_job_that_was_stopped_only_to_be_replaced_is_launched_again():
     hosts = fleet()
     surveys, new = provisioned(hosts), planned(hosts)

@@ -28,4 +28,5 @@ Reason = Literal[
     "timeout",
     # Of a wait.
     "leaderless",
+    "short_of_hosts",  # Too few are there for the next attempt, or for a majority.
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 from ...module_utils.contract.errors import WiretrainError
@@ -23,11 +23,15 @@ Action = Literal["launch", "queue", "join", "attach", "nothing"]
 
 
 def decide(
-    launch: Launch, settings: Settings, surveys: Mapping[str, Survey]
+    launch: Launch, settings: Settings, surveys: Mapping[str, Survey], wanted: Collection[str] = ()
 ) -> tuple[Action, JobRecord | None]:
-    """Return what to do, and the earlier launch that this rests on."""
+    """Return what to do, and the earlier launch that this rests on.
+
+    `wanted` are the hosts that the run asks for, those that do not answer included.
+    """
     current = next((job for job in reversed(tenants.running(surveys)) if job["name"] == launch["name"]), None)
-    if current and current["identity"] == launch["identity"] and not _is_orphaned(launch, current, settings):
+    is_orphaned = current and _is_orphaned(launch, current, settings, wanted)
+    if current and current["identity"] == launch["identity"] and not is_orphaned:
         changed = unapplied(launch, current, surveys, settings)
         if not (changed and settings.job_replace):
             nodes = joinable(launch, current, surveys, settings)["nodes"]
@@ -42,9 +46,7 @@ def decide(
                 )
             if action != "launch":
                 return action, current
-    elif current and not (
-        settings.job_replace or settings.job_queue or _is_orphaned(launch, current, settings)
-    ):
+    elif current and not (settings.job_replace or settings.job_queue or is_orphaned):
         raise WiretrainError(
             f"{describe_job(current)} is running, and this one differs from it. Wait for it, stop it, give "
             f"this one another job_name, or {wording.give('job_queue=true', 'job_replace=true')}."
@@ -90,9 +92,11 @@ def joinable(launch: Launch, current: JobRecord, surveys: Mapping[str, Survey], 
     return launch | {"nodes": nodes}
 
 
-def _is_orphaned(launch: Launch, current: JobRecord, settings: Settings) -> bool:
-    """Its nodes wait for a leader that this run has left out. One that has taken over may just be away."""
-    if "office" in current and not settings.job_hosts:
+def _is_orphaned(launch: Launch, current: JobRecord, settings: Settings, wanted: Collection[str]) -> bool:
+    """Whether the running launch waits for hosts that this run leaves out, so that a new one replaces it."""
+    if current.get("reason") == "short_of_hosts":
+        return isinstance(settings.job_hosts, str) and set(wanted) < set(current["hosts"])
+    if "office" in current and not settings.job_hosts:  # A leader that has taken over may just be away.
         return False
     return current.get("reason") == "leaderless" and current["leader"] not in launch["nodes"]
 

@@ -65,7 +65,7 @@ def plan(run: Run) -> JobOrders:
         return {"changed": True, "action": "nothing", "watch": {}, "active": {}}
     part, token = placement.led(_part(run), surveys), secrets.token_hex(3)
     new = _launch(run, part, token)
-    action, earlier = succession.decide(new, settings, surveys)
+    action, earlier = succession.decide(new, settings, surveys, part.hosts)
     result: JobOrders = {"action": action, "wait": settings.job_wait, "active": {}}
     if action == "queue":
         return result | _queueing(run, part, new, token)

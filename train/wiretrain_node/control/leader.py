@@ -157,6 +157,10 @@ class Leader:
             verdict["voters"] = [list(self.launch["nodes"])]
             self.quorum.assume_support(self.launch["nodes"], now)
         self.quorum.count(verdict["voters"], now)
+        if not self.outcome:
+            verdict.pop("reason", None)
+            if not self.quorum.holds(now):
+                verdict["reason"] = "short_of_hosts"
         self._obey_stops(now)
         self._require_majority(now)
         if not self.outcome:
@@ -215,6 +219,7 @@ class Leader:
             verdict["detail"] = f"preparing on {listed(preparing)}"
         else:
             verdict["detail"] = f"waiting for {listed(missing or self.strikes.left_out)}"
+            verdict["reason"] = "short_of_hosts"
         return ()
 
     def begin(self, chosen: Collection[str], now: float) -> None:
@@ -242,6 +247,7 @@ class Leader:
         self.outcome = outcome
         self.verdict.update({"grace": self.launch["stop_grace"], "detail": detail, "ending": True})
         self.verdict.pop("outcome", None)
+        self.verdict.pop("reason", None)
         if outcome == "succeeded":
             self.verdict["outcome"] = outcome
         if reason:
