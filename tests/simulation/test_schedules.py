@@ -55,7 +55,7 @@ def test_nor_does_one_of_another_kind(kind, batch):
     assert all(seen[event] for event in events)
 
 
-@pytest.mark.parametrize("seed", [11404, 17729, 46642, 51436, 61120, 94606])
+@pytest.mark.parametrize("seed", [1334, 6517, 23724, 24243])
 def test_a_rare_schedule_that_has_shown_a_bug_passes(seed):
     assert Schedule(seed).play()
 

@@ -58,7 +58,7 @@ class Follower:
         self.activity: Activity | None = None  # The job keeps it up to date.
         self._leased_at, self._is_committed = -math.inf, False
         self._answered_at, self._was_answered = now, False
-        self._awake_at = now  # When this node last resumed after standing still.
+        self._listening_since = now  # When it last got a new leader, or resumed after standing still.
         self._leader_ends = False  # The leader itself has said that no attempt follows.
         self._refusal: str | None = None
         self._attempt, self._at_store = record["attempt"], False
@@ -74,14 +74,14 @@ class Follower:
         """The lease counts from the question, not the answer, so it never outlasts the leader's own count."""
         if (verdict := lease["verdict"]) and self.heard["state"] not in FINAL_STATES:
             self.heard, self._leader_ends = verdict, verdict["ending"]
-            self.follow(self.term)
+            self.follow(self.term, now)
         self._leased_at = max(self._leased_at, asked_at - lease["age"])
         self.stamp, self._is_committed = lease["stamp"], lease["is_committed"]
         self._answered_at, self._was_answered, self._refusal = now, True, None
 
-    def follow(self, term: Term) -> None:
+    def follow(self, term: Term, now: float) -> None:
         if term["term"] > self.leader["term"]:
-            self.leader = term
+            self.leader, self._listening_since = term, now
 
     def hear_of_end(self, record: JobRecord) -> None:
         """Another node has told how a leader has ended the launch."""
@@ -90,7 +90,7 @@ class Follower:
 
     def note_pause(self, now: float) -> None:
         """This node has stood still. That costs its lease, but is nothing to hold against the leader."""
-        self._awake_at = now
+        self._listening_since = now
 
     def hear_refusal(self, reason: str) -> None:
         self._refusal = reason
@@ -149,7 +149,7 @@ class Follower:
 
     def silence(self, now: float) -> float:
         """For how long this node has listened for its leader in vain."""
-        return now - max(self._answered_at, self._awake_at)
+        return now - max(self._answered_at, self._listening_since)
 
     def halt(self, verdict: Verdict, now: float) -> Halt | None:
         """Whether the workers must stop, and how soon."""

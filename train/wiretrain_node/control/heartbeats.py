@@ -40,6 +40,7 @@ class Heartbeats:
         self.back_at: dict[str, float] = {}  # When a node last reported after a silence.
         self.returned_at, self.returned_in = now, 0  # When the leader's own last absence ended.
         self.stranded: set[str] = set()  # The nodes that lost their leases through that absence.
+        self.gave_up: dict[str, Failure] = {}  # The nodes that have stopped waiting for some leader.
         self._leader, self._born, self._absence = leader, now, ""
 
     def hear(self, report: Report, now: float) -> None:
@@ -47,6 +48,7 @@ class Heartbeats:
         if self.silence(host, now) >= FRESH_SECONDS:
             self.back_at[host] = now
         self.reports[host], self.heard[host] = report, now
+        self.gave_up.pop(host, None)
 
     def silence(self, host: str, now: float) -> float:
         return now - self.heard.get(host, self._born)
@@ -75,9 +77,14 @@ class Heartbeats:
         self._absence, self.returned_at, self.returned_in = absence, now, attempt
 
     def account_for(self, hosts: list[str], reason: Reason, message: str) -> Fault:
-        """Whom to blame for lost contact with these hosts. It is the leader, if it was away itself."""
-        if others := [host for host in hosts if host not in self.stranded]:
+        """Whom to blame for lost contact with these hosts. It is a leader, if that was away itself."""
+        victims = {h: why for h in hosts if (why := self.gave_up.get(h)) and why["host"] != self._leader}
+        if others := [host for host in hosts if host not in self.stranded and host not in victims]:
             return Fault(others, reason, message)
+        for why in victims.values():
+            return Fault(
+                [why["host"]], reason, f"was away for so long that {listed(victims)} gave up waiting."
+            )
         message = f"{self._absence}, and lost touch with {listed(hosts)}. {ADVICE}"
         return Fault([self._leader], reason, message)
 

@@ -185,7 +185,7 @@ class Job:
             follower, launch = self._follower, self.launch["id"]
             if voter := answer.get("voter"):
                 self._election.hear(host, voter, self._node.now())
-                follower.follow(voter["term"])
+                follower.follow(voter["term"], self._node.now())
             elif "successor" in answer and self.record["attempt"]:
                 detail = f"replaced by launch {answer['successor']}"
                 follower.ask_to_stop(StopRequest(launch=launch, reason=detail, code="replaced"))
@@ -195,6 +195,8 @@ class Job:
             elif ended and _is_decided(ended, host, follower.heard):
                 follower.hear_of_end(ended)
                 self._leader = None
+            elif self._leader and ended and ended["failure"]:
+                self._leader.heartbeats.gave_up[host] = ended["failure"]
             elif self._leader and "taken_by" in answer:
                 self._leader.note_taken(host, answer["taken_by"])
 
@@ -282,7 +284,7 @@ class Job:
             self.launch["nodes"], self._held_digest = nodes, None
             leader = self._lead(updated(self.record, {**heard, "office": won}))
             leader.note_election(follower.term["leader"], now)
-            follower.follow(won)
+            follower.follow(won, now)
 
     def _lead(self, record: JobRecord) -> Leader:
         policy = RestartIsland if "islands" in self.launch else RestartWorld

@@ -97,7 +97,7 @@ class Leader:
         self.halted: set[str] = set()  # The nodes that are known to have heard of this attempt's halt.
         self.resigns = False
         self._proposed = self.verdict["revision"] if record["attempt"] else 0
-        self._supported_at = now
+        self._supported_at, self._held = now, False
         self._old_leases_end = now + launch["peer_timeout"]
         self.policy = policy(self, now)
 
@@ -293,8 +293,10 @@ class Leader:
                 self.end("stopped", f"job_timeout of {timeout} s reached", "timeout")
 
     def _require_majority(self, now: float) -> None:
+        """Fail if for job_recovery_timeout there is no majority, or it cannot store what is proposed."""
         holds, limit = self.quorum.holds(now), self.launch["recovery_timeout"] + FRESH_SECONDS
-        if (holds and self.is_committed) or self.outcome in ("failed", "stopped"):
+        has_changed, self._held = holds != self._held, holds
+        if has_changed or (holds and self.is_committed) or self.outcome in ("failed", "stopped"):
             self._supported_at = now
         elif now - self._supported_at > limit and holds:
             lagging = self.quorum.lagging(self._proposed)
