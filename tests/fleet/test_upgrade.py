@@ -14,7 +14,6 @@ from .harness import JOBS, ROOT, Fleet
 
 RELEASES = {"0.3.0": "ad4bf40", "0.4.0": "2334307"}
 HOSTS = ["node1", "node2", "node3"]
-EARLIER = {"job_name": "earlier", "job_script": "minimal.py"}
 RUNNING = {
     "job_name": "running",
     "job_src": str(JOBS),
@@ -68,7 +67,10 @@ def await_snapshot(fleet):
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_job_of_an_earlier_release_runs_on_and_is_resumed_by_this_one(fleet, release):
     released = Released(fleet, RELEASES[release])
-    released.play("site", **EARLIER)
+    # The same files for both controllers. With each one's own bundled examples, it would be another job.
+    examples = str(released.folder / "train/examples")
+    earlier = {"job_name": "earlier", "job_src": examples, "job_script": "minimal.py"}
+    released.play("site", **earlier)
     released.play("train", **RUNNING)
     await_snapshot(fleet)
     before, launch, (old,) = identities(fleet), fleet.job()["launch"], supervisors(fleet)
@@ -104,6 +106,6 @@ def test_a_job_of_an_earlier_release_runs_on_and_is_resumed_by_this_one(fleet, r
     assert supervisors(fleet) == {supervisor_version()}
     assert wait_for(lambda: starts(fleet), "the next launch")[0] > reached
     fleet.cli("stop")
-    assert "nothing to do" in fleet.play("train", **EARLIER).stdout
+    assert "nothing to do" in fleet.play("train", **earlier).stdout
     assert fleet.result("node1", "output/model.pt", "earlier").exists()
     assert identities(fleet) == before
