@@ -47,13 +47,14 @@ class ActionModule(
         watch = expect(Watch, args["job"], "the job")
         question = {"name": args["name"], **watch, "launch": args["launch"], "query": "log"}
         question["keep_up"] = bool(args.get("keep_up"))
-        # Each call takes CPU time from workers that are loading torch, so a job's start is shown only when
-        # a poll ends anyway.
-        is_watched = args.get("progress") or args["until"] == "running"
-        question["quiet_in"] = ["starting"] if is_watched else ["starting", "running", "restarting"]
+        speaks = args.get("progress")
         cursor, seen = [0, 0] if args["output"] else None, None
         bars: dict[str, str] | None = {} if args["output"] and events.redraws() else None
         while True:
+            # Each call takes CPU time from workers that are loading torch, so a job's start is shown only
+            # when a poll ends anyway.
+            is_watched = speaks or args["until"] == "running"
+            question["quiet_in"] = ["starting"] if is_watched else ["starting", "running", "restarting"]
             wait = 0 if args["until"] == "now" else POLL_SECONDS
             question |= {"cursor": cursor, "seen": seen, "wait": wait, "bars": bars}
             answer = self._ask(Tail, question, RECONNECT_SECONDS)
@@ -69,7 +70,9 @@ class ActionModule(
                 events.log(self.host, answer["text"])
             if bars is not None and bars != answer["bars"]:
                 events.draw(self.host, bars := answer["bars"])
-            if job and is_active(job) and job["detail"] != seen and args.get("progress"):
+            if job and "office" in job and "progress" in args:  # The first leader's host may be gone.
+                speaks = job["leader"] == self.host
+            if job and is_active(job) and job["detail"] != seen and speaks:
                 events.say(f"Job '{job['name']}' is {job['state']}: {job['detail']}.")
             seen = job["detail"] if job else None
             if args["until"] == "running" and job and job["state"] == "running":

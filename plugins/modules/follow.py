@@ -11,7 +11,9 @@ options:
   launch: {description: The launch's id., type: str, required: true}
   until: {description: When to return., type: str, choices: [now, dequeued, running, ended], required: true}
   output: {description: Show the node's log., type: bool, default: false}
-  progress: {description: Show each change of the job's state., type: bool, default: false}
+  progress:
+    description: Show each change of the job's state. If given, an elected leader's host takes that over.
+    type: bool
   keep_up: {description: Skip output that comes faster than it can be shown., type: bool, default: false}
   pause: {description: Seconds to let output gather between calls., type: float, default: 0}
 """

@@ -6,8 +6,8 @@ from copy import deepcopy
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import FINAL_STATES
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
+from wiretrain_node.control.election import POLL_SECONDS
 from wiretrain_node.control.job import Job
-from wiretrain_node.driver import POLL_SECONDS
 
 from .disk import PowerCut, StandInDisk
 

@@ -21,7 +21,7 @@ class Crashed(BaseException):
     pass
 
 
-class StandInDesk:
+class StandInNode:
     def __init__(self, name, fleet):
         self.host, self._fleet = name, fleet
         self.held, self.begun, self.order = {}, set(), None  # On its disk.
@@ -75,7 +75,7 @@ class StandInDesk:
         return True
 
     def members(self):
-        return {name: name for name in self._fleet.desks}
+        return {name: name for name in self._fleet.nodes}
 
     def ask(self, addresses, call, request):
         fleet, answers = self._fleet, {}
@@ -84,8 +84,8 @@ class StandInDesk:
                 self.crash(fleet.random.uniform(1, 20))
                 raise Crashed
             if fleet.happens(fleet.losses):
-                fleet.timeline.after(fleet.random.uniform(0, 5), fleet.desks[host].answer, call, request)
-            elif (answer := fleet.desks[host].answer(call, request)) and not fleet.happens(fleet.losses):
+                fleet.timeline.after(fleet.random.uniform(0, 5), fleet.nodes[host].answer, call, request)
+            elif (answer := fleet.nodes[host].answer(call, request)) and not fleet.happens(fleet.losses):
                 answers[host] = answer
         return answers
 
@@ -101,8 +101,8 @@ class QueueSchedule:
         self.random = random = Random(seed)
         self.timeline, self.seen = Timeline(trace), Counter()
         self.losses, self.crashes = random.choice((0, 0, 0.05, 0.2)), random.choice((0, 0, 0.01))
-        self.desks = {}
-        self.desks.update({name: StandInDesk(name, self) for name in "abcde"[: random.randint(2, 5)]})
+        self.nodes = {}
+        self.nodes.update({name: StandInNode(name, self) for name in "abcde"[: random.randint(2, 5)]})
         self._requests, self._runs, self._present = {}, {}, {}
         self._withdrawn, self._dead = set(), set()
 
@@ -145,12 +145,12 @@ class QueueSchedule:
     def _end(self, launch, gives_up):
         is_whole = self._present[launch["id"]] == launch["nodes"].keys()
         require(is_whole or not self._is_calm, "a host is given twice", launch["id"])
-        for desk in self.desks.values():
-            if desk.order and desk.order["id"] == launch["id"] and not (gives_up and is_whole):
-                desk.order = None
+        for node in self.nodes.values():
+            if node.order and node.order["id"] == launch["id"] and not (gives_up and is_whole):
+                node.order = None
 
     def _submit(self, number):
-        random, up = self.random, [name for name, desk in self.desks.items() if desk.is_up]
+        random, up = self.random, [name for name, node in self.nodes.items() if node.is_up]
         hosts = sorted(random.sample(up, random.randint(1, len(up)))) if up else []
         count, name = random.choice((None, random.randint(1, len(hosts) or 1))), f"{number:04d}"
         resources = {"hosts": hosts, "count": count, "kinds": dict.fromkeys(hosts, "gpu")}
@@ -160,24 +160,24 @@ class QueueSchedule:
             launch = {"id": name, "name": name, "number": number, "leader": hosts[0], "min_nodes": None}
             launch |= {"nodes": world.seat(nodes, nodes), "checkpoint_dir": None}
             entry = {"order": {"launch": launch}, "secrets": {"of": name}, "wish": resources}
-            self.desks[host].held[name] = entry | {"round": 0, "chosen": None}
+            self.nodes[host].held[name] = entry | {"round": 0, "chosen": None}
             self._requests[name] = resources
         self.timeline.note("user", f"queues {name} for {count or 'all'} of {hosts}")
 
     def _strike(self):
         random = self.random
-        desk, kind = random.choice(list(self.desks.values())), random.choice(("crash", "die", "withdraw"))
+        node, kind = random.choice(list(self.nodes.values())), random.choice(("crash", "die", "withdraw"))
         if (
-            kind == "withdraw" and desk.is_up and (own := desk.scheduler._own())
+            kind == "withdraw" and node.is_up and (own := node.scheduler._own())
         ):  # It reaches only the scheduler.
             self._withdrawn.add(id_of(own[0]))
-            desk.delete(id_of(own[0]))
-        elif kind == "die" and desk.is_up and len(self._dead) + 1 < len(self.desks):
-            self._dead.add(desk.host)
+            node.delete(id_of(own[0]))
+        elif kind == "die" and node.is_up and len(self._dead) + 1 < len(self.nodes):
+            self._dead.add(node.host)
             self.seen["dead"] += 1
-            desk.crash(math.inf)
+            node.crash(math.inf)
         else:
-            desk.crash(random.uniform(1, 50))
+            node.crash(random.uniform(1, 50))
 
     def _unserved(self):
         """Those whose scheduler and hosts are there. One that a dead host was to lead may have run."""
@@ -187,8 +187,8 @@ class QueueSchedule:
             if name not in (*self._runs, *self._withdrawn)
             and resources["hosts"][0] not in self._dead
             and len(set(resources["hosts"]) - self._dead) >= (resources["count"] or len(resources["hosts"]))
-            and (self.desks[resources["hosts"][0]].held[name]["chosen"] or {}).get("leader") not in self._dead
+            and (self.nodes[resources["hosts"][0]].held[name]["chosen"] or {}).get("leader") not in self._dead
         ]
 
     def _is_untidy(self):
-        return not self._dead and any(desk.held for desk in self.desks.values())
+        return not self._dead and any(node.held for node in self.nodes.values())

@@ -202,7 +202,7 @@ def test_all_mistakes_are_reported_together_and_show_no_secret():
         "e: node_registry_password cannot be read",
         "e: peers cannot dial 127.0.0.1. Set mesh_endpoint",
         "f.example: it runs Windows",
-        "f.example: job_secrets has T as list, which has no one spelling. Put it in quotes.",
+        "f.example: job_secrets has T as list, which can be spelled in several ways. Put it in quotes.",
         "g.example: job_compression is 'zip', but must be `none` or `fp16` or `bf16` or `powersgd` or",
         "g.example: both a trainer and the coordinator",
         "rack/7: the address that SSH connects to is no endpoint",

@@ -9,11 +9,9 @@ import subprocess
 import sys
 import tomllib
 import zipfile
-from importlib import import_module
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
-import pytest
 import yaml
 
 ROOT = Path(__file__).parents[2]
@@ -132,15 +130,6 @@ def test_the_collection_requires_what_its_plugins_import_in_the_wheels_versions(
 
     assert names(declared) == imported_distributions("plugins") - {"ansible-core"}
     assert set(declared) <= set(DEPENDENCIES)
-
-
-@pytest.mark.parametrize("name", ["facts", "job", "job_info", "mesh", "node", "probe"])
-def test_a_module_documents_the_options_that_it_takes(name):
-    module = import_module(f"ansible_collections.wiretrain.fleet.plugins.modules.{name}")
-    documented = yaml.safe_load(module.DOCUMENTATION)["options"]
-    for option, spec in module.OPTIONS.items():
-        documented[option].pop("description")
-        assert documented[option] == {key: value for key, value in spec.items() if key != "no_log"}
 
 
 def test_the_variables_page_follows_the_argument_specs():

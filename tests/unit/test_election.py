@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import placement
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner.tenants import best_record
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import checkpoint
 from wiretrain_node.control.election import TURN_SECONDS, Election
@@ -14,6 +15,8 @@ from wiretrain_node.control.quorum import Quorum, next_voters
 from wiretrain_node.control.restart_island import RestartIsland
 from wiretrain_node.control.verdicts import first_record, updated, verdict_of
 from wiretrain_node.patches.islands import replica
+
+from . import factories
 
 LEASE = 20
 NODES = {
@@ -156,12 +159,12 @@ def test_the_voters_change_by_way_of_both_lists():
 
 
 class StandInNode:
-    def __init__(self, host, stored):
+    def __init__(self, host, stored, **launch):
         self.clock, self.saved = 0, stored
         workers = SimpleNamespace(phase="ready", warning=None, notes=[])
         for name in ("prepare", "halt", "advance", "suspect", "activity", "pace", "close", "begin"):
             setattr(workers, name, lambda *_: None)
-        launch = LAUNCH | {"islands": {"every": None, "lead": None}}
+        launch = LAUNCH | {"islands": {"every": None, "lead": None}} | launch
         self.job = Job({"launch": launch, "host": host, "issued": "once"}, stored, self, workers)
 
     def now(self):
@@ -204,6 +207,40 @@ def test_a_leader_without_a_majority_conducts_no_round_and_records_no_success():
     with pytest.raises(Refused, match="no majority"):
         a.job.sync({"host": "a", "incarnation": 1})
     assert (a.run(600)["state"], a.saved["reason"]) == ("failed", "no_majority")
+
+
+def test_a_leader_that_is_stuck_grants_no_more_leases():
+    a, b = StandInNode("a", record()), StandInNode("b", record())
+    a.run(1)
+    assert a.job.answer(b.job.heartbeat())["verdict"]
+
+    a.clock += LEASE + 1
+
+    with pytest.raises(Refused, match="stuck"):
+        a.job.answer(b.job.heartbeat())
+
+
+def test_the_timeout_counts_from_the_launch_although_the_leader_has_joined_late():
+    b = StandInNode("b", record(office=term("b")) | {"started_at": 0}, timeout=100)
+    c = StandInNode("c", record(office=term("b")) | {"started_at": -95}, timeout=100)
+    b.run(5), c.run(5)
+    assert c.job.heartbeat()["report"]["stop"] is None
+
+    c.run(1)
+    b.job.answer(c.job.heartbeat())
+
+    assert (b.run(8)["state"], b.saved["reason"]) == ("stopped", "timeout")
+
+
+def test_a_run_goes_by_the_elected_leader_while_the_first_is_away():
+    fleet = factories.fleet()
+    ended = {"state": "succeeded", "office": term("b"), "leader": "b"}
+    surveys = factories.with_job(factories.provisioned(fleet), **ended)
+    assert placement.led(fleet, surveys).leader.name == "a"
+
+    del surveys["a"]
+
+    assert placement.led(fleet, surveys).leader.name == "b"
 
 
 def test_a_stop_that_only_the_old_leader_was_told_of_reaches_the_new_one():

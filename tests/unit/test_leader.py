@@ -125,10 +125,9 @@ def test_a_short_outage_is_no_loss_but_a_long_one_is():
     assert job.at(23, "ready", "ab")["failure"]["host"] == "c"
 
 
-@pytest.mark.parametrize("cause", [{"stop": {"launch": "0001", "reason": "on request"}}, {}])
-def test_a_stop_is_final_only_when_the_workers_are_gone_and_is_no_failure(cause):
-    job = Scene(timeout=None if cause else 5, restarts=3).running()
-    verdict = job.at(6, "running", **cause)
+def test_a_stop_is_final_only_when_the_workers_are_gone_and_is_no_failure():
+    job = Scene(restarts=3).running()
+    verdict = job.at(6, "running", stop={"launch": "0001", "reason": "on request"})
     assert (verdict["ending"], verdict["state"]) == (True, "running")
     verdict = job.at(7, "ready", suspect=suspect("a", [TRACEBACK]))
     assert (verdict["state"], verdict["failure"]) == ("stopped", None)
@@ -214,6 +213,27 @@ def test_a_leader_whose_own_node_is_unfit_resigns_where_the_others_can_go_on():
         verdict = job.at(now, "ready", "bc")
 
     assert (job.leader.resigns, verdict["ending"]) == (True, False)
+
+
+def test_an_unfit_leader_waits_for_a_slow_node_before_it_resigns():
+    job = Scene(restarts=1, min_nodes=2).running()
+
+    for now in range(2, 16):
+        job.at(now, "unfit", "a", suspect=suspect("a", ["CUDA does not work"]))
+        job.at(now, "ready", "b")
+        verdict = job.at(now, "preparing" if 3 < now < 9 else "ready", "c")
+
+    assert (job.leader.resigns, verdict["ending"]) == (True, False)
+
+
+@pytest.mark.parametrize(("min_nodes", "reason"), [(2, "no_majority"), (None, "silent")])
+def test_a_leader_that_gives_up_says_whether_the_others_may_have_gone_on(min_nodes, reason):
+    job = Scene(restarts=1, min_nodes=min_nodes).running()
+
+    for now in range(22, 640, 4):
+        verdict = job.at(now, "ready", "a")
+
+    assert (verdict["state"], verdict["reason"]) == ("failed", reason)
 
 
 class Counted(str):

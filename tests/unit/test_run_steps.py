@@ -154,6 +154,14 @@ def test_the_way_on_without_a_lost_host_is_spelled_out(run_on, case, line):
     assert failure_of(run_on, **case).removeprefix("\nTo go on without ") == line
 
 
+def test_the_summary_warns_that_the_hosts_which_a_leader_has_lost_may_still_train(run_on):
+    run = run_on(factories.fleet(), {})
+    failure = {"host": "c", "rank": None, "message": "lost", "output": "", "reason": "silent"}
+    run.record.followed["a"].write(factories.job(state="failed", failure=failure, reason="no_majority"))
+
+    assert "and still be training. See status.yml before" in summary.summarize(run)["failure"]
+
+
 def test_a_playbook_and_the_command_show_one_status(run_on, capsys):
     fleet = factories.fleet()
     surveys = factories.with_job(factories.provisioned(fleet), detail="step 3", left_out={"c": "it hung"})

@@ -25,8 +25,10 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Poll
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
+from .control.election import poll_seconds
 from .control.job import Job
 from .control.verdicts import IDLE_PHASES
+from .threads import start_vital
 from .transport import calls
 from .workers.runner import TICK_SECONDS, Mesh, Runner
 from .workers.session import Session
@@ -35,7 +37,6 @@ from .workers.standby import Standby
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
-POLL_SECONDS, POLLS_A_SECOND = 0.5, 100
 RESERVE_BYTES = 1 << 20
 
 
@@ -76,7 +77,7 @@ class Driver:
         with suppress(OSError):  # If the disk is full already, saving the record will name it.
             write_atomically(NODE_STATE.reserve, os.urandom(RESERVE_BYTES))  # Zeros might be compressed.
         for loop in (self._keep_reporting, self._keep_polling):
-            threading.Thread(target=loop, daemon=True).start()
+            start_vital(loop)
         while not self.job.ended:
             self._step()
             # A leader without a majority may have been replaced, so it keeps its restarts to itself.
@@ -145,11 +146,12 @@ class Driver:
         pending: dict[str, Future[None]] = {}
         with ThreadPoolExecutor(calls.PARALLEL_CALLS) as pool:
             while not self.job.ended:
+                for host in [host for host, poll in pending.items() if poll.done()]:
+                    pending.pop(host).result()  # Raises what the poll has raised.
                 addresses = self.job.to_poll()
-                for host, address in addresses.items():
-                    if host not in pending or pending[host].done():
-                        pending[host] = pool.submit(self._poll, host, address)
-                time.sleep(max(POLL_SECONDS, len(addresses) / POLLS_A_SECOND))
+                for host in addresses.keys() - pending.keys():
+                    pending[host] = pool.submit(self._poll, host, addresses[host])
+                time.sleep(poll_seconds(len(addresses)))
 
     def _poll(self, host: str, address: str) -> None:
         with suppress(OSError, Refused):

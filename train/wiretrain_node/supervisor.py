@@ -8,7 +8,6 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import file_digest
@@ -51,6 +50,7 @@ from .driver import Driver
 from .mesh import probe
 from .mesh.tunnel import Tunnel
 from .queue.service import Queue
+from .threads import start_vital
 from .transport import calls
 from .transport.dial import GATEWAY, local_address
 from .transport.gateway import Gateway
@@ -80,7 +80,7 @@ class Supervisor:
         self._tunnel.reconcile()
         self._take_order()
         for loop in (*self._tunnel.loops, self._queue.loop):
-            _keep(loop)
+            start_vital(loop)
         self._serve()
         while True:
             self._wake.clear()
@@ -213,22 +213,9 @@ def _stored_record(order: Order) -> JobRecord | None:
 
 
 def _is_recalled(record: JobRecord, order: Order) -> bool:
-    """Whether this is a follower that gave up on its leader, and has been handed the launch again."""
+    """Whether this node has ended its part in the launch, and a later run has ordered it to join again."""
     follows = order["host"] != order["launch"]["leader"]
     return follows and not is_active(record) and record["issued"] != order["issued"]
-
-
-def _keep(loop: Callable[[], None]) -> None:
-    """Run a loop that the node cannot do without. If it dies, Docker restarts the node."""
-
-    def guarded() -> None:
-        try:
-            loop()
-        except Exception:
-            log.exception("supervisor: a loop failed")
-            os._exit(1)
-
-    threading.Thread(target=guarded, daemon=True).start()
 
 
 def main() -> None:

@@ -34,9 +34,11 @@ def part_of(fleet: Fleet, hosts: Collection[str]) -> Fleet:
 
 def led(fleet: Fleet, surveys: Mapping[str, Survey]) -> Fleet:
     """If its leader is away, and the job's nodes have chosen another, a run goes by that one."""
-    jobs = [job for job in tenants.running(surveys) if job["name"] == fleet.settings.job_name]
-    is_replaced = fleet.leader.name not in surveys and jobs and "office" in jobs[-1]
-    return Fleet(fleet.hosts, successor=jobs[-1]["leader"]) if is_replaced else fleet
+    jobs = {name: survey["job"] for name, survey in surveys.items()}
+    job = tenants.best_record({n: j for n, j in jobs.items() if j and j["name"] == fleet.settings.job_name})
+    if job and "office" in job and job["leader"] in fleet.hosts and fleet.leader.name not in surveys:
+        return Fleet(fleet.hosts, successor=job["leader"])
+    return fleet
 
 
 def by_number(fleet: Fleet, surveys: Mapping[str, Survey], count: int) -> Fleet:

@@ -110,7 +110,7 @@ def show_stacks(run: Run, name: str | None) -> Outcome:
     jobs = _running(run, name)
     nodes = {host: each for job in jobs for host, each in status.activities(run.available, job).items()}
     if silent := [host for job in jobs for host in job["nodes"] if host not in nodes]:
-        run.console.warn([f"{listed(silent)}: gave no stacks. It is down, or runs an earlier release."])
+        run.console.warn([f"{listed(silent)}: gave no stacks. It is down, or runs another release."])
     document = stacks.grouped(nodes)
     run.console.say(overview.plain(overview.stacks(document)))
     return {"publish": {"wiretrain_stacks": document}}

@@ -112,5 +112,10 @@ def _failure(run: Run, job: JobRecord, followed: Records) -> Iterator[str]:
     lost = [name for name in job["hosts"] if name not in answering and name not in run.outside_play]
     # A record of release 0.4.0 or earlier has no reason code, and names the silent host as the culprit.
     reason = failure.get("reason", "silent" if failure["host"] in lost else None)
+    if job.get("reason") == "no_majority":
+        yield (
+            "The hosts that it lost may have elected another leader, and still be training. "
+            f"See {wording.verb('status')} before you start the job again."
+        )
     if lost and reason in ("silent", "no_majority"):
         yield placement.going_on_without(run.fleet, job["hosts"], lost)

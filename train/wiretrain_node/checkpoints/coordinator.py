@@ -78,6 +78,11 @@ class Ending(NamedTuple):
 Steps = Generator[Union[Round, Pause], Any, T]
 
 
+def poll_pause(hosts: int) -> float:
+    """Between two calls of a mirror that waits for another, so that a large job does not flood one node."""
+    return POLL_SECONDS * max(1, hosts / 8)
+
+
 class SnapshotCoordinator:
     def __init__(self, plan: Plan, *, say: Callable[[str], None], tell: Callable[[Event], None]) -> None:
         """`say` is for the log, and `tell` for the supervisor."""
@@ -95,12 +100,12 @@ class SnapshotCoordinator:
         """A whole attempt. Raises ReplicaFailed if the checkpoint cannot be restored."""
         deadline = now() + START_SECONDS
         while not (yield from self._all_answer()) and now() < deadline:
-            yield Pause(POLL_SECONDS)
+            yield Pause(poll_pause(len(self._hosts)))
         yield from self.restore()
         looked_at = now()
         # It keeps watching while other nodes still save, as the grace of a stop may end before they do.
         while (end := ending()) is None or (yield from self._others_train()):
-            yield Pause(POLL_SECONDS if end else QUIET_SECONDS)
+            yield Pause(poll_pause(len(self._hosts)) if end else QUIET_SECONDS)
             if now() - looked_at >= QUIET_SECONDS:
                 yield from self.watch()
                 looked_at = now()

@@ -35,7 +35,6 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers i
 from ..transport import blobs, calls
 from ..transport.dial import local_address
 from .coordinator import (
-    POLL_SECONDS,
     SILENT_SECONDS,
     Ending,
     Pause,
@@ -44,6 +43,7 @@ from .coordinator import (
     SnapshotCoordinator,
     Steps,
     T,
+    poll_pause,
 )
 from .disk import RealDisk
 from .replica import Replica
@@ -77,7 +77,7 @@ class Mirror:
         first = next(iter(plan["addresses"]))
         if first != plan["host"]:
             while not self._ending or self._answers(first):
-                self._pause(POLL_SECONDS if self._ending else 3600)
+                self._pause(poll_pause(len(plan["addresses"])) if self._ending else 3600)
             return
         try:
             self.carry_out(

@@ -17,6 +17,12 @@ from .heartbeats import FRESH_SECONDS
 from .quorum import Voters, can_elect
 
 TURN_SECONDS = 4  # A node gives each one ahead of it in line so long to win, so that votes are rarely split.
+POLL_SECONDS, POLLS_A_SECOND = 0.5, 100
+
+
+def poll_seconds(nodes: int) -> float:
+    """The time between two polls of each node. In a large job, an election's other times grow with it."""
+    return max(POLL_SECONDS, nodes / POLLS_A_SECOND)
 
 
 class Election:
@@ -41,7 +47,8 @@ class Election:
 
         `own` is what it has stored. `heard` is the version of the verdict that it holds, which may be later.
         """
-        peers = {host: voter for host, (voter, at) in self._peers.items() if now - at < FRESH_SECONDS}
+        fresh = max(FRESH_SECONDS, 2 * poll_seconds(len(nodes)))
+        peers = {host: voter for host, (voter, at) in self._peers.items() if now - at < fresh}
         everyone = {**peers, self._host: own}
         free = {host: voter for host, voter in everyone.items() if voter["is_leaderless"]}
         backers = [host for host, voter in free.items() if _version(voter) <= _version(own)]
@@ -79,8 +86,9 @@ class Election:
             version = [-number for number in _version(free[host])]
             return not free[host]["is_fit"], version, -1 if rank is None else rank, host
 
-        since = max(self._backed_at, self._voted_at + 2 * TURN_SECONDS)
-        return now - since >= TURN_SECONDS * sorted(free, key=place).index(self._host)
+        turn = TURN_SECONDS * max(1, poll_seconds(len(nodes)))
+        since = max(self._backed_at, self._voted_at + 2 * turn)
+        return now - since >= turn * sorted(free, key=place).index(self._host)
 
 
 def _version(voter: Voter) -> tuple[int, int]:

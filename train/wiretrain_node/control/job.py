@@ -16,6 +16,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     FINAL_STATES,
     JobRecord,
     Order,
+    Participant,
     StopRequest,
     term_of,
 )
@@ -103,6 +104,7 @@ class Job:
         self._announced: tuple[Verdict, str] | None = None  # By this node as the leader, with its digest.
         self._held_digest: str | None = None
         self._born = self._stepped_at = self._tried_at = node.now()
+        self._began_at = node.now() - (node.time_of_day() - self.record["started_at"])
         self._disk_trouble = ""
         self._stage: Literal["new", "working", "done"] = "new"
         if self._follower.leader["leader"] == self._host and self._election.voted_in <= term_of(self.record):
@@ -167,11 +169,10 @@ class Job:
         """The addresses of the nodes that do not report to this leader, or of all if its own is missing."""
         with self._lock:
             now, leader = self._node.now(), self._leader
-            nodes = {**self._follower.heard["nodes"], **self.launch["nodes"]}
             is_missing = self._follower.lease_left(now) < POLL_AHEAD_SECONDS < now - self._born
             return {
                 host: node["address"]
-                for host, node in nodes.items()
+                for host, node in self._known_nodes().items()
                 if host != self._host
                 and (is_missing or (leader and not leader.heartbeats.is_fresh(host, now)))
             }
@@ -211,6 +212,8 @@ class Job:
         with self._lock:
             if self._leader is None or heartbeat["report"]["launch"] != self.launch["id"]:
                 raise Refused("it does not lead this launch")
+            if not self.ended and self._node.now() - self._stepped_at > self.launch["peer_timeout"]:
+                raise Refused("it is stuck, as on a disk that hangs")  # So that the others replace it.
             verdict, digest = self._announced or (None, "")
             is_held = heartbeat["has"] == digest
             self._take_heartbeat(self._leader, heartbeat, holding=verdict if is_held else None)
@@ -256,6 +259,7 @@ class Job:
         with self._lock:
             now = self._node.now()
             self._notice_pause(now)
+            self._enforce_timeout(now)
             self._elect(now)
             if heartbeat and (leader := self._leader):
                 self._take_heartbeat(leader, heartbeat, holding=leader.verdict)
@@ -271,9 +275,15 @@ class Job:
             if self._leader:
                 self._leader.note_pause(pause, now)
 
+    def _enforce_timeout(self, now: float) -> None:
+        """Every node does, as a leader that has joined late does not know when the launch began."""
+        if (timeout := self.launch["timeout"]) and now - self._began_at > timeout:
+            reason = f"job_timeout of {timeout} s reached"
+            self._follower.ask_to_stop(StopRequest(launch=self.launch["id"], reason=reason, code="timeout"))
+
     def _elect(self, now: float) -> None:
         follower, election = self._follower, self._election
-        heard, nodes = follower.heard, {**follower.heard["nodes"], **self.launch["nodes"]}
+        heard, nodes = follower.heard, self._known_nodes()
         voters = heard.get("voters", [list(nodes)])
         won = election.advance(self._voter(now), version_of(heard), voters, nodes, now)
         if (leader := self._leader) and (
@@ -285,6 +295,10 @@ class Job:
             leader = self._lead(updated(self.record, {**heard, "office": won}))
             leader.note_election(follower.term["leader"], now)
             follower.follow(won, now)
+
+    def _known_nodes(self) -> dict[str, Participant]:
+        """A host that was added later may be known here only from a verdict."""
+        return {**self._follower.heard["nodes"], **self.launch["nodes"]}
 
     def _lead(self, record: JobRecord) -> Leader:
         policy = RestartIsland if "islands" in self.launch else RestartWorld
@@ -306,7 +320,8 @@ class Job:
         return Lease(verdict=verdict, digest=digest, is_committed=leader.is_committed, stamp=stamp, age=age)
 
     def _support(self) -> Support:
-        # A job that has finished is not failed for a full disk, so a success counts once its write was tried.
+        # Only what is on the disk counts, with one exception: a proposed success counts even if a full disk
+        # has kept it in memory. At worst, a later leader that lacks it repeats the end of the training.
         kept = self.record if "outcome" in self.record else self._stored
         term = term_of(self._follower.heard)
         revision = version_of(kept)[1] if term_of(kept) == term else 0
@@ -349,7 +364,7 @@ class Job:
         with self._lock:
             follower.observe(workers.phase, at_store=at_store, suspect=workers.suspect())
             follower.activity = workers.activity()
-        # Not sooner: a leader that restarts forgets an ending that is not yet final, and goes on.
+        # Stay ready until the state is final, as a leader that restarts forgets an ending and goes on.
         if follower.phase in IDLE_PHASES and verdict["state"] in FINAL_STATES:
             self._finish()
 

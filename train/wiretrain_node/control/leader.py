@@ -80,7 +80,7 @@ class Leader:
     ) -> None:
         """`clock` is the time of day at `now`."""
         self.launch = launch  # Its nodes may change.
-        self.host, self.epoch, self._started_at = record["leader"], clock - now, record["started_at"]
+        self.host, self.epoch = record["leader"], clock - now
         self.verdict = verdict_of(record)
         self.verdict.setdefault("voters", [list(launch["nodes"])])
         # An earlier supervisor may have announced revisions that a full disk kept it from storing.
@@ -192,7 +192,7 @@ class Leader:
         missing = [
             h for h in self._useful(launch["nodes"]) if h not in chosen and h not in self.strikes.left_out
         ]
-        # While the leader was away, a newer launch may have taken the others. The next poll will tell.
+        # Just after an absence, the leader waits for a poll: a newer launch may have taken the missing nodes.
         is_unsure = now - heartbeats.returned_at < FRESH_SECONDS and heartbeats.stranded & {*missing}
         # A node with no failure to show has only had its preparation halted, and prepares again.
         unfit = {
@@ -200,8 +200,12 @@ class Leader:
         }
         is_hopeless = first or sum(h not in unfit for h in world.trainers(launch["nodes"])) < needed
         is_enough = self.count_trainers(chosen) >= needed and self.host in chosen
-        if self.host in unfit and not is_hopeless and can_elect(verdict["voters"], chosen):
+        others = launch["nodes"].keys() - {self.host}
+        may_resign = self.host in unfit and not is_hopeless and can_elect(verdict["voters"], others)
+        if may_resign and can_elect(verdict["voters"], chosen):
             self.resigns = now - self.progressed_at > RESIGN_SECONDS
+        elif may_resign and not late:
+            verdict["detail"] = "waiting for the others to be ready to elect another leader"
         elif unfit and (is_hopeless or self.host in unfit):
             self.cause = next(iter(unfit.values()))["failure"]
             self.end("failed", describe(self.cause))
@@ -283,14 +287,9 @@ class Leader:
         is_unexplained = self.outcome == "failed" and self.cause is None
         is_stranded = self.outcome == "succeeded" and not (self.is_committed or self.quorum.holds(now))
         if self.outcome is None or is_unexplained or is_stranded:
-            stops, timeout = (
-                (report["stop"] for report in self.heartbeats.reports.values()),
-                self.launch["timeout"],
-            )
+            stops = (report["stop"] for report in self.heartbeats.reports.values())
             if stop := next(filter(None, stops), None):
                 self.end("stopped", stop["reason"], stop.get("code", "requested"))
-            elif timeout and self.epoch + now - self._started_at > timeout:
-                self.end("stopped", f"job_timeout of {timeout} s reached", "timeout")
 
     def _require_majority(self, now: float) -> None:
         """Fail if for job_recovery_timeout there is no majority, or it cannot store what is proposed."""
@@ -329,8 +328,15 @@ class Leader:
             return
         self.policy.conclude(now)
         self.verdict.update({"state": outcome, "failure": self.cause if outcome == "failed" else None})
-        if outcome == "failed" and self.cause:
+        if outcome == "failed" and self._may_be_replaced(now):
+            self.verdict["reason"] = "no_majority"
+        elif outcome == "failed" and self.cause:
             self.verdict["reason"] = self.cause["reason"]
+
+    def _may_be_replaced(self, now: float) -> bool:
+        """Whether the nodes that are out of touch could have elected another leader, and be training."""
+        is_needed = self.launch["min_nodes"] is None and self.launch["nodes"][self.host]["procs"]
+        return bool(self.verdict["attempt"] and not is_needed and not self.quorum.holds(now))
 
     def _may_train(self, host: str, now: float) -> bool:
         """Whether a member of the last attempt could still have workers, or start them."""

@@ -52,7 +52,11 @@ class Quorum:
         self.committed = max(self.committed, int(stored))
 
     def grant(self, host: str, support: Support, now: float) -> tuple[float, float]:
-        """A lease's stamp and age. The follower that receives it supports this leader from then on."""
+        """A lease's stamp and age.
+
+        The follower that receives it supports this leader from then on. Among up to four voters these two are
+        half, so the lease counts from now. Otherwise it counts from the last confirmation by a majority.
+        """
         pair = {self._leader, host if support["vote"] <= self._term else self._leader}
         is_enough = self._voters and all(
             len(group) <= 4 and 2 * len(pair.intersection(group)) >= len(group) for group in self._voters

@@ -137,7 +137,7 @@ class RoundCoordinator:
         return {host: self._last[host] for host in heard if not self._last[host]["rests"]}
 
     def _holds(self, request: SyncRequest) -> bool:
-        """The version, or all that it takes to work it out."""
+        """Whether this island has the current weights, or all that it needs to compute them."""
         if self.version is None:
             return False
         if request["model_version"] == self.version or self._initialiser == (

@@ -31,7 +31,7 @@ class Tenant(NamedTuple):
     launch: str
 
 
-class Desk(Protocol):
+class Surroundings(Protocol):
     """All that the queue needs of the node."""
 
     @property
@@ -69,15 +69,15 @@ class Promise(NamedTuple):
 
 
 class Holder:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, node: Surroundings) -> None:
+        self._node = node
         self._claimed: dict[str, tuple[float, bool]] = {}  # When, and whether it blocks later ones.
         self._promise: Promise | None = None
 
     def offer(self, request: Claims) -> Offers:
-        now, claims, tenant = self._desk.now(), request["claims"], self._desk.tenant()
-        launches = (entry["order"]["launch"] for entry in self._desk.entries())
-        held = [launch["id"] for launch in launches if not self._desk.has_begun(launch)]
+        now, claims, tenant = self._node.now(), request["claims"], self._node.tenant()
+        launches = (entry["order"]["launch"] for entry in self._node.entries())
+        held = [launch["id"] for launch in launches if not self._node.has_begun(launch)]
         for launch in held:
             self._claimed.setdefault(launch, (now, True))
             if launch in claims:
@@ -91,35 +91,35 @@ class Holder:
 
     def begin(self, request: Begin) -> Begun:
         """A leader begins only on this round's promise, so a call that arrives late starts nothing."""
-        desk, launch = self._desk, request["launch"]
-        entries = {id_of(entry): entry for entry in desk.entries()}
+        node, launch = self._node, request["launch"]
+        entries = {id_of(entry): entry for entry in node.entries()}
         entry = entries.get(launch["id"])
-        if desk.has_begun(launch):
-            return Begun(began=True, ended=desk.tenant() != Tenant(launch["name"], launch["id"]))
-        promised = self._promised(list(entries), desk.now())
-        if launch["leader"] == desk.host:
+        if node.has_begun(launch):
+            return Begun(began=True, ended=node.tenant() != Tenant(launch["name"], launch["id"]))
+        promised = self._promised(list(entries), node.now())
+        if launch["leader"] == node.host:
             may = bool(promised and self._promise and self._promise[:2] == (launch["id"], request["round"]))
         else:
             may = promised in (None, launch["id"])
         if promised == launch["id"]:
             self._promise = None
-        began = bool(may and entry and desk.start({**entry["order"], "launch": launch}, entry["secrets"]))
+        began = bool(may and entry and node.start({**entry["order"], "launch": launch}, entry["secrets"]))
         return Begun(began=began, ended=False)
 
     def tidy(self) -> None:
         """Delete the entries that their schedulers no longer need. A scheduler always gets its own first."""
-        desk, now = self._desk, self._desk.now()
+        node, now = self._node, self._node.now()
         doubted = {
             id_of(entry): entry["order"]["launch"]
-            for entry in desk.entries()
+            for entry in node.entries()
             if now - self._claimed.get(id_of(entry), (-DOUBT_SECONDS, True))[0] >= DOUBT_SECONDS
         }
         schedulers = {each["leader"]: each["nodes"][each["leader"]]["address"] for each in doubted.values()}
-        schedulers.pop(desk.host, None)
-        answers = desk.ask(schedulers, KEPT, Empty())
+        schedulers.pop(node.host, None)
+        answers = node.ask(schedulers, KEPT, Empty())
         for launch, each in doubted.items():
-            if (kept := answers.get(each["leader"])) and desk.host not in kept["launches"].get(launch, []):
-                desk.delete(launch)
+            if (kept := answers.get(each["leader"])) and node.host not in kept["launches"].get(launch, []):
+                node.delete(launch)
                 self._claimed.pop(launch, None)
 
     def _blocks(self, launch: str, now: float) -> bool:

@@ -31,15 +31,15 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.queue_ent
     id_of,
 )
 
-from .holder import PATIENCE_SECONDS, Desk
+from .holder import PATIENCE_SECONDS, Surroundings
 
 NAMESAKE = "waiting for an earlier launch of its name"
 
 
 class Scheduler:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, node: Surroundings) -> None:
         self.standings: dict[str, Standing] = {}
-        self._desk = desk
+        self._node = node
         self._seen_at: dict[str, float] = {}
         self._possible_at: dict[str, float] = {}  # When enough of its hosts last answered.
         self._owed: dict[str, list[str]] = {}  # Once its leader has begun: the hosts that have not.
@@ -48,7 +48,7 @@ class Scheduler:
         return Kept(launches={id_of(t): self._owed.get(id_of(t), t["wish"]["hosts"]) for t in self._own()})
 
     def step(self) -> None:
-        own, now = self._own(), self._desk.now()
+        own, now = self._own(), self._node.now()
         claims, addresses, standings = {}, {}, {}
         for entry in own:
             launch = id_of(entry)
@@ -57,7 +57,7 @@ class Scheduler:
                 blocks = now - self._possible_at.setdefault(launch, now) < PATIENCE_SECONDS
                 claims[launch] = Claim(round=entry["round"], blocks=blocks)
                 addresses.update(_addresses(entry["order"]["launch"], entry["wish"]["hosts"]))
-        offers = self._desk.ask(addresses, CLAIM, Claims(claims=claims))
+        offers = self._node.ask(addresses, CLAIM, Claims(claims=claims))
         names: set[str] = set()  # Launches of one name share a checkpoint, so they take turns.
         for entry in own:
             launch, name = id_of(entry), entry["order"]["launch"]["name"]
@@ -69,11 +69,11 @@ class Scheduler:
         self.standings = standings
 
     def _own(self) -> list[QueueEntry]:
-        return [each for each in self._desk.entries() if each["order"]["launch"]["leader"] == self._desk.host]
+        return [each for each in self._node.entries() if each["order"]["launch"]["leader"] == self._node.host]
 
     def _choose(self, entry: QueueEntry, offers: Mapping[str, Offers], *, is_behind: bool) -> str:
         """Return what it waits for."""
-        launch, resources, now = entry["order"]["launch"], entry["wish"], self._desk.now()
+        launch, resources, now = entry["order"]["launch"], entry["wish"], self._node.now()
         present = [
             host for host in resources["hosts"] if host in offers and launch["id"] in offers[host]["holds"]
         ]
@@ -94,27 +94,27 @@ class Scheduler:
         free = {host for host in present if offers[host]["promised"] == launch["id"]}
         if (hosts := allocate(resources, free)) is None or (missing and is_new):
             return f"waiting for {listed(host for host in resources['hosts'] if host not in free)}"
-        if _runs(launch, self._desk.ask(self._desk.members(), CLAIM, Claims(claims={}))):
+        if _runs(launch, self._node.ask(self._node.members(), CLAIM, Claims(claims={}))):
             return NAMESAKE
-        holdings = self._desk.ask(self._desk.members(), HOLDING, JobName(job=launch["name"]))
-        chosen = settle(launch, hosts, holdings, self._desk.members())
-        if self._desk.update({**entry, "chosen": chosen}):
+        holdings = self._node.ask(self._node.members(), HOLDING, JobName(job=launch["name"]))
+        chosen = settle(launch, hosts, holdings, self._node.members())
+        if self._node.update({**entry, "chosen": chosen}):
             entry["chosen"] = chosen
         return "starting"
 
     def _start(self, entry: QueueEntry, launch: Launch) -> str:
         leader, request = launch["leader"], Begin(launch=launch, round=entry["round"])
-        answer = self._desk.ask(_addresses(launch, [leader]), BEGIN, request).get(leader)
+        answer = self._node.ask(_addresses(launch, [leader]), BEGIN, request).get(leader)
         if answer is None:
             return f"waiting for {leader}, which may have started it"
         if not answer["began"]:
-            self._desk.update({**entry, "chosen": None, "round": entry["round"] + 1})
+            self._node.update({**entry, "chosen": None, "round": entry["round"] + 1})
             return f"waiting for {leader}"
         owed = [] if answer["ended"] else [host for host in launch["nodes"] if host != leader]
-        answers = self._desk.ask(_addresses(launch, owed), BEGIN, request)
+        answers = self._node.ask(_addresses(launch, owed), BEGIN, request)
         self._owed[launch["id"]] = owed = [h for h in owed if h not in answers or not answers[h]["began"]]
         if not owed:
-            self._desk.delete(launch["id"])
+            self._node.delete(launch["id"])
         return "starting"
 
 

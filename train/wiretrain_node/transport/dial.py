@@ -85,13 +85,14 @@ def _dial_supervisor(address: str, timeout: float | None) -> socket.socket:
         try:
             # Close with a reset: TIME_WAIT would soon use up the few privileged ports.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # One port serves many peers.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.settimeout(timeout)
             connection.bind(("", port))
             connection.connect((address, PORT))
         except OSError as error:
             connection.close()
-            if error.errno != errno.EADDRINUSE:
+            if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
                 raise
         else:
             return connection

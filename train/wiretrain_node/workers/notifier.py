@@ -87,5 +87,6 @@ def is_busy() -> bool:
 
 def _news(record: JobRecord) -> tuple[str, str, int] | None:
     if record["state"] in FINAL_STATES:
-        return record["state"], record["detail"], 0
+        # A leader without a majority knows only its own end. The others may have gone on under another.
+        return "cut_off" if record.get("reason") == "no_majority" else record["state"], record["detail"], 0
     return next((("restarting", last["cause"], last["attempt"]) for last in record["restarts"][-1:]), None)

@@ -108,7 +108,8 @@ class Runner:
     def begin(self, verdict: Verdict) -> None:
         attempt, nodes, env = verdict["attempt"], verdict["nodes"], {}
         leader = verdict["office"]["leader"] if "office" in verdict else self._launch["leader"]
-        order: Order = {**self._order, "launch": {**self._launch, "leader": leader}}  # It hosts the store.
+        # torchrun's rendezvous is on the current leader's node.
+        order: Order = {**self._order, "launch": {**self._launch, "leader": leader}}
         self._journal.write("wiretrain", list(map(describe_restart, verdict["restarts"][-1:])))
         self._mesh.publish_names(nodes)
         self.admit(nodes)

@@ -1,0 +1,23 @@
+"""Threads that the node cannot do without."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+log = logging.getLogger(__name__)
+
+
+def start_vital(loop: Callable[[], None]) -> None:
+    """If the loop raises, the supervisor logs that and exits, and Docker restarts the node."""
+
+    def guarded() -> None:
+        try:
+            loop()
+        except Exception:
+            log.exception("supervisor: a loop failed")
+            os._exit(1)
+
+    threading.Thread(target=guarded, daemon=True).start()
