@@ -5,11 +5,12 @@ Weights are the list of what has gone into them, so two islands hold the same on
 
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import blame
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
 from wiretrain_node.control.verdicts import IDLE_PHASES
-from wiretrain_node.patches.islands.replica import Replica
+from wiretrain_node.patches.islands.replica import STATE, Replica
 
 from . import faults
 from .checks import Checks, require
@@ -105,7 +106,7 @@ class StandInIsland:
     def _fetch(self, download):
         fetched = {}
         for key, address in download.addresses.items():
-            yield from [True] * self._fleet.random.randrange(3)
+            yield from [True] * self._fleet.random.randrange(12 if download.kind == STATE else 3)
             peer = self._fleet.hosts[address]
             island = self._fleet.network.joins(self._host, peer) and peer.workers.island
             round_id, tensor = island.store.get(download.kind, (None, None)) if island else (None, None)
@@ -189,7 +190,7 @@ class IslandChecks(Checks):
     def _judge(self, record):
         if record["state"] == "succeeded":
             lag, limit = self._lags[record["result"]], self._fleet.launch["peer_timeout"]
-            require(lag < 2 * limit, "a diverged model is the result", f"{lag:.0f} s behind")
+            require(lag < limit + 3, "a diverged model is the result", f"{lag:.0f} s behind")
 
     def _can_do_without(self, host):
         return len(set(self._fleet.trainers) - {host.name}) >= self._fleet.launch["min_nodes"]
@@ -231,6 +232,19 @@ def make_outlier(fleet, host):
         fleet.is_calm = True
 
 
+def return_for_the_last_steps(fleet, host):
+    """A fast island trains alone for long, and would finish before it has fetched the shared weights."""
+    host = fleet.hosts[max(reversed(fleet.speeds), key=fleet.speeds.get)]
+    island, away = host.workers.island, 2 * fleet.launch["peer_timeout"] + 3
+    if island:
+        left = (STEPS - island.steps) * sum(TICK_SECONDS) / 2
+        links = [(host, other) for other in fleet.hosts.values() if other is not host]
+        cut = partial(faults.spoil, fleet, fleet.network.cuts, links, seconds=away)
+        if fleet.checks.faults.total() == 1 and left > away + 1:
+            fleet.is_calm = True
+            fleet.timeline.after(left - away - 1, cut)
+
+
 FAULTS = (
     kill_worker,
     crash,
@@ -238,9 +252,10 @@ FAULTS = (
     faults.isolate,
     faults.cut_link,
     faults.deafen,
-    make_outlier,
+    *(make_outlier,) * 3,
     *(faults.lose_one_host,) * 3,
     faults.split,
+    *(return_for_the_last_steps,) * 2,
 )
 
 

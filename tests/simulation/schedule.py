@@ -19,14 +19,14 @@ DEADLINE_SECONDS = 400  # Enough to spend every deadline in each attempt, so onl
 
 class Schedule:
     workers_for, checks_for = StandInWorkers, Checks
-    steps = STEPS
+    steps, sizes = STEPS, (2, 2, 3, 3, 3, 4, 5)
     is_calm = False  # No further fault strikes.
 
     def __init__(self, seed, *, trace=None):
         self.random = random = Random(seed)
         self.timeline = Timeline(trace)
         self.network, self.checks = Network(self.timeline, random), self.checks_for(self)
-        self.trainers = "abcde"[: random.choice((2, 2, 3, 3, 3, 4, 5))]
+        self.trainers = "abcde"[: random.choice(self.sizes)]
         self.script = random.choice((None, None, *SCRIPTS))
         self.untidy = self.script and random.random() < 0.3
         self.launch = self._plan_launch()

@@ -24,7 +24,6 @@ BUGS = {
     "a follower keeps its lease for ever": (Follower, "_has_lease", True, "two groups train|neither ends"),
     "an attempt begins before it is on disk": (Job, "_has_saved", True, "two groups train"),
     "a thawed leader does not know that it was away": (Leader, "note_pause", None, "healthy host is blamed"),
-    "no leader is elected": (election.Election, "advance", None, "lost host stops"),
     "any number of votes elects a leader": (election, "can_elect", True, "two groups train|two leaders"),
     "a leader needs no majority": (Quorum, "_reached_by_half", 1e18, "two groups train|minority records"),
     "every save counts as whole": (Judge, "doubt", None, "checkpoint is unusable"),
@@ -41,6 +40,7 @@ def test_a_broken_rule_is_found(monkeypatch, owner, rule, answer, finding):
 
 
 OTHER_BUGS = {
+    "no leader is elected": ("loss", election.Election, "advance", None, "lost host stops"),
     "a dead launch blocks the queue": ("queue", Holder, "_blocks", True, "waits for ever"),
     "no update is an outlier": ("islands", updates, "outliers", [], "an outlier is"),
     "no round is committed": ("islands", RoundCoordinator, "_conclude", None, "never used|no round has"),

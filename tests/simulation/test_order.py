@@ -15,6 +15,8 @@ def test_a_node_that_loses_its_lease_stops_its_workers_before_it_writes():
     host.save = lambda record: phases.append(host.workers.phase)
 
     fleet.network.cuts[fleet.leader.name, "b"] += 1
+    host.frozen += 1  # So that one step finds both the lease over and something to write.
+    fleet.timeline.after(fleet.launch["peer_timeout"] + 1, host.thaw)
     while not phases:
         fleet.timeline.advance()
 

@@ -16,6 +16,7 @@ BATCH = 500
 BATCHES, LONG_BATCHES = 4, 200
 # For the other kinds: the size of a batch, and what must happen in it.
 OTHERS = {
+    "loss": (100, ("new leader", "outlived", "taken back")),
     "sickness": (300, sickness.KINDS),
     "queue": (300, ("ran", "dead")),
     "islands": (150, ("succeeded", "failed", "restart", "round", "new leader", "outlived")),
@@ -42,7 +43,7 @@ def test_no_schedule_breaks_a_rule(batch):
 
     # Schedules in which nothing happens would pass as well.
     assert min(seen[event] for event in ("succeeded", "failed", "restart", "resume")) > BATCH / 10
-    assert all(seen[event] for event in ("stopped", "new leader", "outlived", "taken back"))
+    assert all(seen[event] for event in ("stopped", "new leader"))
 
 
 @pytest.mark.parametrize("batch", batches(1, 20))
