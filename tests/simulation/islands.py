@@ -235,7 +235,7 @@ def make_outlier(fleet, host):
 def return_for_the_last_steps(fleet, host):
     """A fast island trains alone for long, and would finish before it has fetched the shared weights."""
     host = fleet.hosts[max(reversed(fleet.speeds), key=fleet.speeds.get)]
-    island, away = host.workers.island, 2 * fleet.launch["peer_timeout"] + 3
+    island, away = host.runs and host.workers.island, 2 * fleet.launch["peer_timeout"] + 3
     if island:
         left = (STEPS - island.steps) * sum(TICK_SECONDS) / 2
         links = [(host, other) for other in fleet.hosts.values() if other is not host]
@@ -255,7 +255,7 @@ FAULTS = (
     *(make_outlier,) * 3,
     *(faults.lose_one_host,) * 3,
     faults.split,
-    *(return_for_the_last_steps,) * 2,
+    *(return_for_the_last_steps,) * 4,
 )
 
 
