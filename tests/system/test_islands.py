@@ -182,6 +182,7 @@ def test_a_framework_learns_what_only_the_other_island_has_seen(real, framework)
     real.launch(
         script,
         command=["train.py", framework],
+        env={"FORWARD_SECONDS": "0.05"},  # Islands wait for no round, so four steps must outlast one.
         **ISLANDS | {"islands": {"every": 4, "bits": 8, "lead": None}},
     )
 

@@ -5,6 +5,7 @@ Each of two hosts sees only its own half of a mapping of tokens, so only shared 
 
 import os
 import sys
+import time
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, set_seed
@@ -108,6 +109,7 @@ set_seed(0)
 config = GPT2Config(vocab_size=4 * TOKENS, n_positions=2, n_embd=32, n_layer=1, n_head=2)
 config.tie_word_embeddings = False
 model, data = GPT2LMHeadModel(config), rows(host, 1024)
+model.register_forward_hook(lambda *_: time.sleep(float(os.environ.get("FORWARD_SECONDS", "0"))))
 globals()[framework]()
 with torch.no_grad():
     other = torch.stack([row["input_ids"] for row in rows(1 - host, TOKENS)])
