@@ -4,6 +4,7 @@ import time
 from typing import Optional, TypedDict
 
 from .documents import Format
+from .transfers import Entry
 
 Stamps = dict[str, list[int]]  # A file's name -> its size and modification time.
 
@@ -14,11 +15,8 @@ SINGLE_FILE = "./"
 RESULT_ATTEMPT = 1 << 30
 
 
-class File(TypedDict):
+class File(Entry):
     stamp: list[int]
-    mode: int
-    digest: Optional[str]
-    link: Optional[str]
     writer: str
 
 
