@@ -118,6 +118,7 @@ def test_an_elastic_job_outlives_its_leader_and_takes_it_back(fleet):
         status = json.loads(fleet.cli("status", "--json", ok=None).stdout)["job"]
         attached = fleet.cli("train", **job, ok=None).text
     await_attempt(fleet, 3, on=["node1", "node2", "node3"], leader="node2")
+    assert_job_advances(fleet)
     release(fleet, "node1", "node2", "node3")
 
     assert without["restarts"][0]["cause"].startswith("node1: silent for 8 s")
