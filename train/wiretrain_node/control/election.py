@@ -30,7 +30,7 @@ class Election:
         self.vote = vote
         self._host = host
         self._peers: dict[str, tuple[Voter, float]] = {}
-        self._voted_at = -math.inf
+        self._latest, self._voted_at = 0, -math.inf  # The last term in which any node has voted, and when.
         self._backed_at = math.inf  # Since when a majority would vote for this node.
 
     @property
@@ -50,6 +50,9 @@ class Election:
         fresh = max(FRESH_SECONDS, 2 * poll_seconds(len(nodes)))
         peers = {host: voter for host, (voter, at) in self._peers.items() if now - at < fresh}
         everyone = {**peers, self._host: own}
+        latest = max((vote["term"] for voter in peers.values() if (vote := voter["vote"])), default=0)
+        if latest > max(self._latest, self.voted_in, heard[0]):  # That candidate may have won already.
+            self._latest, self._voted_at = latest, now
         free = {host: voter for host, voter in everyone.items() if voter["is_leaderless"]}
         backers = [host for host, voter in free.items() if _version(voter) <= _version(own)]
         is_backed = own["is_leaderless"] and can_elect(voters, backers)

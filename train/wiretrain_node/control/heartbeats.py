@@ -76,6 +76,10 @@ class Heartbeats:
         self.stranded.discard(self._leader)
         self._absence, self.returned_at, self.returned_in = absence, now, attempt
 
+    def inherit(self, earlier: Heartbeats) -> None:
+        """A leader that is elected again still answers for its absence in the last term."""
+        self.strand(earlier.stranded, earlier._absence, earlier.returned_at, earlier.returned_in)
+
     def account_for(self, hosts: list[str], reason: Reason, message: str) -> Fault:
         """Whom to blame for lost contact with these hosts. It is a leader, if that was away itself."""
         victims = {h: why for h in hosts if (why := self.gave_up.get(h)) and why["host"] != self._leader}

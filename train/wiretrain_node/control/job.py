@@ -35,6 +35,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds im
 
 from .election import Election
 from .follower import Follower, Halt
+from .heartbeats import Heartbeats
 from .leader import Leader
 from .restart_island import RestartIsland
 from .restart_world import RestartWorld
@@ -101,6 +102,7 @@ class Job:
         self._follower = Follower(self.launch, self._host, self.record, node.now())
         self._election = Election(self._host, self.record.get("vote"))
         self._leader: Leader | None = None
+        self._last_heartbeats: Heartbeats | None = None  # Of the last term that this node has led.
         self._announced: tuple[Verdict, str] | None = None  # By this node as the leader, with its digest.
         self._held_digest: str | None = None
         self._born = self._stepped_at = self._tried_at = node.now()
@@ -289,10 +291,12 @@ class Job:
         if (leader := self._leader) and (
             leader.resigns or max(election.voted_in, follower.leader["term"]) > term_of(leader.verdict)
         ):
-            self._leader = None
+            self._leader, self._last_heartbeats = None, leader.heartbeats
         if won and not self._leader:
             self.launch["nodes"], self._held_digest = nodes, None
             leader = self._lead(updated(self.record, {**heard, "office": won}))
+            if self._last_heartbeats and follower.term["leader"] == self._host:
+                leader.heartbeats.inherit(self._last_heartbeats)
             leader.note_election(follower.term["leader"], now)
             follower.follow(won, now)
 

@@ -31,12 +31,15 @@ class Quorum:
         self._born, self._epoch = now, clock - now
         self._confirmed: dict[str, float] = {}
         self._stored: dict[str, int] = {}
+        self._dissenters: set[str] = set()  # They have voted in a later term, and so cannot confirm this one.
         self._voters: Voters = []
         self._confirmed_at = -math.inf  # By a majority.
         self._granted_at = now  # The start of the last lease. An earlier supervisor may just have given one.
 
     def hear(self, host: str, support: Support, now: float) -> None:
         at = support["stamp"] - self._epoch
+        if support["vote"] > self._term:
+            self._dissenters.add(host)
         if support["term"] == self._term >= support["vote"] and self._born - 0.01 <= at <= now + 0.01:
             self._confirmed[host] = max(at, self._confirmed.get(host, at))
             self._stored[host] = support["revision"]
@@ -73,9 +76,10 @@ class Quorum:
         return now - self._granted_at > self._lease_seconds
 
     def absent(self, now: float) -> list[str]:
-        """The voters that have not confirmed this leader for the length of a lease."""
+        """The voters that have not confirmed this leader for the length of a lease, though they could."""
         since = now - self._lease_seconds
-        return [host for host in self._everyone() if self._confirmed.get(host, -math.inf) < since]
+        absent = [host for host in self._everyone() if self._confirmed.get(host, -math.inf) < since]
+        return [host for host in absent if host not in self._dissenters] or absent
 
     def lagging(self, revision: int) -> list[str]:
         return [host for host in self._everyone() if self._stored.get(host, 0) < revision]

@@ -188,7 +188,7 @@ class RestartWorld(RestartPolicy):
         leader, heartbeats = self.leader, self.heartbeats
         first = min(self._suspects.values(), key=lambda suspect: (suspect["doubt"], suspect["at"]))
         failure, is_reaction = first["failure"], first["doubt"] >= REACTION
-        silent = [host for host in self.verdict["nodes"] if not heartbeats.is_fresh(host, now)]
+        silent = [host for host in self.verdict["nodes"] if self._is_silent(host, now)]
         if failure["reason"] == "lease_expired" and not leader.quorum.holds(now):
             silent, is_reaction = leader.quorum.absent(now), True
         if silent and is_reaction:
@@ -200,6 +200,13 @@ class RestartWorld(RestartPolicy):
             return heartbeats.account_for([failure["host"]], "lease_expired", failure["message"]).failure
         self._is_hosts_own = not is_reaction and failure["reason"] in ("worker_failed", "gpu_lost")
         return failure
+
+    def _is_silent(self, host: str, now: float) -> bool:
+        """A fresh report counts for nothing if the node has known neither of this attempt nor of its halt."""
+        return not self.heartbeats.is_fresh(host, now) or (
+            self.heartbeats.reports[host]["attempt"] < self.verdict["attempt"]
+            and host not in self.leader.halted
+        )
 
     def _phase(self, host: str) -> str:
         report = self.heartbeats.reports[host]
