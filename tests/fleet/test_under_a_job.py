@@ -53,5 +53,6 @@ def test_a_job_trains_on_through_growth_rotation_and_refused_changes(fleet):
     assert fleet.inspect("node1")["HostConfig"]["ShmSize"] == 1 << 30
     assert fleet.await_job("failed", "node3")["detail"] == "node1: the node was restarted while the job ran"
     logs = fleet.cli("logs").stdout
+    assert fleet.inspect("node1")["RestartCount"] == 0
     for rank, host in enumerate(("node1", "node2", "node3")):
         assert f"[{host} rank{rank}] I am rank {rank}" in logs

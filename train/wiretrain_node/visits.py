@@ -17,7 +17,6 @@ from .workers.environment import with_packages
 def enter() -> None:
     """`exec USER COMMAND...` runs a command as a worker would, but without the job's secrets."""
     account = Account.of(sys.argv[2])
-    account.register()
     account.own(NODE_DATA.home)
     order = NODE_STATE.order.salvage()
     folder = NODE_DATA.current_src if NODE_DATA.current_src.exists() else NODE_DATA.home

@@ -25,6 +25,7 @@ PR_SET_CHILD_SUBREAPER = 36
 # Processes of the workers' user that are no part of the job, such as a notification. Nor are their children.
 OUTSIDERS: set[int] = set()
 SPAWNING = threading.Lock()  # Held from the start of such a process until it is listed.
+NAMING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,17 @@ class Account:
     def of(cls, user: str) -> Account:
         return cls(*map(int, user.split(":")))
 
-    def register(self) -> None:
-        """Give the numbers names if the image has none for them; getpass and torch.compile need one."""
+    def name(self) -> str:
+        """Give the numbers names if the container has none for them; getpass and torch.compile need one."""
         uid, gid = self.uid, self.gid
-        if gid not in {group.gr_gid for group in grp.getgrall()}:
-            with open("/etc/group", "a") as groups:
-                groups.write(f"{NAME}{gid}:x:{gid}:\n")
-        if uid not in {account.pw_uid for account in pwd.getpwall()}:
-            with open("/etc/passwd", "a") as accounts:
-                accounts.write(f"{NAME}{uid}:x:{uid}:{gid}::{NODE_DATA.home}:/bin/sh\n")
+        with NAMING:
+            if gid not in {group.gr_gid for group in grp.getgrall()}:
+                with open("/etc/group", "a") as groups:
+                    groups.write(f"{NAME}{gid}:x:{gid}:\n")
+            if uid not in {account.pw_uid for account in pwd.getpwall()}:
+                with open("/etc/passwd", "a") as accounts:
+                    accounts.write(f"{NAME}{uid}:x:{uid}:{gid}::{NODE_DATA.home}:/bin/sh\n")
+            return pwd.getpwuid(uid).pw_name
 
     def groups(self) -> list[int]:
         """Those of the SSH user, and the one to which some distributions open the GPUs, such as video."""
@@ -52,7 +55,7 @@ class Account:
         return sorted(of_gpus.union(_login()["groups"]) - {0})
 
     def environment(self) -> dict[str, str]:
-        name = pwd.getpwuid(self.uid).pw_name
+        name = self.name()
         return {
             **proxies(),
             **os.environ,

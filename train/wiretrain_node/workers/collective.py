@@ -45,7 +45,6 @@ class Collective:
 
     def start(self, request: CollectiveRequest) -> Empty:
         account, pool = Account.of(request["user"]), ThreadPoolExecutor(len(request["workers"]))
-        account.register()
         self._workers = [pool.submit(_run, account, env, request["seconds"]) for env in request["workers"]]
         pool.shutdown(wait=False)
         return {}

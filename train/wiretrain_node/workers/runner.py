@@ -94,7 +94,6 @@ class Runner:
         self._folder.launch.write(launch)
         if not self._session.has_secrets:
             raise WiretrainError("its secrets are gone. Run the job again.")
-        self._account.register()
         workspace.activate(NODE_DATA, launch["name"], self._account)
         workspace.begin_sync(NODE_DATA, launch["name"], launch["code"])
         steps = commands.preparation(self._order, again=self._folder.prepared.exists())
