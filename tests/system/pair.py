@@ -101,7 +101,7 @@ class Pair:
     def __iter__(self):
         return iter(self._all)
 
-    def launch(self, script, *, secrets=None, gpus=(), env=None, **settings):
+    def launch(self, script, *, secrets=None, gpus=(), env=None, user=NOBODY, **settings):
         """`settings` are fields of a Launch."""
         (self.code / "train.py").write_text(textwrap.dedent(script))
         self._launches += 1
@@ -122,7 +122,7 @@ class Pair:
             order = {
                 "launch": launch,
                 "host": each.name,
-                "user": NOBODY,
+                "user": user,
                 "issued": launch["id"],
                 "env": self.plan.environment(each.name) | (env or {}),
                 "gpus": list(gpus),

@@ -167,15 +167,12 @@ def test_restarts_and_the_end_are_told_and_a_hanging_notification_holds_up_nothi
 
 
 def test_a_node_that_is_recreated_under_a_job_names_its_user_again_and_tells_the_end(pair):
-    pair.launch("import time; time.sleep(600)", notify="echo $WIRETRAIN_STATE for $USER")
+    pair.launch("import time; time.sleep(600)", notify="echo $WIRETRAIN_STATE for $USER", user="54321:54321")
     pair.a.await_job("running")
-    pair.a.node.run(
-        "sh", "-ec", "grep -v :65534: /etc/passwd >/run/users; mount --bind /run/users /etc/passwd"
-    )
 
     pair.a.restart()
 
-    pair.a.await_log("notify failed for wiretrain65534")
+    pair.a.await_log("notify failed for wiretrain54321")
     assert pair.outcome()["reason"] == "node_restarted"
 
 

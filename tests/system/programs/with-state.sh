@@ -26,6 +26,12 @@ for entry in /*; do
         mount --rbind "$entry" "$root$entry"
     fi
 done
+# A supervisor may add its workers' user. Each start gets fresh copies, as a new container does.
+for list in passwd group; do
+    copy=$(mktemp /run/$list.XXXXXX)
+    cp -p /etc/$list "$copy"
+    mount --bind "$copy" "$root/etc/$list"
+done
 # A supervisor adds a file to its Python's site-packages, which must never reach the machine's own. With the
 # file STATE/read-only, or on a kernel without overlays, that folder is read-only as in some images.
 for word; do
