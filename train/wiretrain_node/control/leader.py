@@ -33,6 +33,7 @@ from .verdicts import ADVICE, IDLE_PHASES, NODE_RESTARTED, SHORT_GRACE_SECONDS, 
 
 FENCE_MARGIN_SECONDS = 1
 RESIGN_SECONDS = 3  # An unfit leader stays so long, for the others to hear why the last attempt ended.
+CANNOT_WRITE = "cannot write the job's record. Make room on its disk."
 Outcome = Literal["failed", "stopped", "succeeded"]
 
 
@@ -217,6 +218,8 @@ class Leader:
             )
         elif is_enough and (not (first or is_unsure) or not missing or late):
             return chosen
+        elif late and not first and self.host in self.quorum.lagging(1):  # No poll has told of its term.
+            self.fail(Fault([self.host], "unfit", CANNOT_WRITE))
         elif late:
             self.fail(heartbeats.explain_missing(missing, limit, now, lost=not first))
         elif first and preparing:
@@ -300,7 +303,7 @@ class Leader:
         elif now - self._supported_at > limit and holds:
             lagging = self.quorum.lagging(self._proposed)
             hosts = [self.host] if self.host in lagging else lagging
-            self.fail(Fault(hosts, "unfit", "cannot write the job's record. Make room on its disk."))
+            self.fail(Fault(hosts, "unfit", CANNOT_WRITE))
         elif now - self._supported_at > limit:
             message = f"lost, and the other hosts are no majority, so they may not go on alone. {ADVICE}"
             self.fail(self.heartbeats.account_for(self.quorum.absent(now), "no_majority", message))
