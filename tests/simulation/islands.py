@@ -123,6 +123,12 @@ class StandInIslandWorkers(StandInWorkers):
         self.phase, self._suspect = "running", None
         self.island = self.last = StandInIsland(self._host, verdict["attempt"])
 
+    def halt(self, halt):
+        job = self._host.job
+        if halt.for_good and job.leads and not job.has_majority:  # It gives up, and may yet be taken back.
+            self._fleet.checks.strikes(self._host.name)
+        super().halt(halt)
+
     def fail(self, message, **_):
         if self.phase == "running":
             failure = blame(self._host.name, "worker_failed", message)
@@ -246,10 +252,8 @@ def return_for_the_last_steps(fleet, host):
 
 
 FAULTS = (
-    kill_worker,
-    crash,
+    *(kill_worker, crash, faults.isolate) * 3,
     faults.freeze,
-    faults.isolate,
     faults.cut_link,
     faults.deafen,
     *(make_outlier,) * 3,

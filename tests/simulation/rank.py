@@ -6,6 +6,8 @@ from .disk import WHOLE_BYTES, Content
 from .scripts import BARRIER, Write
 
 STEPS, SAVE_EVERY = 9, 3
+# A real barrier times out. Only that ends the wait for a rank that has finished behind a broken link.
+BARRIER_SECONDS = 20
 
 
 class PeerGone(Exception):
@@ -95,5 +97,7 @@ class StandInRank:
                         break
                     if not peer.alive:
                         raise PeerGone
+                elif peer and peer.finished and self._fleet.timeline.now - self._moved_at > BARRIER_SECONDS:
+                    raise PeerGone
                 yield True
         self._waits = False
