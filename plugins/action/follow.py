@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import cast
 
-from ..module_utils.contract.jobs import JobRecord, is_active
+from ..module_utils.contract.jobs import FINAL_STATES, JobRecord, is_active
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.transfers import Tail, Turn, Watch
 from ..plugin_utils.adapter import events
@@ -59,6 +59,10 @@ class ActionModule(
             question |= {"cursor": cursor, "seen": seen, "wait": wait, "bars": bars}
             answer = self._ask(Tail, question, RECONNECT_SECONDS)
             job = answer["job"]
+            if is_active(job):
+                self.record.job_seen.write(None)
+            elif job and job["state"] in FINAL_STATES:
+                self.record.job_seen.delete()
             if megabytes := answer["skipped_bytes"] / 1e6:
                 events.say(
                     f"{self.host}: skipped {megabytes:.1f} MB of log to keep up. "
@@ -84,10 +88,14 @@ class ActionModule(
                 time.sleep(float(args.get("pause", 0)))  # Each call costs the host some CPU.
 
     def _ask(self, kind: type[T], question: Arguments, seconds: int) -> T:
-        """Ask again for `seconds` if SSH fails or the node restarts, as the job may outlive either."""
+        """Ask again for `seconds` if SSH fails or the node restarts, as the job may outlive either.
+
+        While the job goes on elsewhere there is no limit, as it may take this host back.
+        """
         deadline = None
         while True:
-            late = deadline is not None and time.monotonic() > deadline
+            is_overdue = deadline is not None and time.monotonic() > deadline
+            late = is_overdue and not self.record.job_seen.is_newer_than(RECONNECT_SECONDS)
             try:
                 answer = self.call("job_info", kind, **question)
                 job = cast(JobRecord | None, answer.get("job"))

@@ -9,8 +9,9 @@ from __future__ import annotations
 import fcntl
 import json
 import shutil
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Generic, Literal, TypedDict, TypeVar, cast
 
@@ -68,6 +69,11 @@ class Entry(Generic[T]):
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.write_text(json.dumps(value))
 
+    def is_newer_than(self, seconds: float) -> bool:
+        with suppress(FileNotFoundError):
+            return time.time() - self._path.stat().st_mtime < seconds
+        return False
+
     def delete(self) -> None:
         self._path.unlink(missing_ok=True)
 
@@ -97,6 +103,7 @@ class Record:
         self.nodes = EachHost[NodeOutcome](folder / "nodes")
 
         self.followed = EachHost[JobRecord | None](folder / "followed")
+        self.job_seen = Entry[None](folder / "job_seen")  # Written whenever a host shows the job as active.
         self.fetched = EachHost[Fetched](folder / "fetched")
 
         self.dataset = Entry[Dataset](folder / "dataset")

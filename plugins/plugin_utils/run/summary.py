@@ -67,7 +67,7 @@ def _progress(job: JobRecord, followed: Records) -> Iterator[overview.Block]:
     yield from overview.job(job)
     notes = Problems()
     for name, record in followed.items():
-        for note in record.get("notes", []) if record else []:
+        for note in record.get("notes", []) if record and record["state"] != "unknown" else []:
             notes.add(name, note)
     for hosts, note in notes.items():
         yield note if len(hosts) == len(followed) else f"{listed(hosts)}: {note}"

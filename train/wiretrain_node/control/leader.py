@@ -211,7 +211,7 @@ class Leader:
             self.cause = next(iter(unfit.values()))["failure"]
             self.end("failed", describe(self.cause))
         elif unfenced := [host for host in verdict["nodes"] if self._may_train(host, now)]:
-            verdict["detail"] = f"making sure that {listed(unfenced)} has stopped"
+            verdict["detail"] = f"making sure that the workers have stopped on {listed(unfenced)}"
         elif is_enough and not self.quorum.holds(now):
             verdict["detail"] = (
                 f"waiting for {listed(self.quorum.absent(now))}, as the others are no majority"
