@@ -63,6 +63,10 @@ def test_a_rare_schedule_that_has_shown_a_bug_passes(seed):
     assert Schedule(seed).play()
 
 
+def test_a_thawed_leader_does_not_count_its_pause_against_the_islands():
+    assert KINDS["islands"](2724).play()
+
+
 def test_a_seed_replays_in_another_process():
     here = []
     Schedule(7, trace=here.append).play()

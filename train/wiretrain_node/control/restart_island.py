@@ -89,8 +89,8 @@ class RestartIsland(RestartPolicy):
         leader, verdict = self.leader, self.verdict
         running, hopes = self._in(STARTING, TRAINING), self._in(STARTING, TRAINING, SILENT)
         needed, limit = self.launch["min_nodes"] or 1, self.launch["recovery_timeout"]
-        if len(running) >= needed:
-            self._enough_at = now
+        # The islands may well have run while this leader was away itself.
+        self._enough_at = now if len(running) >= needed else max(self._enough_at, self.heartbeats.returned_at)
         if problem := self._rounds.problem():
             leader.fail(problem)
         elif finished := self._in(FINISHED):
