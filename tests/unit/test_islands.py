@@ -45,11 +45,13 @@ def test_an_island_whose_learning_rate_has_not_fallen_yet_counts_for_less():
         ({"a": offer(size=0.01, lr=0.01), "b": offer(progress=60)}, {"a": offer(size=0.01, lr=0.01)}, []),
         ({"a": offer(), "b": offer(size=50, lr=50)}, {}, ["b"]),
         ({"a": offer(size=50, trained=100), "b": offer()}, {"a": offer(), "b": offer()}, []),
+        ({"a": offer(size=0.1, progress=900), "b": offer(1, size=0.9, progress=9)}, {}, []),
+        ({"a": offer(size=0.1, progress=900), "b": offer(1, size=1e3, progress=9)}, {}, ["b"]),
     ],
     ids=[
         *("at once", "while its peer is late", "only faster", "all jump", "a peer slows", "alone"),
         *("resumed beside a new one", "new beside one that has cooled down", "a rate that is set wrongly"),
-        "the first to unfreeze",
+        *("the first to unfreeze", "a new optimizer beside a converged one", "more than that explains"),
     ],
 )
 def test_what_is_an_outlier(offers, usual, outliers):

@@ -30,8 +30,13 @@ def outliers(offers: Mapping[str, Offer], usual: Mapping[str, Offer], peak_lr: f
         # At the start, an island with twice the steps has also got twice as far in its warm-up.
         power = 1 if host in usual else 2
         others = (each for name, each in {**usual, **offers}.items() if name != host)
-        peers = [allows(each, power) for each in others if each["trained"] == offer["trained"]]
-        limit = median(list(filter(None, peers)) or [math.inf])
+        peers = [each for each in others if each["trained"] == offer["trained"]]
+        limit = median(list(filter(None, (allows(each, power) for each in peers))) or [math.inf])
+        # A new Adam moves each weight by about its rate in each step. An old one is held back by the larger
+        # gradients that it remembers, so it is no measure for an island that has started again.
+        is_new = all(4 * offer["progress"] < each["progress"] for each in peers)
+        if is_new and offer["lr"] <= 2 * max([peak_lr, *(each["lr"] for each in peers)]):
+            limit = max(limit, offer["lr"] * offer["steps"] * math.sqrt(offer["trained"]))
         return offer["size"] > max(limit, allows(usual[host]) if host in usual else 0)
 
     return [host for host, offer in offers.items() if is_outlier(host, offer)]
