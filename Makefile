@@ -22,14 +22,14 @@ demo: setup  ## Train the GPT example on three lab hosts.
 	@echo 'The lab is still up. `.venv/bin/wiretrain lab down` removes it.'
 
 test: lint test-tools  ## Run the linters, and every layer of tests up to the journeys on the lab.
-	$(PYTEST) --numprocesses=$(LABS) --dist=loadfile $(TESTS)
+	$(PYTEST) --numprocesses=$(LABS) --dist=loadfile --no-loadscope-reorder $(TESTS)
 
 test-quick: .venv/development  ## Run the unit tests and the simulation. Needs no root.
 	pytest --numprocesses=2 tests/unit tests/simulation
 
 test-long: test-tools  ## Run the tests that `make test` leaves out.
 	$(PIP) -r requirements-long.txt
-	$(PYTEST) --numprocesses=$(LABS) --dist=loadfile -m long $(TESTS)
+	$(PYTEST) --numprocesses=$(LABS) --dist=loadfile --no-loadscope-reorder -m long $(TESTS)
 
 lint: .venv/development
 	ruff check .

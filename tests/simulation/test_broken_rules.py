@@ -19,6 +19,8 @@ from .kinds import KINDS
 from .schedule import Schedule
 
 SEEDS = 2000
+# These take long to find, so a seed that has shown each is tried first.
+HINTS = {"_may_train": [1773], "_has_saved": [1345]}
 BUGS = {
     "the leader does not wait for a lost node to stop": (Leader, "_may_train", False, "two groups train"),
     "a follower keeps its lease for ever": (Follower, "_has_lease", True, "two groups train|neither ends"),
@@ -36,7 +38,7 @@ def test_a_broken_rule_is_found(monkeypatch, owner, rule, answer, finding):
     monkeypatch.setattr(owner, rule, lambda *_, **__: answer)
 
     with pytest.raises(Violation, match=finding):
-        all(Schedule(seed).play() for seed in range(SEEDS))
+        all(Schedule(seed).play() for seed in [*HINTS.get(rule, []), *range(SEEDS)])
 
 
 OTHER_BUGS = {
