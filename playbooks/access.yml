@@ -1,5 +1,5 @@
 ---
-# For `wiretrain exec` and `wiretrain forward`, which limit it to one host.
+# For `wiretrain exec` and `wiretrain forward`, which limit it to their hosts.
 - name: Survey the fleet
   ansible.builtin.import_playbook: steps/survey.yml
   vars:

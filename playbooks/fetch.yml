@@ -2,7 +2,7 @@
 - name: Survey the fleet
   ansible.builtin.import_playbook: steps/survey.yml
   vars:
-    wiretrain_goal: observe
+    wiretrain_goal: history
 
 - name: Fetch the results
   hosts: wiretrain_ready
@@ -11,7 +11,7 @@
   vars:
     ansible_pipelining: true
   tasks:
-    - name: Fetch the latest job
+    - name: Fetch this folder's runs
       ansible.builtin.import_role:
         name: wiretrain.fleet.job
         tasks_from: fetch

@@ -2,7 +2,7 @@
 - name: Survey the fleet
   ansible.builtin.import_playbook: steps/survey.yml
   vars:
-    wiretrain_goal: "{{ 'history' if wiretrain_launch is defined else 'observe' }}"
+    wiretrain_goal: history
     wiretrain_tolerant: true
 
 - name: Show the logs

@@ -2,7 +2,7 @@
 - name: Survey the fleet
   ansible.builtin.import_playbook: steps/survey.yml
   vars:
-    wiretrain_goal: observe
+    wiretrain_goal: teardown
 
 - name: Tear the fleet down
   hosts: wiretrain_ready

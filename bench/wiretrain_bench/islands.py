@@ -82,7 +82,7 @@ class Trial:
         job["job_args"] = [f"--steps={steps}", f"--seed={seed}"]
 
         def metrics() -> list[Metrics]:
-            path = f"{STATE}/data/jobs/{name}/output/metrics.jsonl"
+            path = f"{STATE}/data/jobs/{name}@*/output/metrics.jsonl"
             return [parse_metrics(host.run(f"cat {path}", check=False).stdout) for host in hosts]
 
         self.rig.play("train", **job, job_wait=False)

@@ -39,7 +39,7 @@ def part(lab: Lab, repeats: int) -> Iterator[Row]:
 
     def push(*options: str) -> float:
         for host in rig.hosts:
-            host.run(f"rm -rf {STATE}/data/data/{folder.name}")
+            host.run(f"rm -rf {STATE}/data/*/{folder.name}")
         return timed(["wiretrain", "push", "-i", str(rig.inventory), *options, str(folder)], lab.folder)
 
     with rig.provisioned():

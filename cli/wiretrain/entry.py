@@ -20,6 +20,16 @@ from .options import Target, note_invocation
 # The first word that is no option ends the options.
 CONTEXT = {"allow_interspersed_args": False}
 USAGE = "[SCRIPT [ARG...]]"
+VALUES = ("hosts", "checkpoint_dir", "compression", "procs", "max_restarts")  # Each sets job_NAME.
+SWITCHES: dict[str, dict[str, object]] = {
+    "detach": {"job_wait": False},
+    "queue": {"job_queue": True},
+    "rerun": {"job_rerun": True},
+    "replace": {"job_replace": True},
+    "resume": {"job_resume": "always", "job_rerun": True},
+    "fresh": {"job_resume": "never"},
+    "islands": {"job_islands": True},
+}
 
 
 def launching(command: Callable[..., None]) -> Callable[..., None]:
@@ -36,6 +46,15 @@ def launching(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--queue", is_flag=True, help="Wait for busy hosts, in order of arrival.")
     @click.option("--rerun", is_flag=True, help="Repeat a job that succeeded or was stopped.")
     @click.option("--replace", is_flag=True, help="Stop a different job that is running.")
+    @click.option("--resume", is_flag=True, help="Continue the latest run of this name, whatever differs.")
+    @click.option("--fresh", is_flag=True, help="Begin a new run, and leave the earlier ones whole.")
+    @click.option(
+        "--checkpoint-dir", metavar="PATH", help="Where the script saves, to keep that on all hosts."
+    )
+    @click.option("--compression", metavar="METHOD", help="none, fp16, bf16, powersgd or diloco.")
+    @click.option("--islands", is_flag=True, help="Let each host train at its own pace.")
+    @click.option("--nproc-per-node", "--nproc_per_node", "procs", metavar="N", help="Workers on each host.")
+    @click.option("--max-restarts", "--max_restarts", metavar="N", help="How many failures the job outlives.")
     @click.argument("words", nargs=-1, metavar=USAGE, shell_complete=lambda *_: [CompletionItem("", "file")])
     @functools.wraps(command)
     def wrapper(target: Target, words: tuple[str, ...], **given: Any) -> None:
@@ -45,14 +64,12 @@ def launching(command: Callable[..., None]) -> Callable[..., None]:
             secrets=list(map(_secret, given.pop("secret"))),
             folder=os.getcwd() if variables else None,
         )
-        switches = {
-            "detach": {"job_wait": False},
-            "queue": {"job_queue": True},
-            "rerun": {"job_rerun": True},
-            "replace": {"job_replace": True},
-        }
-        variables |= {} if (hosts := given.pop("hosts")) is None else {"job_hosts": hosts}
-        for flag, setting in switches.items():
+        if given["resume"] and given["fresh"]:
+            raise click.UsageError("Choose either --resume or --fresh.")
+        variables |= {f"job_{name}": value for name in VALUES if (value := given.pop(name)) is not None}
+        if variables.get("job_procs") in ("auto", "gpu"):  # torchrun's words for what is the default here.
+            variables["job_procs"] = None
+        for flag, setting in SWITCHES.items():
             variables |= setting if given.pop(flag) else {}
         _note_line(target, words)
         command(target.setting(**variables, wiretrain_typed=typed), **given)

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 from typing import IO, Self
 
+from rich.text import Text
+
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import Notice
 
 from .loglines import Line, parse
@@ -30,7 +32,9 @@ class LiveLog(Quiet):
 
     def on_message(self, message: Notice) -> None:
         super().on_message(message)
-        if message["kind"] == "log":
+        if message["kind"] == "note":
+            self.errors.print(Text(message["text"], "dim"))
+        elif message["kind"] == "log":
             self._take(message["host"], message["text"])
 
     def _take(self, host: str, text: str) -> None:

@@ -18,7 +18,7 @@ from ansible_collections.wiretrain.fleet.plugins.plugin_utils.report import over
 
 from . import entry, metrics, visiting
 from .logs import LiveLog, MergedLog
-from .options import Target, host_names, named, targeted
+from .options import Target, host_names, named, numbered, targeted
 from .playbook import run_playbook
 from .progress import Progress, Quiet, print_blocks
 
@@ -106,10 +106,10 @@ def train(target: Target, check: bool) -> None:
 @main.command()
 @targeted
 @named
-@click.option("--launch", metavar="N", help="Only this launch, by the number or id that `jobs` shows.")
-def stop(target: Target, launch: str | None) -> None:
-    """Stop the job: SIGTERM, a grace period, then SIGKILL. Or take it out of the queue."""
-    perform("stop", target.setting(wiretrain_launch=launch) if launch else target)
+@numbered
+def stop(target: Target) -> None:
+    """Stop this folder's job: SIGTERM, a grace period, then SIGKILL. Or take it out of the queue."""
+    perform("stop", target)
 
 
 @main.command()
@@ -133,9 +133,21 @@ def stacks(target: Target, as_json: bool) -> None:
 @main.command()
 @targeted
 @named
+@numbered
 def fetch(target: Target) -> None:
-    """Fetch the latest job's logs and output."""
+    """Fetch the logs and output of this folder's runs."""
     perform("fetch", target)
+
+
+@main.command()
+@targeted
+@named
+@numbered
+@dry_run
+@click.option("--dataset", metavar="NAME", help="Remove this dataset.")
+def clean(target: Target, check: bool, dataset: str | None) -> None:
+    """Show what takes room, and remove the ended runs that have been fetched, or else what is named."""
+    perform("clean", target if dataset is None else target.setting(wiretrain_dataset=dataset), check=check)
 
 
 @main.command("rotate-keys")
@@ -148,7 +160,7 @@ def rotate_keys(target: Target) -> None:
 @main.command()
 @targeted
 @dry_run
-@click.option("--purge", is_flag=True, help="Also delete the jobs' output and logs on the hosts.")
+@click.option("--purge", is_flag=True, help="Also delete the runs, logs and datasets on the hosts.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 def down(target: Target, check: bool, purge: bool, yes: bool) -> None:
     """Remove the containers and the keys."""
@@ -217,15 +229,12 @@ def doctor(target: Target, as_json: bool, parameters: str | None, load: bool) ->
 @main.command()
 @targeted
 @named
+@numbered
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
 @click.option("--host", "hosts", multiple=True, shell_complete=host_names, help="Only this host. Repeatable.")
 @click.option("--rank", "ranks", multiple=True, type=click.IntRange(0), help="Only this rank. Repeatable.")
-@click.option("--launch", metavar="N", help="An earlier launch, by the number or id that `jobs` shows.")
-def logs(
-    target: Target, follow: bool, hosts: tuple[str, ...], ranks: tuple[int, ...], launch: str | None
-) -> None:
-    """Print the latest launch's output from all ranks."""
-    target = target.setting(wiretrain_launch=launch) if launch else target
+def logs(target: Target, follow: bool, hosts: tuple[str, ...], ranks: tuple[int, ...]) -> None:
+    """Print the output of this folder's latest launch, from all ranks."""
     target = target.plus("--limit", ",".join(hosts)) if hosts else target
     if follow:
         target = target.plus("-e", "wiretrain_follow=true", f"--forks={MAX_FOLLOWED_HOSTS}")
@@ -245,11 +254,13 @@ def jobs(target: Target, as_json: bool) -> None:
 @targeted
 @dry_run
 @click.option("--quick", is_flag=True, help="Trust files that have the right size and time.")
+@click.option("--replace", is_flag=True, help="Replace a dataset that has come from another folder.")
 @click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False))
 @click.argument("name", required=False)
-def push(target: Target, check: bool, quick: bool, folder: str, name: str | None) -> None:
+def push(target: Target, check: bool, quick: bool, replace: bool, folder: str, name: str | None) -> None:
     """Make /job/data/NAME on every trainer equal to DIR. NAME is by default the folder's."""
     target = target.setting(push_quick=True) if quick else target
+    target = target.setting(push_replace=True) if replace else target
     perform("push", target.setting(push_src=f"{os.path.abspath(folder)}/", push_name=name), check=check)
 
 

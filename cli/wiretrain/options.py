@@ -81,7 +81,22 @@ def named(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--name", help="The job's name.")
     @functools.wraps(command)
     def wrapper(target: Target, name: str | None, **given: Any) -> None:
+        if name == "":  # As from a shell variable that is not set. It must not stand for all names.
+            raise click.UsageError("--name is empty.")
         command(target if name is None else target.setting(job_name=name, wiretrain_name=name), **given)
+
+    return wrapper
+
+
+def numbered(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command --launch. It goes below `targeted`."""
+
+    @click.option(
+        "--launch", metavar="N", help="This launch, whoever's it is, by its number or id in `jobs`."
+    )
+    @functools.wraps(command)
+    def wrapper(target: Target, launch: str | None, **given: Any) -> None:
+        command(target if launch is None else target.setting(wiretrain_launch=launch), **given)
 
     return wrapper
 

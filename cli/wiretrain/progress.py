@@ -24,7 +24,12 @@ from .playbook import Event
 ROWS = 12
 # These run once for the whole fleet, on whichever host comes first.
 FLEET_ACTIONS = ("wiretrain.fleet.plan", "ansible.builtin.fail")
-SELF_TELLING = ("wiretrain.fleet.job", "wiretrain.fleet.fetch", "wiretrain.fleet.dataset")
+SELF_TELLING = (
+    "wiretrain.fleet.job",
+    "wiretrain.fleet.fetch",
+    "wiretrain.fleet.dataset",
+    "wiretrain.fleet.clean",
+)
 MARKS = {"ok": Text("✓", "green"), "failed": Text("✗", "red")}
 # Blank lines, the prompts that are answered for the user, and what Ansible says of each host's Python.
 NOISE = re.compile(r"\s*((Vault|BECOME|SSH) password[^:]*:\s*|.*using the discovered Python interpreter.*)*")
@@ -115,14 +120,10 @@ class Progress(Quiet):
         elif kind in ("runner_on_ok", "runner_on_skipped"):
             self._hosts[host] = ("ok", task)
             changed = kind == "runner_on_ok" and data["res"].get("changed")
+            changed = changed and data["task_action"] not in SELF_TELLING
             if changed and self._show_diffs:
                 self._console.print(Text(f"{host}: {task}: changed"))
-            elif (
-                changed
-                and not self.redraws
-                and data["task_action"] not in SELF_TELLING
-                and task not in self._announced
-            ):
+            elif changed and not self.redraws and task not in self._announced:
                 self._announced.add(task)
                 self._console.print(Text(f"{task}: changed"))
 

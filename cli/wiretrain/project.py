@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
+import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +12,8 @@ import click
 import yaml
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.published import PROJECT_FILE
+
+MISNAMED = re.compile(r"\.?wire[-_]?train\.ya?ml(\.txt)?", re.I)
 
 
 class Project(NamedTuple):
@@ -18,8 +23,8 @@ class Project(NamedTuple):
 
 def read() -> Project:
     path = Path(PROJECT_FILE)
-    if path.with_suffix(".yaml").exists() and not path.exists():
-        raise click.ClickException(f"{path.with_suffix('.yaml')} is not read. Rename it to {path}.")
+    for name in () if path.exists() else filter(MISNAMED.fullmatch, sorted(os.listdir())):
+        raise click.ClickException(f"{name} is not read. Rename it to {path}.")
     try:
         # Ansible reads the values. This loader takes its tags, such as !vault, for text.
         settings = yaml.load(path.read_bytes(), yaml.BaseLoader) if path.exists() else None
@@ -34,6 +39,14 @@ def read() -> Project:
         settings = {}
     if not isinstance(settings, dict):
         raise click.ClickException(f"{path} must have lines such as `job_name: pretrain`.")
+    for key in settings.keys() - {"inventory"}:
+        if (
+            key.lower() == "inventories"
+            or difflib.SequenceMatcher(a=key.lower(), b="inventory").ratio() > 0.85
+        ):
+            raise click.ClickException(
+                f"`{key}` in {path} means nothing to wiretrain. Did you mean `inventory`?"
+            )
     named = settings.get("inventory") or []
     names = named if isinstance(named, list) else [named]
     if not all(isinstance(name, str) for name in names):

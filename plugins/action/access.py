@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..module_utils.contract.errors import WiretrainError
-from ..module_utils.contract.published import Access, PortForward
+from ..module_utils.contract.nodes import PortForward
+from ..module_utils.contract.published import Access
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import NODE_STATE
 from ..module_utils.contract.survey import Survey
@@ -19,7 +20,6 @@ class ActionModule(Action, options=("name", "survey", "port")):
         if not (survey["supervisor"] and survey["node"]):
             raise WiretrainError(wording.node_is_down())
         access = Access(
-            host=self.host,
             ssh=self.ssh_command("-o", "ControlPath=none", "-o", "LogLevel=ERROR"),
             become=f"{self.become_method} " if self.become_method and survey["login_user"] else "",
             container=args["name"],
@@ -28,4 +28,4 @@ class ActionModule(Action, options=("name", "survey", "port")):
             if args.get("port")
             else None,
         )
-        return publishing({"wiretrain_access": access})
+        return publishing({"wiretrain_access": {self.host: access}}, merges=True)

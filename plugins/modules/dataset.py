@@ -15,12 +15,14 @@ attributes:
 options:
   dataset: {description: The planner's dataset., type: dict, required: true}
   state:
-    description: V(prepared) starts rsync's daemon, and V(unfinished) and V(whole) mark the node's copy.
+    description:
+      - V(compared) lists what the node has of that name.
+      - V(staged) makes room for the new version, and V(whole) checks and seals what has arrived there.
+      - V(published) makes it the version that later launches get.
     type: str
-    choices: [prepared, unfinished, uploaded, whole, copying, followed]
+    choices: [compared, staged, uploaded, whole, copying, followed, published]
     required: true
   source: {description: "For V(copying), the mesh address of a node that has it.", type: str}
-  checksum: {description: Compare the contents of files that are there already., type: bool, default: true}
 """
 
 EXAMPLES = r"""
@@ -30,41 +32,45 @@ EXAMPLES = r"""
 """
 
 RETURN = r"""
-held_bytes: {description: How much of that name the node has., returned: when prepared, type: int}
 sent_files: {description: How many files it lacked., returned: at the end of a transfer, type: int}
 """
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils.contract.datasets import Dataset
+from ..module_utils.contract.datasets import PORT, Dataset, Staging
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import StateDir
-from ..module_utils.host import datasets
+from ..module_utils.host import datasets, launches, port_forwards
 from ..module_utils.host.module import Result, run_module
 
 OPTIONS = {
     "dataset": {"type": "dict", "required": True},
     "state": {
         "type": "str",
-        "choices": ["prepared", "unfinished", "whole", "copying", "followed"],
+        "choices": ["compared", "staged", "whole", "copying", "followed", "published"],
         "required": True,
     },
     "source": {"type": "str"},
-    "checksum": {"type": "bool", "default": True},
 }
 
 
 def converge(module: AnsibleModule, state: StateDir) -> Result:
     params, dataset = module.params, expect(Dataset, module.params["dataset"], "the dataset")
+    if params["state"] == "compared":
+        return datasets.inventory(launches.data_dir(state), dataset)
     if module.check_mode:
         return {}
-    if params["state"] == "prepared":
-        return datasets.prepare(state, dataset["name"])
-    if params["state"] != "followed":
-        datasets.mark(state, dataset, is_whole=params["state"] == "whole")
+    if params["state"] in ("staged", "copying"):
+        datasets.serve(state)
+    if params["state"] == "staged":
+        bases = datasets.stage(state, dataset)
+        return Staging(bases=bases, port_forward=port_forwards.ensure(state, PORT))
     if params["state"] == "copying":
-        datasets.start_copy(state, dataset, source=params["source"], checksum=params["checksum"])
-    return datasets.follow_copy(state, dataset) if params["state"] in ("copying", "followed") else {}
+        datasets.start_copy(state, dataset, source=params["source"])
+    if params["state"] in ("copying", "followed"):
+        return datasets.follow_copy(state, dataset)
+    (datasets.seal if params["state"] == "whole" else datasets.publish)(state, dataset)
+    return {}
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ options:
   image: {description: The image to look for., type: str, required: true}
   data_dir: {description: Where jobs should lie on the host., type: str}
   volumes: {description: Host folders to look at., type: list, elements: str, default: []}
-  job_name: {description: The job whose last launch to report., type: str, required: true}
+  job_name: {description: The job whose runs to report., type: str, required: true}
+  folder: {description: "The controller's, as C(machine:path).", type: str}
+  usage: {description: Also measure what takes room., type: bool, default: false}
   code: {description: The digest of a job's code to look for., type: str}
   probe: {description: "Peers to test, as host name to mesh address.", type: dict}
   peers: {description: "Without O(probe), members to test once.", type: list, elements: str}
@@ -24,7 +26,7 @@ options:
     type: list
     elements: str
   check_node: {description: Also check the node against its last spec., type: bool, default: false}
-  history: {description: Also list all launches., type: bool, default: false}
+  history: {description: Also list all launches and runs., type: bool, default: false}
   health: {description: Also read the GPUs' sensors., type: bool, default: false}
   probe_seconds: {description: How long a link may take to come up., type: int, default: 30}
 """
@@ -55,6 +57,8 @@ OPTIONS = {
     "data_dir": {"type": "str"},
     "volumes": {"type": "list", "elements": "str", "default": []},
     "job_name": {"type": "str", "required": True},
+    "folder": {"type": "str"},
+    "usage": {"type": "bool", "default": False},
     "code": {"type": "str"},
     "probe": {"type": "dict"},
     "peers": {"type": "list", "elements": "str"},

@@ -19,8 +19,9 @@ options:
       - V(queued) leaves a launch with the node, to be started when its hosts are free.
       - V(stopped) returns when no process of the job is left on the node.
       - V(readmitted) has the job's leader take back O(hosts), which it had left out.
+      - V(fetched) notes that O(folder) has the results of O(run), which may then be cleaned away.
     type: str
-    choices: [staged, started, queued, stopped, readmitted]
+    choices: [staged, started, queued, stopped, readmitted, fetched]
     required: true
   source: {description: "The planner's scan of job_src. With V(started), it is sent whole.", type: dict}
   blobs: {description: The digests of the files that the code consists of., type: list, elements: str}
@@ -36,6 +37,10 @@ options:
     type: list
     elements: str
   hosts: {description: "For V(readmitted), which hosts.", type: list, elements: str}
+  data_dir: {description: "For V(fetched), the mesh's data folder on the host.", type: str}
+  run: {description: "For V(fetched), the run's id.", type: str}
+  folder: {description: "For V(fetched), the controller's.", type: str}
+  receipt: {description: "For V(fetched), what it has.", type: dict}
   secrets: {description: The job's secrets as JSON in base64., type: str}
   reason: {description: "For V(stopped), what the record will say.", type: str, default: on request}
   code: {description: The same for programs., type: str, choices: [requested, replaced], default: requested}
@@ -54,6 +59,7 @@ import base64
 import io
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
@@ -62,14 +68,15 @@ from ..module_utils.contract.allocation import ResourceRequest
 from ..module_utils.contract.jobs import Order
 from ..module_utils.contract.queue_entries import QueueEntry
 from ..module_utils.contract.schema import expect
-from ..module_utils.contract.state import StateDir
-from ..module_utils.host import launches
+from ..module_utils.contract.state import DataDir, StateDir
+from ..module_utils.contract.transfers import Receipt
+from ..module_utils.host import cleaning, launches
 from ..module_utils.host.module import Result, locked, run_module, unseal
 
 OPTIONS = {
     "state": {
         "type": "str",
-        "choices": ["staged", "started", "queued", "stopped", "readmitted"],
+        "choices": ["staged", "started", "queued", "stopped", "readmitted", "fetched"],
         "required": True,
     },
     "blobs": {"type": "list", "elements": "str"},
@@ -81,6 +88,10 @@ OPTIONS = {
     "resources": {"type": "dict"},
     "launches": {"type": "list", "elements": "str"},
     "hosts": {"type": "list", "elements": "str"},
+    "data_dir": {"type": "str"},
+    "run": {"type": "str"},
+    "folder": {"type": "str"},
+    "receipt": {"type": "dict"},
     "secrets": {"type": "str", "no_log": True},
     "reason": {"type": "str", "default": "on request"},
     "code": {"type": "str", "choices": ["requested", "replaced"], "default": "requested"},
@@ -99,6 +110,11 @@ def converge(module: AnsibleModule, state: StateDir) -> Result:
         if not check_mode:
             launches.readmit(state, params["hosts"])
         return {"changed": True}
+    if params["state"] == "fetched":
+        if not check_mode:
+            receipt = expect(Receipt, params["receipt"], "the receipt")
+            cleaning.acknowledge(DataDir(Path(params["data_dir"])), params["run"], params["folder"], receipt)
+        return {"changed": True}
     with locked(state, check_mode=check_mode):
         return _stage(state, params) if params["state"] == "staged" else _launch(state, params, check_mode)
 
@@ -110,7 +126,7 @@ def _stage(state: StateDir, params: Mapping[str, Any]) -> Result:
         return {"changed": bool(missing), "missing": missing}
     with open(params["pack"], "rb") as pack:
         if params["seed"]:
-            launches.store_seed(data, params["seed"]["job_name"], pack, offset=params["offset"])
+            launches.store_seed(data, params["seed"]["launch"], pack, offset=params["offset"])
         else:
             launches.store_code(data, pack)
     return {"changed": True}

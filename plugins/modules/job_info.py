@@ -11,7 +11,8 @@ description:
 extends_documentation_fragment: [wiretrain.fleet.common, wiretrain.fleet.common.read_only]
 options:
   data_dir: {description: The mesh's data folder on the host., type: str, required: true}
-  job_name: {description: The job., type: str, required: true}
+  job_name: {description: The job whose log to read., type: str}
+  run: {description: The run whose files to list or pack., type: str}
   query:
     description:
       - V(log) reads on from O(cursor), V(files) lists, and V(pack) copies O(pieces) to O(target).
@@ -34,7 +35,7 @@ options:
 EXAMPLES = r"""
 - name: List a job's files
   wiretrain.fleet.job_info:
-    {name: wiretrain, data_dir: /var/lib/wiretrain/wiretrain/data, job_name: default, query: files}
+    {name: wiretrain, data_dir: /var/lib/wiretrain/wiretrain/data, run: default@0001-5e1f07, query: files}
 """
 
 RETURN = r"""
@@ -65,7 +66,8 @@ from ..module_utils.host.module import Result, run_module
 
 OPTIONS = {
     "data_dir": {"type": "str", "required": True},
-    "job_name": {"type": "str", "required": True},
+    "job_name": {"type": "str"},
+    "run": {"type": "str"},
     "query": {"type": "str", "choices": ["log", "files", "pack", "queue"], "required": True},
     "launch": {"type": "str"},
     "cursor": {"type": "list", "elements": "int"},
@@ -82,19 +84,19 @@ OPTIONS = {
 
 def read(module: AnsibleModule, state: StateDir) -> Result:
     params = module.params
-    data, job = DataDir(Path(params["data_dir"])), params["job_name"]
+    data, run = DataDir(Path(params["data_dir"])), params["run"]
     if params["query"] == "log":
         waiting = {key: params[key] for key in ("cursor", "seen", "wait", "quiet_in", "keep_up", "bars")}
-        return logtail.tail(state, data.launch(job, params["launch"]), **waiting)
+        return logtail.tail(state, data.launch(params["job_name"], params["launch"]), **waiting)
     if params["query"] == "queue":
         return logtail.turn(state, params["launch"], seen=params["seen"], wait=params["wait"])
     if params["query"] == "files":
-        return artifacts.listing(data, job)
+        return artifacts.listing(data, run)
     files, target = expect(Artifacts, params["files"], "the files"), Path(params["target"])
     target.unlink(missing_ok=True)
     with target.open("xb") as stream:
         os.fchown(stream.fileno(), target.parent.stat().st_uid, -1)  # SFTP reads it, without become.
-        return Packed(stale=artifacts.pack(data, job, files, starmap(Piece, params["pieces"]), stream))
+        return Packed(stale=artifacts.pack(data, run, files, starmap(Piece, params["pieces"]), stream))
 
 
 if __name__ == "__main__":

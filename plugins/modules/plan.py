@@ -16,15 +16,16 @@ options:
     type: str
     required: true
     choices: [inventory, hosts, teardown, table, keys, probes, verify, launch, locate, summary, status,
-              examination, load, diagnosis, stop, jobs, dataset, spread, pushed, stacks, readmit, dequeued]
+              examination, load, diagnosis, stop, jobs, dataset, spread, pushed, stacks, readmit, dequeued,
+              unfetched, unchanged, clean]
   goal:
     description: What the run is for, which decides what the steps V(inventory) and V(hosts) check.
     type: str
-    choices: [plan, provision, train, site, rotate, observe, control, status, history]
-  launch: {description: "For V(locate), V(stop) and V(dequeued), a launch's number or id.", type: str}
+    choices: [plan, provision, train, site, rotate, observe, control, status, history, clean, teardown]
+  launch: {description: "The number or id of the only launch to look at.", type: str}
   hosts: {description: "For V(readmit), which hosts. By default all.", type: list, elements: str}
-  alone: {description: "For V(locate), refuse to choose among several running jobs.", type: bool}
-  job: {description: "For V(status), V(stacks), V(readmit) and V(stop), the only job to look at.", type: str}
+  dataset: {description: "For V(clean), a dataset to remove.", type: str}
+  job: {description: The name of the only job to look at., type: str}
 """
 
 EXAMPLES = r"""

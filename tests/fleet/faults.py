@@ -55,7 +55,7 @@ def silenced(fleet, host):
 def wipe_job(fleet, host, job):
     """All that the job has written on this host, and the copies that the host holds for the others."""
     data = f"{STATE}/data"
-    fleet.lab.host(host).run(f"rm -rf {data}/src/out {data}/jobs/{job}/{{output,snapshots}}")
+    fleet.lab.host(host).run(f"rm -rf {data}/src/out {data}/jobs/{job}@*/{{output,snapshots}}")
 
 
 def await_attempt(fleet, number, *, on=None, leader="node1", seconds=150):

@@ -27,10 +27,12 @@ def test_a_checkpoint_follows_the_job_to_other_members_and_to_a_new_fleet(fleet)
     first = (results / "node1/output/result.txt").read_text()
 
     fleet.use("node3")
-    moved = said(fleet.play("train", **COUNTS, job_args="--other", job_results_dir="elsewhere"))
+    moved = said(
+        fleet.play("train", **COUNTS, job_args="--other", job_results_dir="elsewhere", job_resume="always")
+    )
     assert "starts at 1" in moved
     assert "as 0002-" in moved
-    assert "although its command was `counts.py`. To start afresh" in moved
+    assert "although its command was `counts.py`" in moved
 
     wipe(fleet.lab)
     fleet.use("node1", "node2")
@@ -78,4 +80,4 @@ def test_what_was_not_sent_is_named_before_the_launch_and_when_the_script_misses
 
     assert "Left out of job_src: data/." in failed
     assert "lead to what is not sent: shared -> ../elsewhere" in failed
-    assert "data/ was left out of job_src. If git ignores it, job_include" in failed
+    assert "data/ was left out of job_src. If it is ignored or private, job_include" in failed

@@ -38,6 +38,7 @@ def test_a_later_sync_sends_only_changes_and_keeps_what_the_job_wrote(mesh):
         "job_src": mesh.code(main=WRITER, **files),
         "job_script": "main.py",
         "job_include": ["needed.bin"],
+        "job_resume": "always",
     }
     source = mesh.folder / "src"
     (source / "version.sh").chmod(0o755)
@@ -102,7 +103,7 @@ def test_fetch_streams_a_large_file_once_and_logs_stay_bounded(mesh):
         assert "0 new file(s)" in mesh.cli("fetch").stdout
     finally:
         (output / "large.bin").unlink(missing_ok=True)
-        mesh.lab.host("node1").run(f"rm {STATE}/data/jobs/large/output/large.bin")
+        mesh.lab.host("node1").run(f"rm {STATE}/data/jobs/large@*/output/large.bin")
 
     log = "".join(
         path.read_text() for path in sorted(mesh.result("node1", "logs", "large").glob("*/output-*.log"))

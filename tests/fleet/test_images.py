@@ -124,7 +124,7 @@ def test_an_image_as_uv_makes_it_gets_requirements_and_job_setups_packages(lab, 
     )
 
     assert re.search(
-        r"found /root/app/.venv/\S+/greeting.py /job/jobs/default/python/\S+/farewell.py", said.text
+        r"found /root/app/.venv/\S+/greeting.py /job/jobs/default@\S+/python/\S+/farewell.py", said.text
     )
 
     container = fleet.inspect("node1")["Id"]

@@ -77,10 +77,8 @@ def test_interrupt_attach_refuse_replace_and_stop(mesh):
         for host in ("node1", "node2"):
             assert mesh.job(host)["state"] == "stopped"
             assert job_processes(mesh, host) == ""
-            assert mesh.lab.host(host).run(f"ls {STATE}/data/output/").stdout.split() == [
-                "saved-one",
-                "saved-two",
-            ]
+            saved = mesh.lab.host(host).run(f"cd {STATE}/data/jobs; ls long@*/output/*").stdout.split()
+            assert [path.rpartition("/")[2] for path in saved] == ["saved-one", "saved-two"]
         assert process.wait(60) == 0
     assert "has already been stopped" in mesh.play("train", **job, job_args="two").stdout
 

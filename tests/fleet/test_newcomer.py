@@ -101,7 +101,7 @@ def test_init_push_run_look_back_and_forward(project, tmp_path):
         None,
     )
     assert wiretrain("logs", "--launch", trained["launch"][:4], "--rank=2").stdout.count("To be") == 1
-    assert "'serve' was left alone" in wiretrain("stop", "--name", "gpt", ok=False).stderr
+    assert re.search("'serve' .* was left alone", wiretrain("stop", "--name", "gpt", ok=False).stderr)
 
     host, port = project.lab.host("node2"), free_port()
     listeners = host.run("ss --listening --tcp --udp --numeric").stdout
@@ -113,7 +113,7 @@ def test_init_push_run_look_back_and_forward(project, tmp_path):
 
 
 def test_a_progress_bar_is_redrawn_on_a_terminal(project):
-    project.run(["wiretrain", "push", "text"])
+    project.run(["wiretrain", "push", "--replace", "text"])
     command = ["train", "--name=bar", "--secret=TOKEN", "--env=PACE=1", "train.py"]
     environment = project.env | {"TERM": "xterm"}
     with pexpect.spawn(
@@ -131,6 +131,7 @@ def test_a_push_resumes_mends_deletes_and_checks_for_room(mesh):
     (folder / "deep/odd\nname *é").write_text("small")
     (folder / "large").write_bytes(os.urandom(60 << 20))
     (folder / "link").symlink_to("large")
+    versions = f"{STATE}/data/versions/set"
     first, _, last = mesh.lab.hosts
     listing = "find . -printf '%p %y %l\\n' | LC_ALL=C sort; find . -type f -exec md5sum {} + | LC_ALL=C sort"
 
@@ -142,12 +143,14 @@ def test_a_push_resumes_mends_deletes_and_checks_for_room(mesh):
         assert [host.run(f"cd {place}; {listing}").stdout for host in mesh.lab.hosts] == [ours] * 3
 
     with first.shaped(Link(mbit=40)), mesh.background(mesh.cli_command("push", "my set", "set")) as (push, _):
-        wait_for(lambda: first.run(f"find {place} -size +30M", check=False).stdout, "half of the upload")
+        wait_for(lambda: first.run(f"find {versions} -size +30M", check=False).stdout, "half of the upload")
         push.terminate()
         push.wait(60)
-    wait_for(lambda: first.run(f"ls {place}/.wiretrain-partial", check=False).stdout, "the upload to end")
+    wait_for(
+        lambda: first.run(f"ls {versions}/*/.wiretrain-partial", check=False).stdout, "the upload to end"
+    )
     warned = mesh.cli("train", "--check").stderr
-    assert "node1: the push of set has not finished" in warned
+    assert "No push of set has finished" in warned
     before = received()
     mesh.cli("push", "my set", "set")
     assert received() - before < 40 << 20
@@ -156,6 +159,7 @@ def test_a_push_resumes_mends_deletes_and_checks_for_room(mesh):
     last.run(
         f"cd {place}; touch -r large stale; echo damage | dd of=large conv=notrunc; touch -r stale large"
     )
+    assert "Would delete 1 file(s):\n  stale" in mesh.cli("push", "--check", "my set", "set").stdout
     assert "1 file(s) were sent and 1 deleted" in mesh.cli("push", "my set", "set").stdout
     assert_equal()
     assert set(mesh.play("push", push_src="my set", push_name="set").changed.values()) == {0}

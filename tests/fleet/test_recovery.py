@@ -156,7 +156,9 @@ def test_a_script_that_saves_on_rank_0_resumes_after_that_disk_is_wiped(mesh):
         wait_for(lambda host=host: len(starts(mesh, host, "plain")) == 2, "the second attempt")
         first, second = starts(mesh, host, "plain")
         assert (first, second >= 2) == (0, True)
-    state = json.loads(mesh.lab.host("node3").run(f"cat {STATE}/data/jobs/plain/snapshots/state.json").stdout)
+    state = json.loads(
+        mesh.lab.host("node3").run(f"cat {STATE}/data/jobs/plain@*/snapshots/state.json").stdout
+    )
     assert len(state["snapshots"]) == 2
 
     mesh.play("stop")

@@ -197,11 +197,13 @@ def test_two_meshes_share_hosts_and_teardown_takes_only_one(fleet):
     for host in (node1, node2):
         assert host.run("docker ps -a --format '{{.Names}}'").stdout == "other\n"
         assert host.run(f"find {STATE} -name '*.key'").stdout == ""
-        assert host.run(f"cat {STATE}/data/jobs/default/output/model").stdout == "weights"
+        assert host.run(f"cat {STATE}/data/jobs/default@*/output/model").stdout == "weights"
     fleet.cli("fetch", job_results_dir="later")
     assert (fleet.folder / "later/default/node1/output/model").read_text() == "weights"
 
-    fleet.cli("down", "--yes", "--purge")
+    node1.run(f"touch {STATE}/data/output/late")
+    assert "output/late" in fleet.run(fleet.cli_command("down", "--purge"), stdin="n\n", ok=False).stderr
+    assert "output/late" in fleet.cli("down", "--yes", "--purge").stdout
     assert node1.run(f"test -e {STATE}/data", check=False).returncode
     assert fleet.play("provision", **other).changed == {"node1": 0, "GPU_Böx+2": 0}
     assert fleet.inspect("node1", "other")["Id"] == container

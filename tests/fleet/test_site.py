@@ -80,6 +80,10 @@ def test_site_trains_with_one_fork_and_rests_and_no_verb_leaks_a_key(bare):
     doctor = fleet.cli("doctor", NAMED, doctor_seconds=1)
     report = json.loads((fleet.folder / "results/doctor.json").read_text())
     assert (len(report["links"]), report["all_reduce"]["ok"]) == (6, True)
+    assert report["recommendation"]["reason"] in doctor.stdout
+
+    assert "Freeing" in fleet.cli("clean", NAMED).stdout
+    assert [host.run(f"find {STATE} -name model.pt").stdout for host in fleet.lab.hosts] == [""] * 3
 
     fleet.cli("down", NAMED, "--yes")
     for host in fleet.lab.hosts:
@@ -91,4 +95,4 @@ def test_site_trains_with_one_fork_and_rests_and_no_verb_leaks_a_key(bare):
         assert not any(key.encode() in content for content in written)
     calls = fleet.lab.host("node1").run(f"cat {PLACE}/calls").stdout
     called = set(re.findall(r"AnsiballZ_(?:wiretrain\.fleet\.)?(\w+)", calls))
-    assert called >= {"facts", "mesh", "node", "probe", "job", "job_info"}
+    assert called >= {"facts", "mesh", "node", "probe", "job", "job_info", "clean"}

@@ -8,7 +8,7 @@ from random import Random
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.queue_entries import id_of
-from wiretrain_node.queue.holder import Holder, Tenant
+from wiretrain_node.queue.holder import Holder
 from wiretrain_node.queue.scheduler import Scheduler
 
 from .checks import require
@@ -59,7 +59,7 @@ class StandInNode:
         self.held.pop(launch, None)
 
     def tenant(self):
-        return self.order and Tenant(self.order["name"], self.order["id"])
+        return self.order and {**self.order, "launch": self.order["id"]}
 
     def has_begun(self, launch):
         return launch["id"] in self.begun
@@ -93,7 +93,7 @@ class StandInNode:
         if not self.is_up:
             return None
         handlers = {"claim": self.holder.offer, "begin": self.holder.begin, "kept": self.scheduler.kept}
-        return handlers.get(call.op, lambda _: {"launch": None, "checkpoint": None})(request)
+        return handlers.get(call.op, lambda _: {"runs": []})(request)
 
 
 class QueueSchedule:
@@ -159,6 +159,7 @@ class QueueSchedule:
         for host in hosts:
             launch = {"id": name, "name": name, "number": number, "leader": hosts[0], "min_nodes": None}
             launch |= {"nodes": world.seat(nodes, nodes), "checkpoint_dir": None}
+            launch |= {"identity": name, "resume": "auto"}
             entry = {"order": {"launch": launch}, "secrets": {"of": name}, "wish": resources}
             self.nodes[host].held[name] = entry | {"round": 0, "chosen": None}
             self._requests[name] = resources

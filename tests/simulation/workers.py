@@ -15,7 +15,7 @@ from .rank import Crash, PeerGone, StandInRank
 class StandInWorkers:
     def __init__(self, host):
         self._host, self._fleet = host, host.fleet
-        self.phase, self.warning, self.notes = "ready", None, []
+        self.phase, self.warning, self.notes, self.start = "ready", None, None, None
         self.rank = self.mirror = self._suspect = None
 
     def prepare(self):

@@ -35,7 +35,9 @@ class Plan:
         self.keys = {name: Key.generate() for name in hosts}
         self.table = None
         self.table = self.next_table()
-        origin = launch.Origin(code="stand-in", started_by="pytest", commit=None, token="test")
+        origin = launch.Origin(
+            code="stand-in", started_by="pytest", folder="here:/", commit=None, token="test"
+        )
         self.launch = launch.plan_launch(self.fleet, self._stand_in_surveys({}), [], origin)
 
     @classmethod
@@ -70,11 +72,11 @@ class Plan:
                 "uplink_mtu": UPLINK_MTU,
                 "local_addresses": [],
                 "membership": self.table and {"host": name, "table": self.table},
-                "node": {"gpus": int(host.uses_gpus), "recipe": "stand-in"},
+                "node": {"gpus": int(host.uses_gpus), "recipe": "stand-in", "image": "stand-in"},
                 "job": None,
                 "queue": [],
-                "last_of_name": None,
-                "holding": {"launch": None, "checkpoint": None},
+                "runs": [],
+                "own_names": [],
                 "elsewhere": None,
             }
             for name, host in self.fleet.hosts.items()

@@ -81,9 +81,9 @@ def test_ini_from_windows_with_ranges_child_groups_and_ssh_aliases():
         inner ansible_ssh_extra_args="-J jump.example"
 
         [east]
-        räck/1_Gpu ansible_host=" odd.example " MESH_PORT=1 node_gpu_devices=0,2
+        räck/1_Gpu ansible_host=" odd.example " node_gpu_devices=0,2
         six ansible_host=2001:db8::6 job_procs='"2"' node_recreate=Yes
-        attic mesh_endpoint=NONE mesh_prot=1
+        attic mesh_endpoint=NONE
         with-port.example:2222
 
         [Coordinator]
@@ -112,8 +112,6 @@ def test_ini_from_windows_with_ranges_child_groups_and_ssh_aliases():
         ("with-port.example", 7, 7, "with-port.example:51820"),
         ("hub", 8, None, "hub.example:4000"),
     ]
-    assert "räck/1_Gpu: MESH_PORT means nothing to wiretrain. Did you mean mesh_port?" in warnings
-    assert "attic: mesh_prot means nothing to wiretrain. Did you mean mesh_port?" in warnings
     assert "my_own_setting" not in warnings
 
 

@@ -73,7 +73,7 @@ def test_unequal_islands_learn_as_one_and_outlive_a_death_an_outlier_and_nans(re
     assert real.a.log.count("begins as") == 1
     assert re.findall("knowing (.*)", real.b.log)[-1] == "16 and 16"  # After its first step.
     assert "ends knowing 16 and 16" in real.a.log
-    ids = [holdings.holding(each.data, "default", each.name)["checkpoint"] for each in real]
+    ids = [holdings.holdings(each.data, None, each.name)[0]["checkpoint"] for each in real]
     assert (ids[0]["id"][1] > job["attempt"], ids[1]) == (True, None)
 
 

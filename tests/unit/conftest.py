@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from . import shared_fleet
 from .mirrors import Trainers
 
 _intern = sys.intern
@@ -22,3 +23,19 @@ def trainers(tmp_path):
     with trainers.running:
         assert trainers.restart("abc") == {}
         yield trainers
+
+
+@pytest.fixture
+def shared(tmp_path, monkeypatch):
+    """Two hosts that users share."""
+    return shared_fleet.Fleet(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def ada(shared):
+    return shared.user("ada")
+
+
+@pytest.fixture
+def bob(shared):
+    return shared.user("bob")

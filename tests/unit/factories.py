@@ -7,7 +7,8 @@ from functools import cache
 
 import pytest
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.holdings import Holding
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, run_of
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.nodes import NodeRecord
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.survey import Survey
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.adapter import variables
@@ -109,7 +110,9 @@ def survey(name, **changes):
         queue=[],
         job=None,
         last_of_name=None,
-        holding={"launch": None, "checkpoint": None},
+        runs=[],
+        own_names=[],
+        usage=None,
         elsewhere=None,
         damage=[],
     )
@@ -191,8 +194,22 @@ def job(hosts="abc", **changes):
     return record | changes
 
 
+def holding(record, **changes):
+    held = Holding(
+        run=run_of(record),
+        job=record,
+        launch=None,
+        folders=[record["folder"]] if "folder" in record else [],
+        fetched_by=[],
+        checkpoint=None,
+        has_helpers_checkpoint=False,
+    )
+    return held | changes
+
+
 def with_job(surveys, **changes):
     """Record a launch on every host."""
     for each in surveys.values():
         each["job"] = each["last_of_name"] = job(list(surveys), **changes)
+        each["runs"] = [holding(each["job"])]
     return surveys

@@ -98,5 +98,8 @@ class Trainers:
         threading.Thread(target=serve).start()
         return client
 
+    def cut_off(self, host):
+        self._routes[host] = calls.Routes()
+
     def lose(self, host):
         shutil.rmtree(self.root / host)

@@ -18,7 +18,7 @@ from ansible_collections.wiretrain.fleet.plugins.plugin_utils.run import control
 
 from . import factories
 
-ORIGIN = launch.Origin(code="code", started_by="bo@desk", commit=None, token="t")
+ORIGIN = launch.Origin(code="code", started_by="bo@desk", folder="here:/", commit=None, token="t")
 
 
 def resources(count, kinds="xxxx", costs=None, favoured=""):
@@ -82,7 +82,7 @@ def action(part, surveys):
 
 def test_a_number_takes_free_hosts_and_ranks_them_from_zero():
     fleet, surveys = beside_a_job(job_hosts=2)
-    part = placement.by_number(fleet, surveys, 2)
+    part = placement.by_number(fleet, surveys, 2, None)
 
     planned = launch.plan_launch(part, surveys, [], ORIGIN)
 
@@ -97,7 +97,7 @@ def test_busy_hosts_are_refused_with_their_job_and_its_owner():
     with pytest.raises(WiretrainError, match=held):
         action(fleet, surveys)
     with pytest.raises(WiretrainError, match=held):
-        placement.by_number(fleet, surveys, 3)
+        placement.by_number(fleet, surveys, 3, None)
 
 
 def test_or_waited_for():
@@ -108,7 +108,7 @@ def test_a_job_that_loses_one_host_to_another_is_stopped_on_all():
     fleet, surveys = beside_a_job(job_replace=True)
     planned = launch.plan_launch(placement.matching(fleet, "bc"), surveys, [], ORIGIN)
 
-    assert list(succession.displaced(planned, surveys)) == ["a", "b"]
+    assert list(succession.displaced(planned, surveys, None)) == ["a", "b"]
 
 
 def test_an_elastic_job_that_has_lost_a_host_keeps_the_others():
@@ -116,7 +116,7 @@ def test_an_elastic_job_that_has_lost_a_host_keeps_the_others():
     surveys = factories.provisioned(fleet)
     surveys["d"]["job"] = factories.job("dc")
 
-    assert list(placement.by_number(fleet, surveys, 2).hosts) == ["a", "d"]
+    assert list(placement.by_number(fleet, surveys, 2, surveys["d"]["job"]).hosts) == ["a", "d"]
 
 
 def waiting(name):
@@ -126,6 +126,7 @@ def waiting(name):
 
 def stopped(surveys, fleet, *, is_named):
     run = SimpleNamespace(available=surveys, fleet=fleet, is_set=lambda _: is_named, console=Mock())
+    run.folder = "here:/"
     return control.stop(run, None, None)["launches"]
 
 

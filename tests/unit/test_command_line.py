@@ -60,6 +60,31 @@ def test_options_set_variables_and_a_secret_stays_in_the_environment(typed, monk
     assert "sesame" not in str(found)
 
 
+@pytest.mark.parametrize("procs", ["--nproc-per-node=2", "--nproc_per_node=2"])
+def test_the_options_of_a_launch_set_their_variables(typed, procs):
+    options = [
+        "--checkpoint-dir=out",
+        "--compression=bf16",
+        "--islands",
+        "--max-restarts=0",
+        "--fresh",
+        procs,
+    ]
+
+    assert (
+        typed("run", *options).items()
+        >= {
+            "job_checkpoint_dir": "out",
+            "job_compression": "bf16",
+            "job_islands": True,
+            "job_max_restarts": "0",
+            "job_resume": "never",
+            "job_procs": "2",
+        }.items()
+    )
+    assert typed("run", "--resume")["job_resume"] == "always"
+
+
 def test_without_a_script_the_variables_decide_as_before(typed):
     assert typed("run") == {"project": [], "wiretrain_typed": {"env": {}, "secrets": [], "folder": None}}
 
@@ -75,6 +100,7 @@ def test_an_absolute_path_in_the_folder_is_sent_and_another_lies_in_the_image(ty
         (["python", "train.py"], "Name the script alone"),
         (["go.sh"], "--command"),
         (["--command", "torchrun", "train.py"], "as one word, in quotes"),
+        (["--resume", "--fresh", "t.py"], "either --resume or --fresh"),
         (["-m"], "needs the name of a module"),
         (["--env", "A", "t.py"], "--env A=VALUE"),
         (["--secret", "A=sesame", "t.py"], "Export A"),
@@ -103,6 +129,8 @@ def test_the_project_file_comes_first_and_names_the_inventory(typed, encoding):
         ("wiretrain.yml", "a: 1\n\tb: 2", "line 2"),
         ("wiretrain.yml", "job_name=a", "must have lines such as"),
         ("wiretrain.yaml", "a: 1", "Rename it"),
+        ("Wiretrain.yml", "a: 1", "Rename it"),
+        ("wiretrain.yml", "Inventory: a", "Did you mean `inventory`"),
     ],
 )
 def test_a_bad_project_file_is_named(typed, name, text, said):

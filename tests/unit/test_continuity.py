@@ -22,7 +22,7 @@ from wiretrain_node.checkpoints.intake import fetch_newest, read_seed, take_in
 from . import factories
 from .mirrors import archive
 
-ORIGIN = launch.Origin(code="code", started_by="ada", commit=None, token="token")
+ORIGIN = launch.Origin(code="code", started_by="ada", folder="here:/", commit=None, token="token")
 FOLDER = "/job/src/out"
 
 
@@ -100,7 +100,7 @@ def test_a_seed_arrives_in_pieces_and_counts_only_where_there_is_no_checkpoint(t
             launches.store_seed(data, "job", io.BytesIO(pack), offset=offset)
         offset += len(pack)
 
-    give(trainers, "a", partial(read_seed, io.BytesIO(data.seed("job").read_bytes())))
+    give(trainers, "a", partial(read_seed, io.BytesIO((data.seeds / "job").read_bytes())))
 
     assert trainers.restart("abc") == {"ckpt.pt": archive(own or "seed"), "tokenizer.json": b"{}"}
     assert ("job_resume_from is not used" in str(trainers.said)) == bool(own)
@@ -154,13 +154,15 @@ def start(held, *, command=("train.py",), **given):
 
 def test_the_planner_takes_the_checkpoint_along_counts_on_and_says_what_has_changed():
     before, _ = start(None)
-    held = {"launch": before, "checkpoint": {"folder": FOLDER, "id": [7, 1, 3], "description": "ckpt.pt"}}
+    saved = {"folder": FOLDER, "id": [7, 1, 3], "description": "ckpt.pt"}
+    record = factories.job("c", launch=before["id"], identity=before["identity"], state="failed")
+    held = [factories.holding(record, launch=before, checkpoint=saved)]
 
-    new, plan = start(held, command=["train.py", "--lr=1"], job_resume_from="seed")
+    new, plan = start(held, command=["train.py", "--lr=1"], job_resume_from="seed", job_resume="always")
 
     assert (new["number"], plan.source) == (8, {"host": "c", "address": "10.100.10.3"})
     assert "job_resume_from is not used" in plan.warnings[0]
-    assert "although its command was `train.py`. To start afresh" in plan.warnings[1]
+    assert "although its command was `train.py`" in plan.notes[0]
     assert start(held)[1].warnings == []
 
 

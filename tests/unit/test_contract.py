@@ -94,8 +94,9 @@ def test_what_an_earlier_release_stored_opens_whole_and_is_stored_the_same(path)
 def test_every_stored_format_has_a_document_of_the_last_release():
     modules = (jobs, mesh, nodes, queue_entries, snapshots, transfers)
     stored = {each for module in modules for each in vars(module).values() if isinstance(each, Format)}
+    unreleased = {transfers.RECEIPTS}
 
-    assert stored == {format_of(path) for path in RELEASES[-1].glob("*.json")}
+    assert stored == {format_of(path) for path in RELEASES[-1].glob("*.json")} | unreleased
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)

@@ -161,7 +161,7 @@ def test_the_voters_change_by_way_of_both_lists():
 class StandInNode:
     def __init__(self, host, stored, **launch):
         self.clock, self.saved = 0, stored
-        workers = SimpleNamespace(phase="ready", warning=None, notes=[])
+        workers = SimpleNamespace(phase="ready", warning=None, notes=None, start=None)
         for name in ("prepare", "halt", "advance", "suspect", "activity", "pace", "close", "begin"):
             setattr(workers, name, lambda *_: None)
         launch = LAUNCH | {"islands": {"every": None, "lead": None}} | launch

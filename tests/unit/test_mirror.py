@@ -130,3 +130,14 @@ def test_every_truncation_is_noticed(tmp_path, name, content):
     between = [len(archive("x"))] if name == "a.distcp" else []
     # The snapshot rules see to it that an empty file of the other kinds counts for nothing.
     assert whole == [0] * (name not in ("a.pt", "a.safetensors")) + between + [len(content)]
+
+
+@pytest.mark.parametrize("has_saved", [False, True])
+def test_a_last_save_that_could_not_be_copied_is_warned_of_only_if_there_is_one(trainers, has_saved):
+    if has_saved:
+        trainers.write("a", "ckpt.pt", archive("1"))
+    trainers.cut_off("b")
+
+    trainers.finish(cut_short=True)
+
+    assert ("may be only on the host that wrote it" in str(trainers.said)) == has_saved

@@ -59,6 +59,6 @@ def test_a_gpu_that_has_vanished_is_named():
 def test_equal_stacks_are_grouped_and_the_odd_one_comes_first():
     nodes = {h: {"workers": [{"rank": n, "stack": [h == "c"]}]} for n, h in enumerate("abc")}
 
-    groups = stacks.grouped(nodes)["groups"]
+    groups = stacks.grouped(nodes)
 
     assert [[worker["host"] for worker in group["workers"]] for group in groups] == [["c"], ["a", "b"]]

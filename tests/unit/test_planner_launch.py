@@ -11,7 +11,7 @@ def planned(hosts=None, surveys=None, *, code="code", started_by="ada@laptop", r
     surveys = surveys or provisioned(hosts)
     for survey in surveys.values():
         survey["node"]["recipe"] = recipe
-    origin = launch.Origin(code=code, started_by=started_by, commit=None, token="abcdef")
+    origin = launch.Origin(code=code, started_by=started_by, folder="here:/", commit=None, token="abcdef")
     return launch.plan_launch(hosts, surveys, launch.command(hosts.settings, {"gpt.py", "b.py"}), origin)
 
 

@@ -8,9 +8,9 @@ from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import (
     succession,
 )
 
-from .factories import fleet, job, provisioned, settings
+from .factories import fleet, holding, job, provisioned, settings
 
-ORIGIN = launch.Origin(code="code", started_by="ada", commit=None, token="token")
+ORIGIN = launch.Origin(code="code", started_by="ada", folder="here:/", commit=None, token="token")
 
 
 def planned(hosts, surveys=None):
@@ -92,7 +92,7 @@ def test_a_job_that_waits_for_a_host_is_replaced_only_by_a_run_that_leaves_it_ou
 def test_a_job_that_was_stopped_only_to_be_replaced_is_launched_again():
     hosts = fleet()
     surveys, new = provisioned(hosts), planned(hosts)
-    surveys["a"]["last_of_name"] = job(identity=new["identity"], state="stopped", reason="replaced")
+    surveys["a"]["runs"] = [holding(job(identity=new["identity"], state="stopped", reason="replaced"))]
 
     assert succession.decide(new, hosts.settings, surveys)[0] == "launch"
 
@@ -112,7 +112,7 @@ def running(hosts):
     first = planned(hosts, {name: surveys[name] for name in "ab"})
     for name in "ab":
         record = job("ab", launch=first["id"], identity=first["identity"], terms=first["terms"])
-        surveys[name].update(job=record, last_of_name=record, holding={"launch": first, "checkpoint": None})
+        surveys[name].update(job=record, runs=[holding(record, launch=first)])
     return surveys
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import (
+    datasets,
     history,
     launch,
     recovery,
@@ -28,24 +29,27 @@ def test_each_host_copies_once_from_one_that_is_whole_and_otherwise_idle(count, 
 
 
 def test_only_what_a_host_lacks_needs_room():
+    files = {"kept": [9 * GIB, 1], "changed": [GIB, 2]}
+    held = {"kept": [9 * GIB, 1], "changed": [GIB, 1], "gone%20now": [1, 1]}
     rooms = {
-        "new": {"held_bytes": 0, "free_bytes": 9 * GIB},
-        "old": {"held_bytes": 9 * GIB, "free_bytes": 2 * GIB},
+        "new": spreading.compare(files, {"files": {}, "staged_bytes": 0, "free_bytes": 9 * GIB}),
+        "old": spreading.compare(files, {"files": held, "staged_bytes": 0, "free_bytes": 2 * GIB}),
     }
     problems = Problems()
 
-    spreading.check_room({"name": "text", "size": 10 * GIB, "files": 10}, rooms, problems)
+    spreading.check_room("text", rooms, problems)
 
     assert problems.lines() == [
-        "new: text needs 11.0 GB more, and 9.7 GB are free. Make room, or set node_data_dir."
+        "new: text needs 11.0 GB more, and 9.7 GB are free. Make room with clean.yml, or set node_data_dir."
     ]
-    assert spreading.order(rooms) == ["old", "new"]
+    assert (spreading.order(rooms), rooms["old"]["deleted"]) == (["old", "new"], ["gone now"])
 
 
 def test_a_dataset_is_measured_with_what_its_outward_links_lead_to(tmp_path):
     def measured():
-        found = upload.measure(folder, "set", quick=False)
-        return found["size"], found["files"], found["follows_links"]
+        found = upload.scan(folder, include=[], leave_out=())
+        sizes = [size for size, _ in found["files"].values() if size]
+        return sum(sizes), len(sizes), found["follows_links"]
 
     (folder := tmp_path / "set").mkdir()
     with pytest.raises(WiretrainError, match="has no files"):
@@ -67,15 +71,18 @@ def test_a_dataset_is_measured_with_what_its_outward_links_lead_to(tmp_path):
 
 
 def test_a_launch_warns_of_a_dataset_that_is_not_whole_or_not_the_same():
-    hosts = fleet("abcde")
-    surveys = provisioned(hosts)
-    for name, version in zip("abcd", ("new", "new", "old", ""), strict=True):
-        surveys[name]["datasets"] = {"text": version}
+    def holding(version, number):
+        return {"text": {"current": version, "versions": {version: {"source": None, "number": number}}}}
 
-    assert launch.warnings(hosts, surveys) == [
-        "d: the push of text has not finished. Push it again.",
-        "c, e: its dataset text is not the same as on a, b. Push it again.",
-    ]
+    held = {"a": holding("new", 2), "b": holding("old", 1), "c": {"half": datasets.NOTHING}}
+
+    assert datasets.choose(held, "--data /job/data/text2") == (
+        {"text": "new"},
+        [
+            "No push of half has finished, so there is no /job/data/half. Push it again.",
+            "b, c: lacks the last push of text, and so has no /job/data/text. Push it again.",
+        ],
+    )
 
 
 def test_launches_are_listed_oldest_first_as_their_leaders_know_them():
@@ -108,7 +115,10 @@ def test_resume_arguments_go_where_they_surely_belong(command, shell):
     mistakes = list(recovery.mistakes(settings(**variables), trainers=1))
     hosts = fleet(**variables)
     planned = launch.plan_launch(
-        hosts, provisioned(hosts), [], launch.Origin(code="", started_by="", commit=None, token="")
+        hosts,
+        provisioned(hosts),
+        [],
+        launch.Origin(code="", started_by="", folder="here:/", commit=None, token=""),
     )
 
     assert (None if mistakes else planned["shell"]) == shell

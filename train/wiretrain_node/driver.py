@@ -16,6 +16,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     JobRecord,
     Order,
     describe,
+    run_of,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
     HEARTBEAT,
@@ -55,8 +56,8 @@ class Driver:
         return self._launch["id"]
 
     @property
-    def job_name(self) -> str:
-        return self._launch["name"]
+    def run_id(self) -> str:
+        return run_of(self._launch)
 
     @property
     def leaders_address(self) -> str:
@@ -102,7 +103,7 @@ class Driver:
             NODE_STATE.secrets.delete()
         if record["state"] in FINAL_STATES or "outcome" in record:
             NODE_STATE.reserve.unlink(missing_ok=True)
-        for document in (NODE_STATE.job, NODE_DATA.last(record["name"]), self._folder.result):
+        for document in (NODE_STATE.job, NODE_DATA.last(self.run_id), self._folder.result):
             document.path.parent.mkdir(parents=True, exist_ok=True)
             document.write(record)
 
@@ -155,7 +156,7 @@ class Driver:
 
     def _poll(self, host: str, address: str) -> None:
         with suppress(OSError, Refused):
-            poll = Poll(job=self.job_name, launch=self.launch_id, number=self._launch["number"])
+            poll = Poll(run=self.run_id, launch=self.launch_id, number=self._launch["number"])
             self.job.hear_poll(host, calls.ask(address, POLL, poll))
 
     def _keep_reporting(self) -> None:

@@ -10,6 +10,8 @@ import sys
 import threading
 from contextlib import suppress
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import dataset_store
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import file_digest
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     JobRecord,
@@ -69,6 +71,7 @@ class Supervisor:
         self._version = file_digest(NODE_STATE.supervisor)
         self._tunnel = Tunnel(NODE_STATE)
         self._driver: Driver | None = None
+        self._tidied_after: Driver | None = None
         self._standby = Standby()
         self._wake = threading.Event()
         self._queue = Queue(self._tunnel, lambda: self._record, self._wake.set)
@@ -98,6 +101,7 @@ class Supervisor:
                     sys.executable, [sys.executable, "-I", "-S", str(NODE_STATE.supervisor), "supervise"]
                 )
             if not self._take_order():
+                self._show_current_datasets()
                 self._wake.wait(IDLE_SECONDS)
 
     @property
@@ -148,6 +152,13 @@ class Supervisor:
         routes.add(FINISH_COLLECTIVE, collective.finish)
         return routes
 
+    def _show_current_datasets(self) -> None:
+        """For `wiretrain exec`, once a job that has kept an earlier version has ended."""
+        if self._driver and self._driver is not self._tidied_after:
+            self._tidied_after = self._driver
+            with suppress(OSError, WiretrainError):  # The next launch tries again, and names the cause.
+                dataset_store.show_all(NODE_DATA, {})
+
     def _take_order(self) -> bool:
         """Return whether there is a new launch to run."""
         if (order := NODE_STATE.order.salvage()) is None:
@@ -162,12 +173,12 @@ class Supervisor:
 
     def _poll(self, poll: Poll) -> PollAnswer:
         """A node that has gone on to another launch answers from its disk."""
-        driver, name = self._driver, handover.checked(poll["job"])
+        driver, run = self._driver, handover.checked(poll["run"])
         if driver and driver.launch_id == poll["launch"]:
             return driver.job.answer_poll()
-        answer, last = PollAnswer(), NODE_DATA.last(name).salvage()
+        answer, last = PollAnswer(), NODE_DATA.last(run).salvage()
         if (
-            ended := NODE_DATA.launch(name, handover.checked(poll["launch"])).result.salvage()
+            ended := NODE_DATA.launch(run, handover.checked(poll["launch"])).result.salvage()
         ) and not is_active(ended):
             answer["ended"] = ended
         if last and last["number"] > poll["number"]:

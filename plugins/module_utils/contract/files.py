@@ -4,9 +4,10 @@ import ctypes
 import hashlib
 import json
 import os
+import shutil
 import stat
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Callable
@@ -14,6 +15,8 @@ from typing import BinaryIO, Callable
 BLOCK_BYTES = 1 << 20
 PARTIAL = ".wiretrain-partial"  # What a file is called, or lies in, until all of it has arrived.
 FEW_FILES = 64  # Beyond so many, one sync of the whole disk is quicker than one for each.
+# Linux opens no path above 4,096 bytes, and the controller puts its own folders in front.
+LONGEST_PATH_BYTES, DEEPEST_FOLDER = 3000, 200
 
 
 def digest_of(value: object) -> str:
@@ -48,10 +51,14 @@ def sync_folder(folder: Path) -> None:
     _sync(folder, os.fsync)
 
 
+def sync_disk(folder: Path) -> None:
+    _sync(folder, _sync_disk)
+
+
 def make_durable(paths: Collection[Path]) -> None:
     """Sync these files and their folders. All must lie on one file system."""
     if len(paths) > FEW_FILES:
-        _sync(next(iter(paths)).parent, _sync_disk)
+        sync_disk(next(iter(paths)).parent)
         return
     for path in (*paths, *{path.parent for path in paths}):
         if not path.is_symlink():
@@ -75,6 +82,30 @@ def open_beneath(root: Path, *parts: str) -> BinaryIO:
         os.close(descriptor)
         raise FileNotFoundError(root.joinpath(*parts))
     return open(descriptor, "rb")
+
+
+def walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """All but folders, with no link followed. A folder is yielded only where it is too deep to be entered."""
+    if not root.is_dir():
+        return
+    for folder, folders, files, descriptor in os.fwalk(root):
+        prefix = f"{folder}/"[len(str(root)) + 1 :]
+        is_deepest = len(os.fsencode(prefix)) > LONGEST_PATH_BYTES or prefix.count("/") > DEEPEST_FOLDER
+        for name in sorted(folders + files):
+            with suppress(FileNotFoundError):
+                info = os.stat(name, dir_fd=descriptor, follow_symlinks=False)
+                if is_deepest or not stat.S_ISDIR(info.st_mode):
+                    yield prefix + name, info
+        if is_deepest:
+            folders.clear()
+
+
+def remove_tree(path: Path) -> None:
+    """Whatever is there, if anything. No link is followed."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _sync(path: Path, how: Callable[[int], None]) -> None:

@@ -1,7 +1,8 @@
 """A launch, the order that hands it to a node, and the record of how far it has come."""
 
 import time
-from typing import Literal, Optional, TypedDict
+from collections.abc import Iterable
+from typing import Literal, Optional, TypedDict, Union, cast
 
 from .activity import Pace
 from .documents import Format
@@ -11,6 +12,7 @@ from .reasons import Reason
 # A node never reports `unknown`. Its host does, when the node is not running.
 JobState = Literal["starting", "running", "restarting", "succeeded", "failed", "stopped", "unknown"]
 FINAL_STATES = ("succeeded", "failed", "stopped")
+RUN_MARK = "@"  # In a run's id, between the job's name and the run's first launch. No name can hold it.
 
 
 class Participant(TypedDict):
@@ -34,7 +36,19 @@ class IslandTerms(TypedDict):
     lead: Optional[str]  # The island that gave the last launch's result.
 
 
-class _LaunchExtras(TypedDict, total=False):
+class Ownership(TypedDict, total=False):
+    """Release 0.4.0 stored none of these. Its launches of one name form one run, whose id is that name."""
+
+    run: str
+    folder: str  # `machine:path`, from which it was launched.
+    summary: str  # The start of its command line.
+
+
+class _LaunchExtras(Ownership, total=False):
+    resume: str  # job_resume.
+    knows_name: bool  # Its folder has launched under this name before, and so means only its own runs.
+    datasets: dict[str, str]  # The version of each that the job sees.
+    remarks: list[str]  # The controller's, which go into each node's record.
     checkpoint_from: CheckpointSource
     shell: str  # job_command, which runs in place of torchrun. `command` then holds its arguments.
     notify: str
@@ -52,7 +66,7 @@ class Launch(_LaunchExtras):
     name: str
     identity: str
     terms: str  # Digest of the other settings that all nodes must share.
-    follows_success: bool  # The last launch of this name succeeded.
+    follows_success: bool  # The last launch of its run succeeded.
     code: str  # Digest of the manifest of job_src.
     command: list[str]  # Python's arguments.
     setup: Optional[str]
@@ -96,7 +110,11 @@ class Explained(TypedDict, total=False):
     reason: Reason
 
 
-class Failure(Explained):
+class _FailureExtras(Explained, total=False):
+    missed: str  # Says which file the script has missed, and which earlier run has it.
+
+
+class Failure(_FailureExtras):
     host: str
     rank: Optional[int]
     message: str
@@ -151,17 +169,24 @@ class Progress(_ProgressExtras):
     restarts_left: int
 
 
-class _RecordExtras(TypedDict, total=False):
+class Named(Ownership):
+    """How a launch is told from others, whether it is queued or has begun."""
+
+    name: str
+    launch: str
+    started_by: str
+
+
+class _RecordExtras(Named, total=False):
     vote: Term  # The last candidate for whom this node has voted.
     pace: Pace  # Of this node's slowest worker in its last attempt, once the launch has ended.
-    notes: list[str]  # For the summary: what this node resumed from, and which sent files it found changed.
+    start: str  # Says what this node has resumed from.
+    notes: list[str]  # What the user may not expect, such as that job_compression did nothing.
 
 
 class JobRecord(Progress, _RecordExtras):
     """How far a launch has come, as one node knows it."""
 
-    name: str
-    launch: str
     number: int
     identity: str
     terms: str
@@ -169,7 +194,6 @@ class JobRecord(Progress, _RecordExtras):
     hosts: list[str]
     leader: str
     warning: Optional[str]
-    started_by: str
     commit: Optional[str]
     started_at: float
     ended_at: Optional[float]
@@ -212,7 +236,41 @@ def term_of(job: Optional[Progress]) -> int:
     return job["office"]["term"] if job and "office" in job else 0
 
 
-def describe_job(job: JobRecord) -> str:
+def each_launch(records: Iterable[tuple[str, Optional[JobRecord]]]) -> list[JobRecord]:
+    """Of the hosts' records of each launch, the most authoritative."""
+
+    def trust(item: tuple[str, JobRecord]) -> tuple[bool, bool, int, bool, bool]:
+        host, job = item
+        is_agreed = job["state"] == job.get("outcome")  # A majority has stored it, so no later leader counts.
+        return (
+            job["state"] != "unknown",
+            is_agreed,
+            term_of(job),
+            host == job["leader"],
+            job["state"] in FINAL_STATES,
+        )
+
+    known = [(host, job) for host, job in records if job]
+    return list({job["launch"]: job for _, job in sorted(known, key=trust)}.values())
+
+
+def ownership_of(launch: Ownership) -> Ownership:
+    return cast(Ownership, {key: value for key, value in launch.items() if key in Ownership.__annotations__})
+
+
+def new_run(launch: Launch) -> str:
+    return f"{launch['name']}{RUN_MARK}{launch['id']}"
+
+
+def run_of(launch: Union[Launch, JobRecord]) -> str:
+    return launch.get("run", launch["name"])
+
+
+def name_of(run: str) -> str:
+    return run.partition(RUN_MARK)[0]
+
+
+def describe_job(job: Named) -> str:
     return f"the job '{job['name']}' (launch {job['launch']}, by {job['started_by']})"
 
 

@@ -106,6 +106,10 @@ class JobName(TypedDict):
     job: str
 
 
+class Held(TypedDict):
+    runs: list[Holding]
+
+
 class Hosts(TypedDict):
     hosts: list[str]
 
@@ -116,7 +120,7 @@ ACCEPTS = Call("accepts", Key, Accepts)
 SIGHTINGS = Call("sightings", LostPeers, Sightings)
 HEARTBEAT = Call("heartbeat", Heartbeat, Lease)
 POLL = Call("poll", Poll, PollAnswer)
-HOLDING = Call("holding", JobName, Holding)
+HOLDING = Call("runs", JobName, Held)
 # These are followed by a stream of bytes in place of an answer.
 DRAIN = Call("drain", Duration, Empty)
 FLOOD = Call("flood", Duration, Empty)
@@ -128,7 +132,8 @@ class Destination(TypedDict):
     timeout: Optional[float]  # For connecting.
 
 
-class Visit(JobName):
+class Visit(TypedDict):
+    run: str
     launch: str
     service: Service
 
@@ -218,11 +223,11 @@ class Inquiry(JobName):
 
 
 class Holdings(TypedDict):
-    holdings: dict[str, Optional[Holding]]  # None for a member that does not answer.
+    holdings: dict[str, Optional[list[Holding]]]  # None for a member that does not answer.
 
 
 # From the host's modules.
-INQUIRE = Call("inquire", Inquiry, Holdings)
+INQUIRE = Call("inquire_runs", Inquiry, Holdings)
 READMIT = Call("readmit", Hosts, Empty)
 STATUS = Call("status", StatusRequest, Status)
 PROBE = Call("probe", ProbeRequest, Status)

@@ -58,6 +58,7 @@ class _SoftwareExtras(TypedDict, total=False):
     python: str
     cuda: Optional[str]
     has_cuda: bool  # torch can use CUDA with this host's driver.
+    packages: str  # Its Python's, as `name==version` with spaces between.
     architectures: list[str]  # The GPUs that torch was built for, such as sm_86.
 
 
@@ -94,6 +95,14 @@ class NodeOutcome(TypedDict):
     changed: bool
     changes: list[str]
     notices: list[str]
+
+
+class PortForward(TypedDict):
+    """A Unix socket on a host, for the SSH user alone, that leads to a port in its node."""
+
+    path: str
+    python: str  # The host's.
+    is_answered: bool  # Whether anything listens on the port yet.
 
 
 class Login(TypedDict):

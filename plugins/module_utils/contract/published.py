@@ -6,6 +6,7 @@ from .activity import Where
 from .gpus import GpuHealth
 from .jobs import JobRecord
 from .mesh import PathKind, PeerStatus
+from .nodes import PortForward
 from .survey import System
 
 # This environment variable names a Unix socket that takes one Notice for each connection.
@@ -106,6 +107,8 @@ class QueuedJob(TypedDict):
     hosts: list[str]  # That it may get.
     count: Optional[int]  # How many of them it needs, if not all.
     started_by: str
+    folder: Optional[str]
+    command: Optional[str]
     queued: float  # Unix time.
     detail: str
 
@@ -117,6 +120,7 @@ class FleetStatus(TypedDict):
     jobs: list[JobRecord]  # All that are running.
     queue: list[QueuedJob]
     paces: list[JobPace]
+    remarks: dict[str, list[str]]  # The notes and warnings of those jobs, by launch.
 
 
 class WorkerName(TypedDict):
@@ -130,6 +134,7 @@ class StackGroup(TypedDict):
 
 
 class Stacks(TypedDict):
+    jobs: list[str]  # Whose they are, in words.
     groups: list[StackGroup]
 
 
@@ -199,6 +204,11 @@ class Estimate(TypedDict):
     slowest: list[str]
 
 
+class Recommendation(TypedDict):
+    method: Literal["none", "bf16", "diloco", "islands"]
+    reason: str
+
+
 class Finding(TypedDict):
     severity: str  # error or warning
     hosts: list[str]
@@ -212,6 +222,7 @@ class Diagnosis(TypedDict):
     nodes: list[NodeReport]
     all_reduce: Optional[AllReduce]
     estimate: Optional[Estimate]
+    recommendation: Optional[Recommendation]
     problems: list[Finding]
 
 
@@ -222,24 +233,20 @@ class PastJob(TypedDict):
     hosts: list[str]
     started: float  # Unix time. Of a queued job, when it was queued.
     ended: Optional[float]
+    run: Optional[str]  # None while it is queued.
+    started_by: str
+    is_own: bool  # Whether the asking folder has launched it.
+    command: Optional[str]
+    remarks: list[str]
 
 
 class History(TypedDict):
     jobs: list[PastJob]
 
 
-class PortForward(TypedDict):
-    """A Unix socket on a host, for the SSH user alone, that leads to a port in its node."""
-
-    path: str
-    python: str  # The host's.
-    is_answered: bool  # Whether anything listens on the port yet.
-
-
 class Access(TypedDict):
     """The words of the command that leads into a node."""
 
-    host: str
     ssh: list[str]
     become: str
     container: str
@@ -259,5 +266,5 @@ class Published(TypedDict, total=False):
     wiretrain_jobs: History
     wiretrain_stacks: Stacks
     wiretrain_doctor: Diagnosis
-    wiretrain_access: Access
+    wiretrain_access: dict[str, Access]  # By host.
     wiretrain_teardown: Teardown

@@ -7,7 +7,7 @@ from typing import Optional, TypedDict
 
 from .allocation import ResourceRequest
 from .documents import Document, Format
-from .jobs import Launch, Order
+from .jobs import Launch, Named, Order, ownership_of
 from .messages import Call, Empty
 from .state import StateDir
 
@@ -22,18 +22,17 @@ class QueueEntry(TypedDict):
     chosen: Optional[Launch]
 
 
-class Waiting(TypedDict):
+class Waiting(Named):
     """What anyone may know of a queue entry."""
 
-    name: str
-    launch: str
     number: int
     identity: str
     scheduler: str
     hosts: list[str]
     count: Optional[int]
-    started_by: str
     queued_at: float
+    continues: bool  # It continues its name's latest run, whatever that is.
+    datasets: dict[str, str]
 
 
 class Claim(TypedDict):
@@ -45,10 +44,19 @@ class Claims(TypedDict):
     claims: dict[str, Claim]  # By launch.
 
 
+class Tenant(TypedDict):
+    """The launch that holds a node."""
+
+    name: str
+    launch: str
+    run: str
+    identity: str
+
+
 class Offers(TypedDict):
     holds: list[str]  # The launches among those whose entry this node has.
     promised: Optional[str]  # The one for which it now keeps itself free.
-    runs: Optional[str]  # The name of the job that holds it.
+    tenant: Optional[Tenant]
 
 
 class Begin(TypedDict):
@@ -88,6 +96,7 @@ def id_of(entry: QueueEntry) -> str:
 def waiting(entry: QueueEntry) -> Waiting:
     launch = entry["order"]["launch"]
     return Waiting(
+        **ownership_of(launch),
         name=launch["name"],
         launch=launch["id"],
         number=launch["number"],
@@ -97,12 +106,15 @@ def waiting(entry: QueueEntry) -> Waiting:
         count=entry["wish"]["count"],
         started_by=launch["started_by"],
         queued_at=entry["queued_at"],
+        continues=launch.get("resume", "always") == "always",
+        datasets=launch.get("datasets", {}),
     )
 
 
 @contextmanager
 def locked(state: StateDir) -> Iterator[None]:
     """The host's modules and its node both write the order and the entries, one at a time."""
+    state.control.mkdir(parents=True, exist_ok=True)  # After a teardown, runs can still be removed.
     with state.order_lock.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

@@ -30,3 +30,5 @@ Reason = Literal[
     "leaderless",
     "short_of_hosts",  # Too few are there for the next attempt, or for a majority.
 ]
+# A restart would only meet the same refusal again.
+INCURABLE: tuple[Reason, ...] = ("refused", "nested_launcher")

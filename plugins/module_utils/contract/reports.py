@@ -66,7 +66,7 @@ class Lease(TypedDict):
 class Poll(TypedDict):
     """For a node that the asker has lost touch with, or for all if it has lost its leader."""
 
-    job: str
+    run: str
     launch: str
     number: int
 
@@ -85,4 +85,4 @@ class PollAnswer(TypedDict, total=False):
     voter: Voter  # While it takes part in the launch.
     ended: JobRecord  # Once its part has ended.
     taken_by: str  # Describes another launch that holds it.
-    successor: str  # The id of a later launch of the same name.
+    successor: str  # The id of a later launch of the same run.

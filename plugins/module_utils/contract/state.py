@@ -1,13 +1,17 @@
 """Where a host keeps its state, and which document lies where."""
 
+import os
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Optional
 
 from .documents import Document
-from .jobs import JOB_RECORD, LAUNCH, ORDER, SECRETS, STOP_REQUEST, JobRecord
+from .files import digest_of, file_digest, walk
+from .jobs import JOB_RECORD, LAUNCH, ORDER, SECRETS, STOP_REQUEST, JobRecord, name_of
 from .mesh import MEMBERSHIP, TUNING
 from .nodes import LOGIN, NODE_RECORD, SPEC
-from .transfers import MANIFEST, Manifest
+from .transfers import MANIFEST, RECEIPTS, Manifest, Receipt, Receipts
 
 STATE_ROOT = "/var/lib/wiretrain"
 
@@ -67,66 +71,103 @@ class LaunchDir:
 
 
 class DataDir:
-    """Code, output and logs. A node mounts it whole, but the job owns only src, output and home."""
+    """Code, datasets, runs and logs. A node mounts it whole, but a job owns only its run, home and data."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.blobs = root / "blobs"
+        self.seeds = root / "seeds"  # Each launch's job_resume_from as an archive, until it is taken in.
         self.home = root / "home"
         self.jobs = root / "jobs"
         self.datasets = root / "data"
-        self.pushed = root / "pushed"  # A file for each dataset: its version, or empty until it is whole.
+        self.dataset_versions = root / "versions"
+        self.pushed = root / "pushed"  # A file for each dataset: its version, or empty until one is whole.
         self.current_src = root / "src"
-        self.current_output = root / "output"  # A link into jobs/NAME, which tells which job ran last.
+        self.current_output = root / "output"  # A link into jobs/RUN, which tells which run was the last.
 
     @classmethod
     def of(cls, mesh_name: str, base: Optional[str]) -> "DataDir":
         return cls(Path(base or STATE_ROOT, mesh_name, "data"))
 
-    def current_job(self) -> Optional[str]:
+    def runs(self) -> list[str]:
+        return sorted(path.parent.name for path in self.jobs.glob("*/last.json"))
+
+    def current_run(self) -> Optional[str]:
         return self.current_output.readlink().parent.name if self.current_output.is_symlink() else None
 
-    def parked_src(self, job: str) -> Path:
-        return self.jobs / job / "src"
+    def launched_from(self, folder: str) -> Path:
+        """An empty file for each job name that this folder has used here."""
+        return self.root / "folders" / digest_of(folder)
 
-    def src(self, job: str) -> Path:
-        """The working folder, which is moved aside while a job of another name uses /job/src."""
-        parked = self.parked_src(job)
-        return self.current_src if self.current_job() == job and not parked.exists() else parked
+    def logs(self, run_or_name: str) -> Path:
+        """The runs of one name share it, as each launch has a folder of its own there."""
+        return self.jobs / name_of(run_or_name) / "logs"
 
-    def output(self, job: str) -> Path:
-        return self.jobs / job / "output"
+    def launch(self, run_or_name: str, launch_id: str) -> LaunchDir:
+        return LaunchDir(self.logs(run_or_name) / launch_id)
 
-    def logs(self, job: str) -> Path:
-        return self.jobs / job / "logs"
+    def parked_src(self, run: str) -> Path:
+        return self.jobs / run / "src"
 
-    def launch(self, job: str, launch_id: str) -> LaunchDir:
-        return LaunchDir(self.logs(job) / launch_id)
+    def src(self, run: str) -> Path:
+        """The working folder, which is moved aside while another run uses /job/src."""
+        parked = self.parked_src(run)
+        return self.current_src if self.current_run() == run and not parked.exists() else parked
 
-    def snapshots(self, job: str) -> Path:
-        return self.jobs / job / "snapshots"
+    def output(self, run: str) -> Path:
+        return self.jobs / run / "output"
 
-    def packages(self, job: str) -> Path:
+    def earlier(self, run: str) -> Path:
+        """Copies of results that no one had fetched when the next launch began, in `before-LAUNCH/`."""
+        return self.jobs / run / "earlier"
+
+    def snapshots(self, run: str) -> Path:
+        return self.jobs / run / "snapshots"
+
+    def packages(self, run: str) -> Path:
         """The environment that job_setup installs into."""
-        return self.jobs / job / "python"
+        return self.jobs / run / "python"
 
-    def seed(self, job: str) -> Path:
-        """job_resume_from as an archive, until the launch has taken it in."""
-        return self.jobs / job / "seed"
+    def last(self, run: str) -> Document[JobRecord]:
+        return JOB_RECORD.at(self.jobs / run / "last.json")
 
-    def last(self, job: str) -> Document[JobRecord]:
-        return JOB_RECORD.at(self.jobs / job / "last.json")
+    def receipts(self, run: str) -> Document[Receipts]:
+        return RECEIPTS.at(self.jobs / run / "fetched.json")
+
+    def receipts_for(self, run: str, launch_id: str) -> dict[str, Receipt]:
+        """By the folder that has fetched the run after the end of this launch."""
+        receipts = self.receipts(run).salvage() or Receipts(folders={})
+        return {folder: each for folder, each in receipts["folders"].items() if each["launch"] == launch_id}
 
     def manifest(self, code: str) -> Document[Manifest]:
         return MANIFEST.at(self.blobs / code)
 
-    def synced(self, job: str) -> Document[Manifest]:
+    def synced(self, run: str) -> Document[Manifest]:
         """The manifest that the working folder was last brought up to."""
-        return MANIFEST.at(self.jobs / job / "synced.json")
+        return MANIFEST.at(self.jobs / run / "synced.json")
 
-    def unfinished_syncs(self, job: str) -> Path:
+    def unfinished_syncs(self, run: str) -> Path:
         """The manifests of interrupted syncs. Any of their files may be in the working folder."""
-        return self.jobs / job / "syncing"
+        return self.jobs / run / "syncing"
+
+    def areas(self, run: str) -> dict[str, Path]:
+        """The folders in which a run has files, by the first part of those files' names."""
+        return {
+            "output": self.output(run),
+            "src": self.src(run),
+            "earlier": self.earlier(run),
+            "logs": self.logs(run),
+        }
+
+    def written(self, run: str) -> Iterator[tuple[str, os.stat_result]]:
+        """What the run has written in `output/` and `src/`, as opposed to the code that was sent."""
+        yield from ((f"output/{name}", info) for name, info in walk(self.output(run)))
+        root, sent = self.src(run), (self.synced(run).salvage() or Manifest(files={}))["files"]
+        for name, info in walk(root):
+            is_regular = stat.S_ISREG(info.st_mode)
+            was_sent = name in sent and (not is_regular or file_digest(root / name) == sent[name]["digest"])
+            if not was_sent and "__pycache__" not in name:
+                yield f"src/{name}", info
 
 
 NODE_STATE = StateDir(Path("/wiretrain"))

@@ -2,6 +2,7 @@
 
 from typing import Literal, Optional, TypedDict
 
+from .datasets import Stored
 from .gpus import Gpu, GpuHealth
 from .holdings import Holding
 from .jobs import JobRecord
@@ -44,7 +45,35 @@ class System(TypedDict):
     gpu_toolkit: Optional[str]
 
 
-class Survey(Keys):
+class RunUsage(TypedDict):
+    bytes: int
+    unfetched: list[str]  # The first few of its results that its owner does not have.
+
+
+class Usage(TypedDict):
+    """What takes room on a host, in bytes."""
+
+    runs: dict[str, RunUsage]
+    datasets: dict[str, int]
+    spare_dataset_bytes: int  # Of versions that no job needs, and of pushes that were given up.
+    home: int
+    code: int
+
+
+class Work(TypedDict):
+    """The jobs and datasets on a host."""
+
+    datasets: dict[str, Stored]
+    job: Optional[JobRecord]
+    last_of_name: Optional[JobRecord]
+    history: list[JobRecord]  # Only if it was asked for, and in brief.
+    queue: list[Waiting]
+    runs: list[Holding]  # Those of the job's name. With the history or the usage, all.
+    own_names: list[str]  # Of the jobs that the asking folder has ever launched or queued here.
+    usage: Optional[Usage]  # Only if it was asked for.
+
+
+class Survey(Keys, Work):
     identity: str
     system: System
     distribution: str
@@ -78,14 +107,8 @@ class Survey(Keys):
     unwritable_mounts: list[str]
     supervisor: Optional[Status]
     holds_code: bool
-    datasets: dict[str, str]  # The version of each, which is empty if it is not whole.
-    job: Optional[JobRecord]
-    last_of_name: Optional[JobRecord]
-    history: list[JobRecord]  # Only if it was asked for, and without their nodes and restarts.
-    queue: list[Waiting]
-    holding: Holding
     # What the members that are not in the inventory hold. None if the host was not asked, or cannot tell.
-    elsewhere: Optional[dict[str, Optional[Holding]]]
+    elsewhere: Optional[dict[str, Optional[list[Holding]]]]
     damage: list[str]  # Documents that could not be read, and count as missing.
 
 

@@ -12,6 +12,8 @@ from .documents import Format
 from .jobs import JobRecord
 from .schema import parse
 
+NAMED_FILES = 5  # Of results that have not been fetched.
+
 
 class Entry(TypedDict):
     """One name in a manifest: a file's digest, a link's target, or neither for a folder.
@@ -47,7 +49,7 @@ class Seed(TypedDict):
 
     path: str
     checkpoint_dir: str
-    job_name: str
+    launch: str
 
 
 class Staged(TypedDict):
@@ -80,16 +82,30 @@ class Artifact(_ArtifactExtras):
     stamp: list[int]  # Its size, and its modification time in nanoseconds.
 
 
-# Each name begins with `output/`, `src/`, `logs/` or `checkpoint/`.
+# Each name begins with `output/`, `src/`, `logs/`, `earlier/` or `checkpoint/`.
 # It is percent-encoded, as a file's name need not be text.
 Artifacts = dict[str, Artifact]
+
+
+class Receipt(TypedDict):
+    """Says that a folder has fetched a run after the end of a launch."""
+
+    launch: str
+    listed_at: float  # Files that were written later were not part of it.
+    left: list[str]  # The first few of the job's files that have stayed on the host.
+
+
+class Receipts(TypedDict):
+    folders: dict[str, Receipt]
 
 
 class Listing(TypedDict):
     files: Artifacts
     checkpoint: Artifacts
     snapshot: Optional[list[int]]  # The id of the one that the checkpoint's files are from.
-    job: Optional[JobRecord]  # The last launch of this name.
+    job: Optional[JobRecord]  # The run's last launch.
+    listed_at: float  # By the host's clock.
+    receipts: dict[str, Receipt]
 
 
 class Packed(TypedDict):
@@ -97,6 +113,7 @@ class Packed(TypedDict):
 
 
 MANIFEST = Format(Manifest, mode=0o644)
+RECEIPTS = Format(Receipts, mode=0o644)
 
 
 def encode_name(name: str) -> str:

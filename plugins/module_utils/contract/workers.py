@@ -26,6 +26,13 @@ class Brief(TypedDict):
     resumes: bool
 
 
+class SyncOrders(TypedDict):
+    run: str
+    code: str
+    parked: Optional[str]  # The run whose working folder has just been moved aside.
+    keep_as: Optional[str]  # The folder in `earlier` that gets a copy of the run's results first.
+
+
 class Event(TypedDict, total=False):
     """From a shim as its worker starts and ends, or from another of the launch's programs."""
 
@@ -42,7 +49,10 @@ class Event(TypedDict, total=False):
     awaits: list[str]  # The hosts that have not answered the mirror for a while.
     warning: str
     launcher: int  # The process id of a torchrun that job_command has started.
-    joined: bool  # A process of the job is in a group with other hosts.
+    joined: bool  # Whether the default group that a process has formed reaches beyond its host.
+    program: str  # A digest of the command line of a launcher or a worker that is ending.
+    crashed: bool  # With that.
+    compressing: bool  # job_compression has taken charge of a model.
     compressed: bool  # job_compression has taken effect on a model.
     in_step: bool  # Whether the island's weights follow the others'.
     term: int  # With that, of the shared weights that it has.

@@ -5,67 +5,67 @@ from __future__ import annotations
 import os
 import posixpath
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import BinaryIO, cast
 
 from ..contract import bundles, holdings
 from ..contract.errors import WiretrainError
-from ..contract.files import file_digest, open_beneath
+from ..contract.files import open_beneath, walk
+from ..contract.jobs import name_of, run_of
 from ..contract.snapshots import SINGLE_FILE, Snapshot, newest_file
-from ..contract.state import NODE_DATA, DataDir
-from ..contract.transfers import Artifact, Artifacts, Entry, Listing, Manifest, decode_name, encode_name
+from ..contract.state import NODE_DATA, DataDir, LaunchDir
+from ..contract.transfers import Artifact, Artifacts, Listing, decode_name, encode_name
 
 # Files that grow at their end can be copied while they do.
 APPENDED_SUFFIXES = (".csv", ".jsonl", ".log", ".txt")
-# Linux opens no path above 4,096 bytes, and the controller puts its own folders in front.
-LONGEST_PATH_BYTES, DEEPEST_FOLDER = 3000, 200
 
 
-def listing(data: DataDir, job: str) -> Listing:
-    """All logs and output, what the job has written in its working folder, and its newest checkpoint."""
-    sent = (data.synced(job).salvage() or Manifest(files={}))["files"]
-    folder, snapshot = _checkpoint(data, job)
+def listing(data: DataDir, run: str) -> Listing:
+    """A run's logs and output, what it has written in its working folder, and its newest checkpoint."""
+    job, listed_at = data.last(run).salvage(), time.time()  # First: if it has ended, the files are final.
+    folder, snapshot = _checkpoint(data, run)
     saved = snapshot["files"]
     copies = {
         posixpath.normpath(folder if name.startswith(SINGLE_FILE) else f"{folder}/{name}"): entry["stamp"]
         for name, entry in saved.items()
     }
-    found = {}
-    for area, root in _areas(data, job).items():
-        for name, info in _walk(root):
-            if area == "src" and ("__pycache__" in name or _was_sent(root, name, info, sent.get(name))):
-                continue
-            stamp = [info.st_size, info.st_mtime_ns]
-            artifact = Artifact(digest=None, link=None, mode=info.st_mode & 0o777, stamp=stamp)
-            if stat.S_ISREG(info.st_mode):
-                artifact["inode"] = info.st_ino
-            elif stat.S_ISDIR(info.st_mode):
-                artifact["too_deep"] = True
-            if copies.get(f"{NODE_DATA.root}/{area}/{name}") == stamp:
-                artifact["in_checkpoint"] = True
-            found[encode_name(f"{area}/{name}")] = artifact
+    found: Artifacts = {}
+    for name, info in _files(data, run):
+        stamp = [info.st_size, info.st_mtime_ns]
+        artifact = Artifact(digest=None, link=None, mode=info.st_mode & 0o777, stamp=stamp)
+        if stat.S_ISREG(info.st_mode):
+            artifact["inode"] = info.st_ino
+        elif stat.S_ISDIR(info.st_mode):
+            artifact["too_deep"] = True
+        if copies.get(f"{NODE_DATA.root}/{name}") == stamp:
+            artifact["in_checkpoint"] = True
+        present = found.get(encode_name(name.split("/", 2)[-1])) if name.startswith("earlier/") else None
+        if not (present and present["stamp"] == stamp):  # Else no later launch has replaced it after all.
+            found[encode_name(name)] = artifact
     checkpoint = {encode_name(f"checkpoint/{name.removeprefix(SINGLE_FILE)}"): saved[name] for name in saved}
     return Listing(
         files=found,
         checkpoint=cast(Artifacts, checkpoint),
         snapshot=snapshot["id"] or None,
-        job=data.last(job).salvage(),
+        job=job,
+        listed_at=listed_at,
+        receipts=data.receipts_for(run, job["launch"]) if job else {},
     )
 
 
 def pack(
-    data: DataDir, job: str, files: Artifacts, pieces: Iterable[bundles.Piece], target: BinaryIO
+    data: DataDir, run: str, files: Artifacts, pieces: Iterable[bundles.Piece], target: BinaryIO
 ) -> list[str]:
     """Write the pieces as a bundle. Leave out, and return, the files that have changed since the listing."""
-    stale, areas = [], _areas(data, job)
+    stale, areas = [], data.areas(run)
     for piece in pieces:
         start, listed = target.tell(), files[piece.name]
         area, *parts = decode_name(piece.name).split("/")
         digest = listed["digest"]
         with suppress(FileNotFoundError, WiretrainError):  # It has gone, or shrunk.
-            file = holdings.open_blob(data, job, digest) if digest else open_beneath(areas[area], *parts)
+            file = holdings.open_blob(data, run, digest) if digest else open_beneath(areas[area], *parts)
             with file:
                 target.writelines(bundles.send(piece, file))
                 if digest or _is_as_listed(piece.name, listed, os.fstat(file.fileno())):
@@ -81,34 +81,17 @@ def _is_as_listed(name: str, listed: Artifact, now: os.stat_result) -> bool:
     return is_unchanged and now.st_ino == listed["inode"]
 
 
-def _areas(data: DataDir, job: str) -> dict[str, Path]:
-    return {"logs": data.logs(job), "output": data.output(job), "src": data.src(job)}
-
-
-def _checkpoint(data: DataDir, job: str) -> tuple[str, Snapshot]:
-    state = holdings.snapshot_state(data, job)
+def _checkpoint(data: DataDir, run: str) -> tuple[str, Snapshot]:
+    state = holdings.snapshot_state(data, run)
     if state and state["snapshots"] and newest_file(state["snapshots"][0]):
         return state["folder"], state["snapshots"][0]
     return "", Snapshot(id=[], files={})
 
 
-def _walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """All but folders. A folder is yielded only where it is too deep to be entered."""
-    if not root.is_dir():
-        return
-    for folder, folders, files, descriptor in os.fwalk(root):
-        prefix = f"{folder}/"[len(str(root)) + 1 :]
-        is_deepest = len(os.fsencode(prefix)) > LONGEST_PATH_BYTES or prefix.count("/") > DEEPEST_FOLDER
-        for name in sorted(folders + files):
-            with suppress(FileNotFoundError):
-                info = os.stat(name, dir_fd=descriptor, follow_symlinks=False)
-                if is_deepest or not stat.S_ISDIR(info.st_mode):
-                    yield prefix + name, info
-        if is_deepest:
-            folders.clear()
-
-
-def _was_sent(root: Path, name: str, info: os.stat_result, entry: Entry | None) -> bool:
-    if entry is None:
-        return False
-    return not stat.S_ISREG(info.st_mode) or file_digest(root / name) == entry["digest"]
+def _files(data: DataDir, run: str) -> Iterator[tuple[str, os.stat_result]]:
+    for folder in sorted(data.logs(run).glob("*")):
+        origin = LaunchDir(folder).launch.salvage() or LaunchDir(folder).result.salvage()
+        if (run_of(origin) if origin else name_of(run)) == run:
+            yield from ((f"logs/{folder.name}/{name}", info) for name, info in walk(folder))
+    yield from data.written(run)
+    yield from ((f"earlier/{name}", info) for name, info in walk(data.earlier(run)))

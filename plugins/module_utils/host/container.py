@@ -18,10 +18,13 @@ WIREGUARD_GO_LABEL = "wiretrain.wireguard-go"
 BATCH_LABEL = "wiretrain.batch-scheduling"
 SUPERVISOR = ("-I", "-S", str(NODE_STATE.supervisor))
 SOFTWARE = """
-import json, platform, torch, torch.distributed as dist
+import importlib.metadata, json, platform, torch, torch.distributed as dist
 print(json.dumps({
     "python": platform.python_version(),
     "torch": torch.__version__,
+    "packages": " ".join(sorted({
+        f"{each.metadata['Name']}=={each.version}" for each in importlib.metadata.distributions()
+    })),
     "cuda": torch.version.cuda,
     "nccl": ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else None,
     "architectures": torch.cuda.get_arch_list(),

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from ..commands import CommandError, run, succeeds
 from ..contract import datasets
-from ..contract.datasets import Dataset, Room, Transfer
+from ..contract.dataset_store import DatasetStore
+from ..contract.datasets import Dataset, Inventory, Push, Transfer
 from ..contract.errors import WiretrainError
-from ..contract.files import PARTIAL, write_atomically
-from ..contract.state import NODE_DATA, NODE_STATE, StateDir
+from ..contract.files import remove_tree, sync_disk, walk, write_atomically
+from ..contract.state import NODE_DATA, NODE_STATE, DataDir, StateDir
+from ..contract.transfers import encode_name
 from . import container, launches, port_forwards, proxies
 from .image import SLOW_SECONDS
 
@@ -43,49 +45,87 @@ hosts allow = 127.0.0.1
 AS_ROOT = ("docker", "exec", "--env=PATH=/usr/sbin:/usr/bin:/sbin:/bin")
 
 
-def prepare(state: StateDir, name: str) -> Room:
-    node, data, user = state.root.name, launches.data_dir(state), state.node.require()["user"]
+def inventory(data: DataDir, dataset: Dataset) -> Inventory:
+    store = DatasetStore(data, dataset["name"])
+    folders = [store.view, *map(store.version, filter(None, [store.stored()["current"]]))]
+    return Inventory(
+        files={encode_name(name): datasets.stamp_of(info) for each in folders for name, info in walk(each)},
+        staged_bytes=sum(i.st_size for _, i in walk(store.staged(dataset["version"])) if i.st_nlink == 1),
+        free_bytes=shutil.disk_usage(data.root).free,
+    )
+
+
+def stage(state: StateDir, dataset: Dataset) -> list[str]:
+    """Make the folder that the new version arrives in. Return those in which its files may lie already."""
+    data, user = launches.data_dir(state), state.node.require()["user"]
+    store, (uid, gid) = DatasetStore(data, dataset["name"]), map(int, user.split(":"))
+    with store.locked():
+        store.open()
+        stored = store.stored()
+        versions = sorted(stored["versions"], key=lambda version: -stored["versions"][version]["number"])
+        bases = [*versions, *(path.name for path in store.unfinished())]
+        store.staged(dataset["version"]).mkdir(exist_ok=True)
+        for folder in (
+            data.datasets,
+            store.staged(dataset["version"]),
+            *(store.root / base for base in bases),
+        ):
+            if (folder.stat().st_uid, folder.stat().st_gid) != (uid, gid):
+                run("chown", "--recursive", "--no-dereference", user, str(folder), timeout=SLOW_SECONDS)
+    return bases
+
+
+def serve(state: StateDir) -> None:
+    """Have rsync's daemon run in the node."""
+    node, (uid, gid) = state.root.name, state.node.require()["user"].split(":")
     _install_rsync(node)
-    uid, gid = map(int, user.split(":"))
-    data.datasets.mkdir(exist_ok=True)
-    if data.datasets.stat().st_uid != uid:
-        run("chown", "--recursive", "--no-dereference", user, str(data.datasets), timeout=SLOW_SECONDS)
     modules = {"readable": datasets.READABLE, "writable": datasets.WRITABLE}
-    config = CONFIG.format(uid=uid, gid=gid, path=NODE_DATA.datasets, **modules)
+    config = CONFIG.format(uid=uid, gid=gid, path=NODE_DATA.dataset_versions, **modules)
     write_atomically(state.control / "rsyncd.conf", config.encode())
     if not port_forwards.is_answered(node, datasets.PORT):
         run(*AS_ROOT, node, "rsync", "--daemon", f"--config={NODE_STATE.control}/rsyncd.conf")
-    held = sum(
-        os.lstat(os.path.join(folder, file)).st_size
-        for folder, _, files in os.walk(data.datasets / name)
-        for file in files
-    )
-    return Room(
-        held_bytes=held,
-        free_bytes=shutil.disk_usage(data.root).free,
-        port_forward=port_forwards.ensure(state, datasets.PORT),
-    )
 
 
-def mark(state: StateDir, dataset: Dataset, *, is_whole: bool) -> None:
-    """Record whether this copy is complete, so that a launch can warn of one that is not."""
-    data, name = launches.data_dir(state), dataset["name"]
-    if is_whole:
-        # rsync would keep the part that it has of a file which has since left the dataset.
-        tidy = ["find", f"{NODE_DATA.datasets}/{name}", "-depth", "-path", f"*/{PARTIAL}*", "-delete"]
-        run(*_as_worker(state), *tidy, timeout=SLOW_SECONDS)
-        run("sync", "--file-system", str(data.datasets), timeout=SLOW_SECONDS)
-    data.pushed.mkdir(exist_ok=True)
-    write_atomically(data.pushed / name, dataset["version"].encode() if is_whole else b"")
+def seal(state: StateDir, dataset: Dataset) -> None:
+    """Make what has arrived a whole version, which peers may copy. Jobs do not see it yet."""
+    store = DatasetStore(launches.data_dir(state), dataset["name"])
+    with store.locked():
+        staged = store.staged(dataset["version"])
+        sizes = [datasets.stamp_of(info)[0] for _, info in walk(staged)]
+        if (len(sizes), sum(sizes)) != (dataset["files"], dataset["size"]):
+            raise WiretrainError(
+                f"what has arrived of {store.name} is not what the folder held when the push began. "
+                "Push again, once nothing else changes or pushes it."
+            )
+        _check_owner(store, dataset)
+        sync_disk(staged)
+        store.seal(dataset["version"], Push(source=dataset["source"], number=dataset["number"]))
 
 
-def start_copy(state: StateDir, dataset: Dataset, *, source: str, checksum: bool) -> None:
+def publish(state: StateDir, dataset: Dataset) -> None:
+    """Later launches get this version. A job that is running or queued keeps the one that it has."""
+    store, version = DatasetStore(launches.data_dir(state), dataset["name"]), dataset["version"]
+    with store.locked():
+        if version not in store.stored()["versions"]:
+            raise WiretrainError(f"another push has meanwhile replaced {store.name}.")
+        _check_owner(store, dataset)
+        store.publish(version)
+        active = launches.active(state)
+        if not active or not (store.view.exists() or store.name in active.get("datasets", {})):
+            store.show(version)
+        store.prune(launches.pinned(state, store.name))
+        for path in store.unfinished():
+            remove_tree(path)
+
+
+def start_copy(state: StateDir, dataset: Dataset, *, source: str) -> None:
     """Start rsync in the background. Its lock makes it wait for one that an interrupted run has left."""
-    name = dataset["name"]
-    log, status = _files(state, name)
-    rsync = ["rsync", *datasets.options(dataset, checksum=checksum), "--contimeout=60"]
-    rsync += [f"rsync://{source}/{datasets.READABLE}/{name}/", f"{NODE_DATA.datasets}/{name}/"]
-    command = ["flock", str(log.with_suffix(".lock")), *_as_worker(state), *rsync]
+    name, version = dataset["name"], dataset["version"]
+    log, status = _files(state, dataset)
+    rsync = ["rsync", *datasets.options(dataset, stage(state, dataset)), "--contimeout=60"]
+    rsync += [f"rsync://{source}/{datasets.READABLE}/{name}/{version}/"]
+    rsync += [f"{DatasetStore(NODE_DATA, name).staged(version)}/"]
+    command = ["flock", str(state.control / f"push-{name}.lock"), *_as_worker(state), *rsync]
     for path in (log, status):  # An earlier rsync may still be writing to these.
         path.unlink(missing_ok=True)
     with log.open("wb") as output, status.open("wb") as ending:
@@ -96,7 +136,7 @@ def start_copy(state: StateDir, dataset: Dataset, *, source: str, checksum: bool
 
 
 def follow_copy(state: StateDir, dataset: Dataset) -> Transfer:
-    log, status = _files(state, dataset["name"])
+    log, status = _files(state, dataset)
     deadline = time.monotonic() + POLL_SECONDS
     while not (has_ended := status.read_text()) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -107,8 +147,16 @@ def follow_copy(state: StateDir, dataset: Dataset) -> Transfer:
         return {**datasets.transfer_in(output), "sent_files": None}
     if int(status.read_text()):
         raise WiretrainError(datasets.failure_in(output))
-    mark(state, dataset, is_whole=True)
+    seal(state, dataset)
+    for path in (log, status):
+        path.unlink()
     return datasets.transfer_in(output)
+
+
+def _check_owner(store: DatasetStore, dataset: Dataset) -> None:
+    """The controller has checked this too, but two pushes may have begun at once."""
+    if not dataset["replaces"] and (origin := datasets.foreign_source(store.stored(), dataset["source"])):
+        raise WiretrainError(f"a dataset named {store.name} has meanwhile come from {origin}.")
 
 
 def _install_rsync(node: str) -> None:
@@ -128,5 +176,6 @@ def _as_worker(state: StateDir) -> list[str]:
     return ["docker", "exec", state.root.name, *container.as_worker(state, state.node.require()["user"])]
 
 
-def _files(state: StateDir, name: str) -> tuple[Path, Path]:
-    return state.control / f"push-{name}.log", state.control / f"push-{name}.status"
+def _files(state: StateDir, dataset: Dataset) -> tuple[Path, Path]:
+    stem = f"push-{dataset['name']}-{dataset['version'][:16]}"
+    return state.control / f"{stem}.log", state.control / f"{stem}.status"

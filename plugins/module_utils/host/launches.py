@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import IO
 
-from ..contract import bundles, queue_entries
+from ..contract import bundles, holdings, queue_entries
 from ..contract.errors import WiretrainError
 from ..contract.files import file_digest
-from ..contract.jobs import JobRecord, Order, is_active
+from ..contract.jobs import JobRecord, Launch, Order, is_active
 from ..contract.messages import READMIT, Hosts, Status
 from ..contract.queue_entries import QueueEntry
 from ..contract.reasons import Reason
@@ -43,10 +43,10 @@ def store_code(data: DataDir, pack: IO[bytes]) -> None:
             raise WiretrainError("a file in job_src changed while it was being sent. Run again.")
 
 
-def store_seed(data: DataDir, job: str, pack: IO[bytes], *, offset: int) -> None:
+def store_seed(data: DataDir, launch_id: str, pack: IO[bytes], *, offset: int) -> None:
     """Add to the archive of job_resume_from. The node checks its digests when it unpacks it."""
-    data.seed(job).parent.mkdir(parents=True, exist_ok=True)
-    with data.seed(job).open("ab") as archive:
+    data.seeds.mkdir(parents=True, exist_ok=True)
+    with (data.seeds / launch_id).open("ab") as archive:
         archive.truncate(offset)
         shutil.copyfileobj(pack, archive)
 
@@ -81,6 +81,7 @@ def start(state: StateDir, order: Order, secrets: dict[str, str], *, check_mode:
                 f"the queued job '{latest['launch']['name']}' has meanwhile begun. Run again."
             )
         _keep_only(state, launch["code"])
+        _note_folder(state, launch)
         state.stop.delete()
         state.secrets.write({"secrets": secrets})
         state.order.write(order)
@@ -103,6 +104,7 @@ def enqueue(state: StateDir, entry: QueueEntry, *, check_mode: bool) -> bool:
         return check_mode
     with queue_entries.locked(state):
         _keep_only(state, entry["order"]["launch"]["code"], is_queued=True)
+        _note_folder(state, entry["order"]["launch"])
         state.queue.mkdir(mode=0o700, exist_ok=True)
         place.write(entry)
     return True
@@ -113,6 +115,7 @@ def withdraw(state: StateDir, launches: Collection[str], *, check_mode: bool) ->
     for place in () if check_mode else places:
         with queue_entries.locked(state):
             place.delete()
+            (data_dir(state).seeds / place.path.stem).unlink(missing_ok=True)
     return bool(places)
 
 
@@ -158,7 +161,20 @@ def stop(
 
 def history(data: DataDir) -> list[JobRecord]:
     records = (LaunchDir(folder).result.salvage() for folder in data.jobs.glob("*/logs/*"))
-    return [{**record, "nodes": {}, "restarts": [], "failure": None} for record in records if record]
+    return [holdings.in_brief(record) for record in records if record]
+
+
+def active(state: StateDir) -> Launch | None:
+    """The launch that has been handed to the node and has not ended, also if the node is down."""
+    order, job = state.order.salvage(), state.job.salvage()
+    has_ended = order and job and job["launch"] == order["launch"]["id"] and not is_active(job)
+    return order["launch"] if order and not has_ended else None
+
+
+def pinned(state: StateDir, dataset: str) -> set[str]:
+    """The versions of a dataset that the active launch and the queued ones have."""
+    launches = [active(state), *(entry["order"]["launch"] for entry in queue_entries.held(state))]
+    return {each["datasets"][dataset] for each in launches if each and dataset in each.get("datasets", {})}
 
 
 def data_dir(state: StateDir) -> DataDir:
@@ -166,6 +182,13 @@ def data_dir(state: StateDir) -> DataDir:
     if node is None:
         raise WiretrainError("it has no node yet.", reason="not_provisioned")
     return DataDir(Path(node["data_dir"]))
+
+
+def _note_folder(state: StateDir, launch: Launch) -> None:
+    if "folder" in launch:
+        names = data_dir(state).launched_from(launch["folder"])
+        names.mkdir(parents=True, exist_ok=True)
+        (names / launch["name"]).touch()
 
 
 def _has_taken(status: Status, order: Order | None) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..commands import run
 from ..contract.errors import WiretrainError
-from ..contract.published import PortForward
+from ..contract.nodes import PortForward
 from ..contract.state import StateDir
 from . import container, machine
 

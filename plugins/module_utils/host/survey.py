@@ -7,13 +7,14 @@ from pathlib import Path
 
 from ..commands import succeeds
 from ..contract import holdings, queue_entries
+from ..contract.dataset_store import DatasetStore
 from ..contract.holdings import Holding
 from ..contract.mesh import Membership, peers_of
-from ..contract.messages import INQUIRE, PROBE, Inquiry, ProbeRequest, Refused
+from ..contract.messages import INQUIRE, PROBE, Inquiry, ProbeRequest, Refused, Status
 from ..contract.nodes import AUTO_IMAGE, NodeRecord
 from ..contract.state import DataDir, StateDir
-from ..contract.survey import Survey
-from . import container, engine, keys, launches, machine, members, nvidia, supervisor_client
+from ..contract.survey import Survey, Work
+from . import cleaning, container, engine, keys, launches, machine, members, nvidia, supervisor_client
 from .node import spec_that_holds
 
 GPU_DEVICES_UNIT = Path("/etc/systemd/system/docker.service.wants/wiretrain-gpu-devices.service")
@@ -27,6 +28,7 @@ def take(
     data_dir: str | None,
     volumes: list[str],
     job_name: str,
+    folder: str | None,
     probe: dict[str, str] | None,
     probe_seconds: int,
     code: str | None = None,
@@ -35,6 +37,7 @@ def take(
     history: bool = False,
     health: bool = False,
     check_node: bool = False,
+    usage: bool = False,
 ) -> Survey:
     name = state.root.name
     damage: list[str] = []
@@ -58,7 +61,12 @@ def take(
     user, groups = machine.login()
     unreadable, unwritable = _inaccessible_mounts(state, node) if node and status else ([], [])
     public = keys.read(state)
+    host = membership["host"] if membership else ""
+    found = work(
+        state, data, status, damage, host=host, name=job_name, folder=folder, history=history, usage=usage
+    )
     return Survey(
+        **found,
         identity=machine.identity(),
         system=machine.system(),
         distribution=machine.distribution(),
@@ -93,20 +101,40 @@ def take(
         unwritable_mounts=unwritable,
         supervisor=status,
         holds_code=code is not None and launches.holds_code(data, code),
-        datasets={path.name: path.read_text() for path in data.pushed.glob("[!.]*")},
-        job=supervisor_client.current_job(state, status),
-        last_of_name=data.last(job_name).salvage(damage),
-        history=launches.history(data) if history else [],
-        queue=[queue_entries.waiting(entry) for entry in queue_entries.held(state, damage)],
-        holding=holdings.holding(data, job_name, membership["host"] if membership else ""),
         elsewhere=_elsewhere(state, membership, inventory, job_name) if membership and inventory else None,
         damage=damage,
     )
 
 
+def work(
+    state: StateDir,
+    data: DataDir,
+    status: Status | None,
+    damage: list[str],
+    *,
+    host: str,
+    name: str,
+    folder: str | None,
+    history: bool,
+    usage: bool,
+) -> Work:
+    runs = holdings.holdings(data, None if history or usage else [name], host)
+    namesakes = (data.last(each["run"]).salvage(damage) for each in runs if each["job"]["name"] == name)
+    return Work(
+        datasets={store.name: store.stored() for store in DatasetStore.all(data)},
+        job=supervisor_client.current_job(state, status),
+        last_of_name=max(filter(None, namesakes), key=lambda job: job["number"], default=None),
+        history=launches.history(data) if history else [],
+        queue=[queue_entries.waiting(entry) for entry in queue_entries.held(state, damage)],
+        runs=runs,
+        own_names=sorted(path.name for path in data.launched_from(folder).glob("*")) if folder else [],
+        usage=cleaning.usage(state, data) if usage else None,
+    )
+
+
 def _elsewhere(
     state: StateDir, membership: Membership, inventory: list[str], job: str
-) -> dict[str, Holding | None] | None:
+) -> dict[str, list[Holding] | None] | None:
     """What the members that the inventory does not list hold of the job, asked over the mesh."""
     listed = set(inventory)
     addresses = {name: peer["address"] for name, peer in peers_of(membership).items() if name not in listed}

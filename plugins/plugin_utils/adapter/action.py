@@ -24,8 +24,9 @@ from ..planner import wording
 from ..planner.settings import Settings
 from ..run.context import Run
 from ..run.record import Record
+from ..transfer.source import origin_of
 from . import events
-from .internals import BareAction, Variables, files_given, hosts_matching, scratch_folder
+from .internals import BareAction, Variables, hosts_matching, scratch_folder
 from .inventory import Inventory
 
 T = TypeVar("T", bound=Mapping[str, object])
@@ -93,7 +94,8 @@ class Action(BareAction):
             in_play=[name for name in fleet.hosts if name in still_in],
             outside_play=[name for name in fleet.hosts if name not in ever_in],
             inventory_sources=list(variables.get("ansible_inventory_sources", [])),
-            private_files=files_given() if variables.get("wiretrain_typed", {}).get("folder") else [],
+            folder=origin_of(Path.cwd()),
+            private_files=partial(inventory.private_files, fleet.hosts),
             inventory_problems=inventory.problems,
             inventory_warnings=inventory.warnings,
             is_set=partial(inventory.is_set, fleet.trainers[0].name),
@@ -123,9 +125,9 @@ def without(args: Arguments, *names: str) -> Arguments:
     return {name: value for name, value in args.items() if name not in names}
 
 
-def publishing(published: Published) -> Result:
-    """A result that has the effect of set_stats."""
-    return {"ansible_stats": {"data": published, "per_host": False, "aggregate": False}}
+def publishing(published: Published, *, merges: bool = False) -> Result:
+    """A result that has the effect of set_stats. With `merges`, each host adds to the same mapping."""
+    return {"ansible_stats": {"data": published, "per_host": False, "aggregate": merges}}
 
 
 def seal(secrets: Mapping[str, str | None]) -> str | None:

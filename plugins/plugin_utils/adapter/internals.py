@@ -7,13 +7,15 @@ widen that range: what breaks is in this file.
 from __future__ import annotations
 
 import os
+import re
 import shlex
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ansible import constants, context
+from ansible._internal._datatag._tags import Origin
 from ansible.errors import AnsibleError
 from ansible.inventory.manager import IGNORED, split_host_pattern
 from ansible.parsing.splitter import parse_kv
@@ -125,7 +127,7 @@ def extra_variable_names() -> list[list[str]]:
 
 
 def files_given() -> list[str]:
-    """Those that Ansible's command line names for variables, keys and passwords."""
+    """Those that Ansible's command line and configuration name for variables, keys and passwords."""
     given = context.CLIARGS
     named = [
         given.get(key) for key in ("private_key_file", "become_password_file", "connection_password_file")
@@ -135,7 +137,50 @@ def files_given() -> list[str]:
         *(each.rpartition("@")[2] for each in given.get("vault_ids", ())),
     ]
     named += [text[1:] for text in given.get("extra_vars", ()) if text.startswith("@")]
-    return [*filter(None, named), *filter(None, [constants.DEFAULT_VAULT_PASSWORD_FILE])]
+    named += [constants.DEFAULT_VAULT_PASSWORD_FILE]
+    named += [each.rpartition("@")[2] for each in constants.DEFAULT_VAULT_IDENTITY_LIST]
+    return list(filter(None, named))
+
+
+def ssh_arguments_given(names: Iterable[str]) -> list[str]:
+    return [text for name in names if (text := context.CLIARGS.get(name))]
+
+
+class Place(NamedTuple):
+    """Where a value was typed. Ansible does not say which `-e` has set one, so there may be several texts."""
+
+    texts: list[str]
+    is_exact: bool  # They begin with the value. Otherwise it is somewhere in them.
+
+
+def place_of(variables: Variables, value: object) -> Place:
+    origin = Origin.get_tag(value)
+    if origin is None:
+        return Place([], is_exact=False)
+    if origin.path:
+        texts = [_text_of(variables["hostvars"]._loader, origin.path)]
+    else:
+        texts = [text for text in context.CLIARGS.get("extra_vars", ()) if text.startswith(("{", "["))]
+    if line := origin.line_num:
+        texts = ["".join(_lines(text)[line - 1 : line])[(origin.col_num or 1) - 1 :] for text in texts]
+    return Place(texts, is_exact=bool(origin.col_num))
+
+
+def file_of(value: object) -> str | None:
+    origin = Origin.get_tag(value)
+    return origin.path if origin else None
+
+
+@cache
+def _text_of(loader: Any, path: str) -> str:
+    """Decrypted. A program's text is not the inventory that it prints."""
+    text = str(loader.get_text_file_contents(path)) if os.path.isfile(path) else ""
+    return "" if text.startswith("#!") else text.removeprefix("\ufeff")
+
+
+@cache
+def _lines(text: str) -> list[str]:
+    return re.split("\r\n|[\n\r\x85\u2028\u2029]", text)
 
 
 def parsed_sources(variables: Variables) -> set[str]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+import shlex
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -16,13 +18,13 @@ from ansible.template import Templar
 from ansible.utils.vars import transform_to_native_types
 
 from ...module_utils.contract.errors import WiretrainError
-from ...module_utils.contract.published import Typed
+from ...module_utils.contract.published import PROJECT_FILE, Typed
 from ...module_utils.contract.schema import expect
-from ..planner import values
+from ..planner import values, wording
 from ..planner.fleet import MAX_HOSTS, Fleet, Host
 from ..planner.problems import Problems
 from ..planner.settings import Settings
-from . import internals, openssh, sources, variables
+from . import internals, openssh, sources, spelling, variables
 from .internals import Variables
 
 SSH_ARGUMENTS = ("ssh_args", "ssh_common_args", "ssh_extra_args")
@@ -30,6 +32,9 @@ SSH_PORTS = ("ansible_ssh_port", "ansible_port")
 GROUP_VARIABLES = ("mesh_trainer_group", "mesh_coordinator_group")
 WINDOWS_WORDS = {"winrm", "psrp", "powershell", "cmd"}
 DEFAULT_SOURCE = "/etc/ansible/hosts"
+KEY_VARIABLES = ("ansible_private_key_file", "ansible_ssh_private_key_file")
+SSH_KEY = re.compile(r"\0(?:-i\0?|(?:-o)?IdentityFile[= ])([^\0]+)", re.I)  # In words that NULs part.
+NEAR_MISS = "{} means nothing to wiretrain. Did you mean {}?"
 UNKNOWN = "{} means nothing to wiretrain. docs/variables.md lists what does."
 
 
@@ -85,6 +90,21 @@ class Inventory:
     def is_set(self, host: str, name: str) -> bool:
         return self._raw(host).get(name) is not None
 
+    def private_files(self, hosts: Iterable[str]) -> list[str]:
+        """Those that Ansible is told to read variables, keys and passwords from."""
+        found = internals.files_given()
+        found += [f"{self._task_vars['playbook_dir']}/{name}" for name in ("group_vars", "host_vars")]
+        texts = {*filter(None, _configured_ssh().values()), *internals.ssh_arguments_given(SSH_ARGUMENTS)}
+        for host in hosts:
+            raw, arguments = self._raw(host), [f"ansible_{name}" for name in SSH_ARGUMENTS]
+            given = self._resolve(host, raw, [name for name in (*KEY_VARIABLES, *arguments) if raw.get(name)])
+            found += [str(given[name]) for name in KEY_VARIABLES if name in given]
+            texts.update(str(given[name]) for name in given.keys() & arguments)
+        for text in texts:
+            with suppress(ValueError):  # ssh's own error says more.
+                found += SSH_KEY.findall("\0".join(["", *shlex.split(text)]))
+        return list(dict.fromkeys(found))
+
     def _check_sources(self) -> None:
         """Ansible only warns of a source that it cannot parse, and keeps the part before the mistake."""
         parsed = internals.parsed_sources(self._task_vars)
@@ -136,8 +156,10 @@ class Inventory:
                 if before in variables.VERBATIM and is_foreign:
                     self.warnings.add((), f"-e makes {name} a variable, and no part of {before}. {spelling}")
         for name in given:
-            if variables.is_ours(f"job_{name}"):
-                self.warnings.add((), f"{name} means nothing to wiretrain. Did you mean job_{name}?")
+            if (meant := variables.with_role(name)) and not _is_referred_to(name, given):
+                # A playbook that imports ours may well have an `env` or a `name` of its own.
+                is_for_us = wording.is_command() or str(internals.file_of(name)).endswith(PROJECT_FILE)
+                (self.problems if is_for_us else self.warnings).add((), NEAR_MISS.format(name, meant))
             if name.partition("_")[0] in variables.ROLES and not (
                 variables.is_ours(name) or variables.near_miss(name)
             ):
@@ -162,7 +184,12 @@ class Inventory:
         resolved = {}
         for name in names:
             try:
-                resolved[name] = transform_to_native_types(templar.template(raw[name]), redact=False)
+                value = templar.template(raw[name])
+                if variables.takes_text(name):
+                    value = spelling.as_typed(value, partial(internals.place_of, self._task_vars))
+                resolved[name] = transform_to_native_types(value, redact=False)
+            except ValueError as error:
+                self.problems.add(host, f"{name} {error}.")
             except AnsibleError as error:
                 # Jinja's errors quote the text, which may be a password that happens to hold `{{`.
                 cause = (
@@ -175,8 +202,8 @@ class Inventory:
 
     def _settings(self, host: str, raw: Variables) -> Settings:
         for name in raw:
-            if meant := variables.near_miss(name):
-                self.warnings.add(host, f"{name} means nothing to wiretrain. Did you mean {meant}?")
+            if (meant := variables.near_miss(name)) and not _is_referred_to(name, raw):
+                self.problems.add(host, NEAR_MISS.format(name, meant))
             elif name in variables.REMOVED:  # Other unknown names in an inventory may be the user's own.
                 self.warnings.add((), UNKNOWN.format(name))
         if raw.get("mesh_endpoint", "") is None:
@@ -214,12 +241,7 @@ class Inventory:
     def _default_endpoints(
         self, raw: Mapping[str, Variables], settings: Mapping[str, Settings]
     ) -> dict[str, Settings]:
-        configured = {
-            f"ansible_{name}": constants.config.get_config_value(
-                name, plugin_type="connection", plugin_name="ssh"
-            )
-            for name in SSH_ARGUMENTS
-        }
+        configured = _configured_ssh()
         questions, routes = {}, {}
         for host, own in raw.items():
             names = ["mesh_endpoint", "ansible_host", "ansible_ssh_host", *SSH_PORTS, *configured]
@@ -263,3 +285,15 @@ class Inventory:
             f"The group [{group}] has no hosts. List your GPU hosts under it in {where}, or let "
             "`wiretrain init HOST...` write it. To try wiretrain without hosts of your own, run `make demo`."
         )
+
+
+def _configured_ssh() -> dict[str, str | None]:
+    value_of = partial(constants.config.get_config_value, plugin_type="connection", plugin_name="ssh")
+    return {f"ansible_{name}": value_of(name) for name in SSH_ARGUMENTS}
+
+
+def _is_referred_to(name: str, given: Variables) -> bool:
+    """Whether another variable's template uses it, which makes it the user's own."""
+    mention = re.compile(rf"\{{[{{%][^}}]*\b{re.escape(name)}\b")
+    others = (value for key, value in given.items() if key not in ("hostvars", "vars"))
+    return any(mention.search(str(value)) for value in others if isinstance(value, str | list | dict))

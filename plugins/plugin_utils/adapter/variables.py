@@ -104,6 +104,16 @@ def is_secret(name: str) -> bool:
     return is_ours(name) and options()[name].get("no_log", False)
 
 
+def takes_text(name: str) -> bool:
+    return is_ours(name) and options()[name]["type"] not in ("int", "bool")
+
+
+def with_role(name: str) -> str | None:
+    """The variable that `image` or `max-restarts` stands for, once it has the name of its role."""
+    word = name.lower().replace("-", "_")
+    return next((full for role in ("job", *ROLES) if is_ours(full := f"{role}_{word}")), None)
+
+
 def is_stray(name: str) -> bool:
     """Whether Ansible has made this variable of words that were meant as part of another's value."""
     return name == "_raw_params" or name.startswith("-")

@@ -20,7 +20,7 @@ from ...module_utils.contract.published import (
     NodeReport,
 )
 from ...module_utils.contract.survey import Survey
-from . import launch, links, pairs, ranks
+from . import launch, links, pairs, placement, ranks, recommendation
 from .fleet import Fleet
 from .hosts import warn_of_lost_rules
 from .pairs import Ends
@@ -124,7 +124,8 @@ class Doctor:
             "links": reports,
             "nodes": nodes,
             "all_reduce": summary if workers else None,
-            "estimate": self._estimate(reports),
+            "estimate": (estimate := self._estimate(reports)),
+            "recommendation": estimate and recommendation.for_links(estimate, self._has_equal_gpus()),
             "problems": problems,
         }
 
@@ -220,6 +221,10 @@ class Doctor:
             "architectures": node.get("architectures", []) if node else [],
             "supervisor": status["version"] if status else None,
         }
+
+    def _has_equal_gpus(self) -> bool:
+        trainers = (host for host in self.fleet.trainers if host.name in self.surveys)
+        return len({placement.kind(host, self.surveys[host.name]) for host in trainers}) <= 1
 
     def _estimate(self, reports: list[LinkReport]) -> Estimate | None:
         """A ring all-reduce sends an nth of the gradients 2(n-1) times, at the slowest link's pace."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ...module_utils.contract.errors import WiretrainError
-from ...module_utils.contract.jobs import FINAL_STATES, JobRecord
+from ...module_utils.contract.errors import WiretrainError, listed
+from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, each_launch, run_of
 from ...module_utils.contract.published import History, PastJob, QueuedJob
+from ...module_utils.contract.runs import JobRun, merged
 from ...module_utils.contract.survey import Survey
 from . import wording
-from .tenants import each_launch
+from .problems import Problems
 
 
 def launches(surveys: Mapping[str, Survey]) -> list[JobRecord]:
@@ -27,7 +28,40 @@ def launches(surveys: Mapping[str, Survey]) -> list[JobRecord]:
     return sorted(best, key=lambda job: (job["number"], job["started_at"]))
 
 
-def document(jobs: list[JobRecord], queue: Sequence[QueuedJob] = ()) -> History:
+def runs(surveys: Mapping[str, Survey], name: str | None = None) -> list[JobRun]:
+    """Oldest first. The parts on mesh members that the inventory does not list count too."""
+    others = (item for survey in surveys.values() for item in (survey["elsewhere"] or {}).items())
+    held = {host: each for host, each in others if each} | {host: s["runs"] for host, s in surveys.items()}
+    return merged(held, name)
+
+
+def remarks(records: Mapping[str, JobRecord | None], *, warnings: bool = True) -> list[str]:
+    """What the hosts have noted of one launch, each with its hosts unless all have."""
+    found = Problems()
+    for host, job in records.items():
+        for note in job.get("notes", []) if job else ():
+            found.add(host, note)
+        if warnings and job and job["warning"]:
+            found.add(host, f"Warning: {job['warning']}")
+    return [
+        note if len(hosts) == len(records) else f"{listed(hosts)}: {note}" for hosts, note in found.items()
+    ]
+
+
+def remarks_by_launch(surveys: Mapping[str, Survey]) -> dict[str, list[str]]:
+    records: dict[str, dict[str, JobRecord | None]] = {}
+    for host, survey in surveys.items():
+        for job in filter(None, [*survey["history"], survey["last_of_name"], survey["job"]]):
+            records.setdefault(job["launch"], {})[host] = job
+    return {launch: remarks(each) for launch, each in records.items()}
+
+
+def document(
+    jobs: list[JobRecord],
+    queue: Sequence[QueuedJob] = (),
+    remarks: Mapping[str, list[str]] = {},
+    folder: str = "",
+) -> History:
     begun = [
         PastJob(
             name=job["name"],
@@ -36,6 +70,11 @@ def document(jobs: list[JobRecord], queue: Sequence[QueuedJob] = ()) -> History:
             hosts=job["hosts"],
             started=job["started_at"],
             ended=job["ended_at"],
+            run=run_of(job),
+            started_by=job["started_by"],
+            is_own=job.get("folder") == folder,
+            command=job.get("summary"),
+            remarks=remarks.get(job["launch"], []),
         )
         for job in jobs
     ]
@@ -47,10 +86,19 @@ def document(jobs: list[JobRecord], queue: Sequence[QueuedJob] = ()) -> History:
             hosts=job["hosts"],
             started=job["queued"],
             ended=None,
+            run=None,
+            started_by=job["started_by"],
+            is_own=job["folder"] == folder,
+            command=job["command"],
+            remarks=[],
         )
         for job in queue
     ]
     return {"jobs": begun + queued}
+
+
+def owner(job: JobRecord, folder: str) -> str:
+    return "this folder" if job.get("folder") == folder else job["started_by"]
 
 
 def is_called(launch_id: str, wanted: str) -> bool:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from ...module_utils.contract.errors import listed
 from ...module_utils.contract.gpus import Gpu, can_run, misfit
 from ...module_utils.contract.jobs import is_active
-from ...module_utils.contract.nodes import AUTO_IMAGE
+from ...module_utils.contract.nodes import AUTO_IMAGE, NodeRecord
 from ...module_utils.contract.survey import Survey
 from .fleet import Fleet
 from .nodes import chosen_gpus
-from .problems import Problems, grouped
+from .problems import Problems, grouped, outliers
 
 # The oldest Linux driver for each major version of CUDA.
 DRIVER_FOR_CUDA = {11: 450, 12: 525, 13: 580}
@@ -113,3 +113,39 @@ def _way_out(host: str, best: str, obstacles: Mapping[str, Mapping[str, Obstacle
         if image != best and (needed := objections[host].needs_driver):
             return f"With driver {needed} it could run {image}. Upgrade its driver, or set node_image."
     return f"No other official image fits it either. {remedy}, or set node_image."
+
+
+def check_packages(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> None:
+    """Requirements without versions give each host what was the latest on the day that it was set up."""
+    nodes = _trainers_nodes(fleet, surveys)
+    for alike in grouped(
+        {name: (_asked_for(fleet, name, n), n["architecture"]) for name, n in nodes.items()}
+    ).values():
+        for odd, usual in outliers({name: nodes[name].get("packages") for name in alike}):
+            own, others = (set(nodes[each[0]]["packages"].split()) for each in (odd, usual))
+            problems.add(
+                odd,
+                f"has {listed(sorted(own - others)) or 'fewer packages'}, where {listed(usual)} has "
+                f"{listed(sorted(others - own)) or 'none of that'}. Pin those versions in node_requirements.",
+            )
+
+
+def differences(fleet: Fleet, surveys: Mapping[str, Survey]) -> list[str]:
+    """Of images that the inventory itself makes different."""
+    nodes = _trainers_nodes(fleet, surveys)
+    groups = grouped({name: _asked_for(fleet, name, node) for name, node in nodes.items()})
+    each = "; ".join(f"{listed(hosts)}: {asked}" for asked, hosts in groups.items())
+    return [f"The hosts run different images, so their ranks may not compute alike ({each})."] * (
+        len(groups) > 1
+    )
+
+
+def _trainers_nodes(fleet: Fleet, surveys: Mapping[str, Survey]) -> dict[str, NodeRecord]:
+    names = (host.name for host in fleet.trainers if host.name in surveys)
+    return {name: node for name in names if (node := surveys[name]["node"])}
+
+
+def _asked_for(fleet: Fleet, name: str, node: NodeRecord) -> str:
+    settings = fleet.hosts[name].settings
+    added = listed([*sorted(settings.node_packages), *filter(None, [settings.node_requirements])])
+    return f"{node['image']} with {added}" if added else node["image"]

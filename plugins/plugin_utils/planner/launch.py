@@ -6,16 +6,15 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from posixpath import isabs, normpath
 
-from ...module_utils.contract.errors import WiretrainError, listed
+from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.files import digest_of
-from ...module_utils.contract.jobs import IslandTerms, JobRecord, Launch
+from ...module_utils.contract.jobs import IslandTerms, Launch
 from ...module_utils.contract.nodes import NodeRecord
 from ...module_utils.contract.survey import Survey
 from . import images, links, members, placement, ranks, recovery, resuming, wording
 from .fleet import Fleet
-from .problems import Problems, outliers
+from .problems import Problems
 from .settings import Settings
-from .tenants import best_record
 
 LEAST_FREE_BYTES = 256 << 20
 ELASTIC_RESTARTS = 3
@@ -32,6 +31,7 @@ class Origin:
 
     code: str
     started_by: str
+    folder: str
     commit: str | None
     token: str  # Tells apart two launches that were given one number at the same moment.
     last_fetched: int = 0  # The highest number among the results, which may be from another fleet.
@@ -75,6 +75,7 @@ def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int)
     problems.raise_any()
     links.check_set_up(surveys, problems)
     links.check_software(fleet, surveys, problems)
+    images.check_packages(fleet, surveys, problems)
     problems.raise_any()
 
 
@@ -98,7 +99,7 @@ def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems,
             problems.add(
                 name,
                 f"its data folder is nearly full, with {free >> 20} MiB free. "
-                "Make room, or set node_data_dir.",
+                f"Make room with {wording.verb('clean')}, or set node_data_dir.",
             )
         if not survey["data_dir"]["writable"]:
             problems.add(name, "its data folder cannot be written. Repair its disk, or set node_data_dir.")
@@ -106,7 +107,6 @@ def check_nodes(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems,
 
 def warnings(fleet: Fleet, surveys: Mapping[str, Survey]) -> list[str]:
     found = Problems()
-    _check_datasets({h.name: surveys[h.name]["datasets"] for h in fleet.trainers if h.name in surveys}, found)
     for name, survey in surveys.items():
         for target in survey["unreadable_mounts"]:
             found.add(name, f"the workers cannot read {target}. Open it to the SSH user, or set node_user.")
@@ -124,16 +124,8 @@ def warnings(fleet: Fleet, surveys: Mapping[str, Survey]) -> list[str]:
     return found.lines()
 
 
-def _check_datasets(held: Mapping[str, Mapping[str, str]], warnings: Problems) -> None:
-    for dataset in sorted({dataset for each in held.values() for dataset in each}):
-        versions = {host: each.get(dataset, "none") or None for host, each in held.items()}
-        if unfinished := [host for host, version in versions.items() if version is None]:
-            warnings.add(unfinished, f"the push of {dataset} has not finished. Push it again.")
-        for odd, usual in outliers(versions):
-            warnings.add(odd, f"its dataset {dataset} is not the same as on {listed(usual)}. Push it again.")
-
-
 def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], origin: Origin) -> Launch:
+    """It has no run yet."""
     settings = fleet.settings
     nodes: dict[str, NodeRecord] = {
         name: survey["node"] for name, survey in surveys.items() if survey["node"]
@@ -159,7 +151,10 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         name=settings.job_name,
         identity=digest_of(identity),
         terms=digest_of([getattr(settings, name) for name in TERMS]),
-        follows_success=bool((last := last_of_name(surveys)) and last["state"] == "succeeded"),
+        follows_success=False,
+        resume=settings.job_resume,
+        folder=origin.folder,
+        knows_name=any(settings.job_name in survey["own_names"] for survey in surveys.values()),
         code=origin.code,
         command=argv,
         setup=settings.job_setup,
@@ -198,7 +193,7 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         launch["islands"] = IslandTerms(
             every=settings.job_diloco_every,
             bits=settings.job_diloco_bits,
-            lead=last.get("result") if last else None,
+            lead=None,
         )
     elif settings.job_compression == "diloco":
         launch["diloco"] = True
@@ -206,11 +201,9 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
         launch["stall_timeout"] = settings.job_stall_timeout
     if settings.job_hosts or settings.job_queue:
         launch["apart"] = True
+    if remarks := images.differences(fleet, surveys):
+        launch["remarks"] = remarks
     return launch
-
-
-def last_of_name(surveys: Mapping[str, Survey]) -> JobRecord | None:
-    return best_record({name: survey["last_of_name"] for name, survey in surveys.items()})
 
 
 def _distinct(values: Iterable[str]) -> list[str]:

@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping
 
 from ...module_utils.contract.allocation import ResourceRequest, allocate
 from ...module_utils.contract.errors import LISTED_NAMES, WiretrainError, listed
+from ...module_utils.contract.jobs import JobRecord
 from ...module_utils.contract.survey import Survey
-from . import tenants, wording
-from .fleet import Fleet
+from . import history, tenants, wording
+from .fleet import Fleet, Host
 from .nodes import chosen_gpus
 
 RELAY_COST = 100  # Worse than any direct link, whose cost is the logarithm of its round trip.
@@ -41,8 +42,11 @@ def led(fleet: Fleet, surveys: Mapping[str, Survey]) -> Fleet:
     return fleet
 
 
-def by_number(fleet: Fleet, surveys: Mapping[str, Survey], count: int) -> Fleet:
-    """For a queued job, all the trainers that it may get. Otherwise those that it gets."""
+def by_number(fleet: Fleet, surveys: Mapping[str, Survey], count: int, current: JobRecord | None) -> Fleet:
+    """For a queued job, all the trainers that it may get. Otherwise those that it gets.
+
+    `current` is the running launch that it attaches to or replaces.
+    """
     settings = fleet.settings
     up = part_of(
         fleet, [h.name for h in fleet.trainers if h.name in surveys and surveys[h.name]["supervisor"]]
@@ -54,11 +58,13 @@ def by_number(fleet: Fleet, surveys: Mapping[str, Survey], count: int) -> Fleet:
         )
     if settings.job_queue:
         return up
-    own = [name for name, job in tenants.holders(surveys).items() if job["name"] == settings.job_name]
-    own = [name for name in own if name in up.hosts]
+    holders = tenants.holders(surveys).items()
+    own = [
+        name for name, job in holders if current and job["launch"] == current["launch"] and name in up.hosts
+    ]
     if len(own) == count:
         return part_of(fleet, own)
-    taken = tenants.obstacles(surveys, settings.job_name)
+    taken = tenants.obstacles(surveys, current)
     free = up.hosts.keys() - taken.keys()
     kept = own if len(own) < count else []  # An elastic job that has lost hosts gets only as many new ones.
     if (hosts := allocate(resources(up, surveys) | {"count": count - len(kept)}, free - set(kept))) is None:
@@ -75,18 +81,19 @@ def resources(fleet: Fleet, surveys: Mapping[str, Survey]) -> ResourceRequest:
     count = fleet.settings.job_hosts if isinstance(fleet.settings.job_hosts, int) else None
     costs = _costs({name: surveys[name] for name in hosts}) if count else {}
     direct = (cost for each in costs.values() for cost in each.values() if cost < RELAY_COST)
+    saved = [run for run in history.runs(surveys, fleet.settings.job_name) if run.has_checkpoint]
     return ResourceRequest(
         hosts=hosts,
         count=count,
-        kinds={name: _kind(fleet, name, surveys[name]) for name in hosts},
+        kinds={name: kind(fleet.hosts[name], surveys[name]) for name in hosts},
         costs=costs,
         unknown_cost=max(direct, default=0),
-        favoured=[name for name in hosts if surveys[name]["holding"]["checkpoint"]],
+        favoured=[name for name in hosts if saved and name in saved[-1].held],
     )
 
 
 def warnings(part: Fleet, surveys: Mapping[str, Survey]) -> list[str]:
-    kinds = {_kind(part, name, surveys[name]) for name in part.hosts if name in surveys}
+    kinds = {kind(part.hosts[name], surveys[name]) for name in part.hosts if name in surveys}
     is_chosen = isinstance(part.settings.job_hosts, int) and not part.settings.job_queue
     mixed = f"Too few free trainers have equal GPUs, so the job gets unequal ones: {listed(part.hosts)}."
     return [mixed] * (is_chosen and len(kinds) > 1)
@@ -103,8 +110,8 @@ def going_on_without(fleet: Fleet, hosts: Collection[str], lost: Collection[str]
     return f"To go on without {listed(lost)}, {wording.same_command_with(pattern, *fewer)}."
 
 
-def _kind(fleet: Fleet, name: str, survey: Survey) -> str:
-    return ", ".join(sorted(gpu["name"] for gpu in chosen_gpus(fleet.hosts[name], survey)))
+def kind(host: Host, survey: Survey) -> str:
+    return ", ".join(sorted(gpu["name"] for gpu in chosen_gpus(host, survey)))
 
 
 def _costs(surveys: Mapping[str, Survey]) -> dict[str, dict[str, float]]:

@@ -83,6 +83,7 @@ class Settings:
     job_max_restarts: Annotated[int | None, between(0)]  # None: by whether the job is elastic.
     job_recovery_timeout: Annotated[int, between(5)]
     job_checkpoint_dir: Annotated[str | None, values.checkpoint_folder]
+    job_resume: Annotated[str, one_of("auto", "always", "never")]
     job_resume_args: Annotated[list[str], values.arguments]
     job_resume_from: str | None
     job_compression: Annotated[str, one_of("none", "fp16", "bf16", "powersgd", "diloco")]
@@ -108,7 +109,9 @@ class Settings:
 
     push_src: str | None
     push_name: Annotated[str | None, NAME]
+    push_include: list[str]
     push_quick: bool
+    push_replace: bool
 
     doctor_parameters: Annotated[int, values.count]
     doctor_load: bool

@@ -16,7 +16,7 @@ from ...module_utils.contract.published import (
     WorkerStatus,
 )
 from ...module_utils.contract.survey import Survey
-from . import pace, tenants, wording
+from . import history, pace, tenants, wording
 from .fleet import Fleet, Host
 from .members import plan_table, tables_of
 from .nodes import chosen_gpus
@@ -83,6 +83,7 @@ def fleet_status(
     unknown = None if surveys else UnknownJob(name=None, state="unknown", launch=None, attempt=None)
     job = best_record({name: _job(survey, job_name) for name, survey in surveys.items()})
     jobs = [each for each in tenants.running(surveys) if job_name in (None, each["name"])]
+    shown = {each["launch"] for each in filter(None, [job, *jobs])}
     return {
         "mesh": fleet.settings.mesh_name,
         "job": job or unknown,
@@ -90,6 +91,7 @@ def fleet_status(
         "jobs": jobs,
         "queue": [each for each in tenants.queue(surveys) if job_name in (None, each["name"])],
         "paces": list(filter(None, (_pace(each, activities(surveys, each)) for each in jobs))),
+        "remarks": {key: each for key, each in history.remarks_by_launch(surveys).items() if key in shown},
     }
 
 

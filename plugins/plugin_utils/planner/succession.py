@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
 from typing import Literal
 
 from ...module_utils.contract.errors import WiretrainError
-from ...module_utils.contract.jobs import JobRecord, Launch, describe_job, is_active
+from ...module_utils.contract.jobs import JobRecord, Launch, describe_job, is_active, run_of
 from ...module_utils.contract.survey import Survey
-from . import tenants, wording
-from .launch import TERMS, last_of_name
+from . import resuming, tenants, wording
+from .launch import TERMS
 from .settings import Settings
 
 # The fields that a running launch cannot change. The variable that sets each is job_FIELD.
@@ -22,14 +23,29 @@ FIXED = (
 Action = Literal["launch", "queue", "join", "attach", "nothing"]
 
 
+def predecessor(
+    launch: Launch, settings: Settings, surveys: Mapping[str, Survey], wanted: Collection[str] = ()
+) -> JobRecord | None:
+    """The running launch that this one attaches to or takes the place of. A name alone does not make one."""
+    namesakes = [job for job in reversed(tenants.running(surveys)) if job["name"] == launch["name"]]
+    run = resuming.continued(launch, surveys)
+    own = (job for job in namesakes if job.get("folder") in (None, launch["folder"]))
+    candidates = chain(
+        (job for job in namesakes if job["identity"] == launch["identity"]),
+        (job for job in namesakes if run and run_of(job) == run.id),
+        (job for job in own if settings.job_replace or _is_orphaned(launch, job, settings, wanted)),
+    )
+    return next(candidates, None)
+
+
 def decide(
     launch: Launch, settings: Settings, surveys: Mapping[str, Survey], wanted: Collection[str] = ()
 ) -> tuple[Action, JobRecord | None]:
-    """Return what to do, and the earlier launch that this rests on.
+    """Return what to do, and the launch that this rests on: a running one, or else one that has ended.
 
     `wanted` are the hosts that the run asks for, those that do not answer included.
     """
-    current = next((job for job in reversed(tenants.running(surveys)) if job["name"] == launch["name"]), None)
+    current = predecessor(launch, settings, surveys, wanted)
     is_orphaned = current and _is_orphaned(launch, current, settings, wanted)
     if current and current["identity"] == launch["identity"] and not is_orphaned:
         changed = unapplied(launch, current, surveys, settings)
@@ -48,10 +64,10 @@ def decide(
                 return action, current
     elif current and not (settings.job_replace or settings.job_queue or is_orphaned):
         raise WiretrainError(
-            f"{describe_job(current)} is running, and this one differs from it. Wait for it, stop it, give "
-            f"this one another job_name, or {wording.give('job_queue=true', 'job_replace=true')}."
+            f"{describe_job(current)} is running, and this one differs from it. Wait for it, stop it, "
+            f"or {wording.give('job_queue=true', 'job_replace=true')}."
         )
-    last = last_of_name(surveys)
+    last = run.job if (run := resuming.continued(launch, surveys)) else None
     done = last and last["identity"] == launch["identity"] and last["state"] in ("succeeded", "stopped")
     # A controller may have died between stopping a job and starting its successor.
     done = done and last and last.get("reason") != "replaced" and not settings.job_rerun
@@ -59,30 +75,28 @@ def decide(
     if done and not (current or displaces):
         return "nothing", last
     if settings.job_queue:
-        return "queue", current or last
-    taken = tenants.describe_obstacles(tenants.obstacles(surveys, launch["name"]), launch["nodes"])
+        return "queue", current
+    taken = tenants.describe_obstacles(tenants.obstacles(surveys, current), launch["nodes"])
     if taken and not settings.job_replace:
         raise WiretrainError(
             f"{taken}, and this one differs from it. Wait for it, stop it, choose other job_hosts, or "
             f"{wording.give('job_queue=true', 'job_replace=true')}."
         )
-    return "launch", current or last
+    resuming.require_no_doubt(launch, surveys, displaced=set(displaced(launch, surveys, current).values()))
+    return "launch", current
 
 
-def displaced(launch: Launch, surveys: Mapping[str, Survey]) -> dict[str, str]:
+def displaced(launch: Launch, surveys: Mapping[str, Survey], current: JobRecord | None) -> dict[str, str]:
     """For each host, the launch that must end there first. A job that loses one host is stopped on all."""
     holders = tenants.holders(surveys)
-    ending = {
-        job["launch"]
-        for host, job in holders.items()
-        if (host in launch["nodes"] or job["name"] == launch["name"]) and job["launch"] != launch["id"]
-    }
+    ending = {job["launch"] for host, job in holders.items() if host in launch["nodes"]}
+    ending = ending.union([current["launch"]] if current else []) - {launch["id"]}
     return {host: job["launch"] for host, job in holders.items() if job["launch"] in ending}
 
 
 def joinable(launch: Launch, current: JobRecord, surveys: Mapping[str, Survey], settings: Settings) -> Launch:
     """The launch without the hosts that the running one must not spread to."""
-    taken = tenants.obstacles(surveys, launch["name"])
+    taken = tenants.obstacles(surveys, current)
     is_whole = isinstance(settings.job_hosts, int) and settings.job_queue
     nodes = {
         name: node
@@ -107,7 +121,7 @@ def unapplied(
     """The variables in which this launch differs from the running one, though it is the same job."""
     changed: dict[str, None] = {}
     for name, survey in surveys.items():
-        if (running := survey["holding"]["launch"]) and running["id"] == current["launch"]:
+        if running := stored_launch(current, [survey]):
             changed |= {f"job_{key}": None for key in FIXED if running.get(key) != launch.get(key)}
             before, after = running["nodes"].get(name), launch["nodes"].get(name)
             if before and after and before["procs"] != after["procs"]:
@@ -119,17 +133,23 @@ def unapplied(
         differs = (
             not hosts <= launch["nodes"].keys() if launch["min_nodes"] else hosts != launch["nodes"].keys()
         )
+    stored = stored_launch(current, surveys.values())
+    if launch["resume"] == "never" and (
+        settings.job_replace or not stored or stored.get("resume") != "never"
+    ):
+        changed["job_resume"] = None
     return [*changed, *["job_hosts"] * bool(wanted and differs)]
 
 
-def continued(launch: Launch, current: JobRecord) -> Launch:
+def joined(launch: Launch, current: JobRecord, surveys: Mapping[str, Survey]) -> Launch:
     """The running launch, with the nodes that the inventory now has."""
     nodes = {
         name: node
         for name, node in launch["nodes"].items()
         if launch["min_nodes"] or name in current["hosts"]
     }
-    return launch | {
+    return (stored_launch(current, surveys.values()) or launch) | {
+        "run": run_of(current),
         "id": current["launch"],
         "number": current["number"],
         "leader": current["leader"],
@@ -137,6 +157,11 @@ def continued(launch: Launch, current: JobRecord) -> Launch:
         "started_by": current["started_by"],
         "commit": current["commit"],
     }
+
+
+def stored_launch(job: JobRecord, surveys: Iterable[Survey]) -> Launch | None:
+    launches = (each["launch"] for survey in surveys for each in survey["runs"] if each["launch"])
+    return next((launch for launch in launches if launch["id"] == job["launch"]), None)
 
 
 def _rejoin(launch: Launch, current: JobRecord, jobs: Mapping[str, JobRecord | None]) -> Action:

@@ -6,31 +6,13 @@ from collections.abc import Iterable, Mapping
 
 from ...module_utils.contract.allocation import ResourceRequest
 from ...module_utils.contract.errors import WiretrainError, listed
-from ...module_utils.contract.jobs import FINAL_STATES, JobRecord, describe_job, is_active, term_of
+from ...module_utils.contract.jobs import JobRecord, describe_job, each_launch, is_active
 from ...module_utils.contract.messages import Standing
 from ...module_utils.contract.published import QueuedJob
 from ...module_utils.contract.queue_entries import Waiting
 from ...module_utils.contract.survey import Survey
 from . import wording
 from .problems import grouped
-
-
-def each_launch(records: Iterable[tuple[str, JobRecord | None]]) -> list[JobRecord]:
-    """Of the hosts' records of each launch, the most authoritative."""
-
-    def trust(item: tuple[str, JobRecord]) -> tuple[bool, bool, int, bool, bool]:
-        host, job = item
-        is_agreed = job["state"] == job.get("outcome")  # A majority has stored it, so no later leader counts.
-        return (
-            job["state"] != "unknown",
-            is_agreed,
-            term_of(job),
-            host == job["leader"],
-            job["state"] in FINAL_STATES,
-        )
-
-    known = [(host, job) for host, job in records if job]
-    return list({job["launch"]: job for _, job in sorted(known, key=trust)}.values())
 
 
 def best_record(records: Mapping[str, JobRecord | None]) -> JobRecord | None:
@@ -69,6 +51,8 @@ def queue(surveys: Mapping[str, Survey]) -> list[QueuedJob]:
             hosts=each["hosts"],
             count=each["count"],
             started_by=each["started_by"],
+            folder=each.get("folder"),
+            command=each.get("summary"),
             queued=each["queued_at"],
             detail=_standing(each, surveys)["detail"],
         )
@@ -76,16 +60,15 @@ def queue(surveys: Mapping[str, Survey]) -> list[QueuedJob]:
     ]
 
 
-def obstacles(surveys: Mapping[str, Survey], name: str) -> dict[str, str]:
-    """For each host that a job of this name cannot have, what it is taken by."""
+def obstacles(surveys: Mapping[str, Survey], own: JobRecord | None) -> dict[str, str]:
+    """For each host that is taken by another launch than `own`, what that is."""
     found: dict[str, str] = {}
     for each in reversed(waiting(surveys)):
         if _standing(each, surveys)["blocks"]:
-            job = f"the job '{each['name']}' (launch {each['launch']}, by {each['started_by']})"
-            found |= dict.fromkeys(each["hosts"], f"{job} is queued")
+            found |= dict.fromkeys(each["hosts"], f"{describe_job(each)} is queued")
     for host, holder in holders(surveys).items():
         found.pop(host, None)
-        if holder["name"] != name:
+        if own is None or holder["launch"] != own["launch"]:
             found[host] = f"{describe_job(holder)} is running"
     return found
 
@@ -111,7 +94,7 @@ def require_whole(queued: Waiting, resources: ResourceRequest, surveys: Mapping[
         trouble = "for other hosts" if differs else f"but has not reached {listed(lacking)}"
         raise WiretrainError(
             f"The job '{queued['name']}' is queued as launch {queued['launch']}, {trouble}. "
-            f"Take it out with {wording.verb('stop')} and its name, and run again."
+            f"Take it out with {wording.verb('stop')} and {wording.launch(queued['launch'])}, and run again."
         )
 
 

@@ -255,7 +255,7 @@ def _text(value: object, what: str) -> str:
 
 def hosts(value: object) -> int | str:
     """A number, a host pattern, or a list of patterns."""
-    if isinstance(value, (bool, float, dict)) or not value:
+    if isinstance(value, (bool, float, dict)) or re.fullmatch(r"\d*\.\d+", str(value)) or not value:
         raise ValueError("must be a number of trainers from 1, or a host pattern")
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value).strip()
     return between(1)(int(text)) if re.fullmatch(r"-?\d+", text) and not isinstance(value, list) else text

@@ -19,13 +19,24 @@ OPTIONS = {
     "job_replace=true": "--replace",
     "job_queue=true": "--queue",
     "job_name=NAME": "--name NAME",
+    "job_resume=always": "--resume",
+    "job_resume=never": "--fresh",
+    "job_compression=bf16": "--compression bf16",
+    "job_compression=diloco": "--compression diloco",
+    "job_islands=true": "--islands",
+    "push_replace=true": "--replace",
+    "wiretrain_launch=N": "--launch N",
     "job_command": "--command",
     "doctor_load=true": "--load",
 }
 
 
+def is_command() -> bool:
+    return INVOCATION in os.environ
+
+
 def either(*, playbook: str, command: str) -> str:
-    return command if _invocation() else playbook
+    return command if is_command() else playbook
 
 
 def verb(playbook: str) -> str:
@@ -38,6 +49,10 @@ def verb(playbook: str) -> str:
 def option(assignment: str) -> str:
     """job_replace=true, or --replace."""
     return either(playbook=assignment, command=OPTIONS[assignment])
+
+
+def launch(launch_id: str) -> str:
+    return option("wiretrain_launch=N").replace("N", launch_id)
 
 
 def give(*assignments: str) -> str:
@@ -77,4 +92,4 @@ def with_remedy(cause: str, reason: str | None) -> str:
 
 
 def _invocation() -> Invocation | None:
-    return parse(Invocation, os.environ[INVOCATION]) if INVOCATION in os.environ else None
+    return parse(Invocation, os.environ[INVOCATION]) if is_command() else None

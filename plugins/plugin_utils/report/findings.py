@@ -25,6 +25,8 @@ def text(document: Diagnosis) -> str:
             f"One exchange of {estimate['parameters']:,} fp32 gradients would take about "
             f"{estimate['seconds']:.1f} s, at the pace of {' -> '.join(estimate['slowest'])}."
         )
+    if recommendation := document["recommendation"]:
+        lines.append(recommendation["reason"])
     lines += [f"{found['severity'].upper()} {found['message']}" for found in document["problems"]]
     return plain(lines if document["problems"] else [*lines, "No problems found."])
 

@@ -60,11 +60,30 @@ def history(document: History) -> Iterator[Block]:
         started = datetime.fromtimestamp(each["started"]).strftime("%Y-%m-%d %H:%M")
         took = timedelta(seconds=round(each["ended"] - each["started"])) if each["ended"] else None
         state = Coloured(each["state"], STATE_COLOURS.get(each["state"], ""))
-        rows.append([each["launch"], each["name"], state, started, took, listed(each["hosts"])])
-    yield Table(("Launch", "Name", "State", "Started", "Took", "Hosts"), rows) if rows else NO_JOB
+        owner = "this folder" if each["is_own"] else each["started_by"]
+        rows.append(
+            [
+                each["launch"],
+                each["name"],
+                state,
+                started,
+                took,
+                listed(each["hosts"]),
+                owner,
+                each["command"],
+            ]
+        )
+    yield (
+        Table(("Launch", "Name", "State", "Started", "Took", "Hosts", "By", "Command"), rows)
+        if rows
+        else NO_JOB
+    )
+    for each in document["jobs"]:
+        yield from (Coloured(f"{each['launch']}: {remark}", "yellow") for remark in each["remarks"])
 
 
 def stacks(document: Stacks) -> Iterator[Block]:
+    yield from (f"The workers of {job}:" for job in document["jobs"])
     groups = []
     for group in document["groups"]:
         workers = listed(f"rank {each['rank']} on {each['host']}" for each in group["workers"])
@@ -84,6 +103,7 @@ def status(document: FleetStatus) -> Iterator[Block]:
     else:
         for each in document["jobs"] or [latest]:
             yield from job(each)
+            yield from (Coloured(remark, "yellow") for remark in document["remarks"].get(each["launch"], []))
             yield from (pace["description"] for pace in document["paces"] if pace["name"] == each["name"])
     yield from map(queued, document["queue"])
     yield from (Coloured(f"{node['host']}: {text}", "red") for node in nodes for text in node["problems"])
@@ -107,7 +127,10 @@ def job(record: JobRecord) -> Iterator[Block]:
 
 def detail(record: JobRecord) -> str:
     """The node's sentence about the launch, and the remedy for its reason code."""
-    return wording.with_remedy(record["detail"], (record["failure"] or record).get("reason"))
+    text = wording.with_remedy(record["detail"], (record["failure"] or record).get("reason"))
+    if record["failure"] and (missed := record["failure"].get("missed")):
+        return f"{text.rstrip('.')}. {missed} To work in that one, {wording.give('job_resume=always')}."
+    return text
 
 
 def queued(entry: QueuedJob) -> str:
@@ -128,11 +151,11 @@ def _node_row(node: NodeStatus) -> list[object]:
         ", ".join(f"{count} x {name}" for name, count in Counter(node["gpus"]).items()) or None,
         Coloured(f"{fresh}/{len(peers)}", "red" if fresh < len(peers) else "") if peers else None,
         ", ".join(f"{n} {path}" for path, n in Counter(peer["path"] for peer in peers).items()) or None,
-        " / ".join(map(_size, traffic)) if peers else None,
+        " / ".join(map(size, traffic)) if peers else None,
     ]
 
 
-def _size(count: int) -> str:
+def size(count: int) -> str:
     units = ("kB", "MB", "GB", "TB")
     power = sum(count >= 1000**exponent for exponent in range(2, len(units) + 1))
     return f"{count / 1000 ** (power + 1):,.1f} {units[power]}"

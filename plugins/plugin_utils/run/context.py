@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Protocol, TypedDict
 
 from ...module_utils.contract.errors import WiretrainError
-from ...module_utils.contract.published import Published
+from ...module_utils.contract.published import PROJECT_FILE, Published
+from ...module_utils.contract.state import DataDir
 from ...module_utils.contract.survey import Survey
 from ...module_utils.contract.transfers import Code
 from ..planner.fleet import Fleet
 from ..planner.problems import Problems
 from .record import Absence, Record
+
+VARIABLES = ("group_vars", "host_vars")  # Ansible reads them beside an inventory, and beside a playbook.
 
 
 class Console(Protocol):
@@ -39,8 +43,8 @@ class Run:
     in_play: list[str]  # The hosts that this play works on and that have not failed.
     outside_play: list[str]
     inventory_sources: list[str]
-    # With a script on the command line: the files of variables, keys and passwords that it also names.
-    private_files: list[str]
+    folder: str  # The current one, as the hosts know it.
+    private_files: Callable[[], list[str]]  # Those of Ansible's variables, keys and passwords.
     inventory_problems: Problems
     inventory_warnings: Problems
     is_set: Callable[[str], bool]  # Whether the user has set a variable, as opposed to its default.
@@ -69,6 +73,23 @@ class Run:
         if (code := self.record.start.read()["source"]) is None:
             raise WiretrainError("A launch needs a survey with the goal `train` or `site`.")
         return code
+
+    def data_dir(self, host: str) -> str:
+        if node := self.surveys[host]["node"]:
+            return node["data_dir"]
+        return str(
+            DataDir.of(self.fleet.settings.mesh_name, self.fleet.hosts[host].settings.node_data_dir).root
+        )
+
+    @property
+    def kept_home(self) -> set[Path]:
+        """What is never sent. The inventory may hold secrets, and a new host in it makes no new job."""
+        inventories = [Path(name).resolve() for name in self.inventory_sources]
+        variables = [
+            each / name for each in (Path.cwd(), *(path.parent for path in inventories)) for name in VARIABLES
+        ]
+        named = (Path(name).expanduser().resolve() for name in (PROJECT_FILE, *self.private_files()))
+        return {*inventories, *variables, *named}
 
     def absence(self, name: str) -> str:
         """Why a host is not available."""

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from ...module_utils.contract.errors import WiretrainError, listed
-from ...module_utils.contract.jobs import FINAL_STATES, JobRecord
-from ..planner import history, stacks, status, tenants, wording
+from ...module_utils.contract.jobs import JobRecord, describe_job, run_of
+from ...module_utils.contract.published import Stacks
+from ...module_utils.contract.runs import JobRun
+from ..planner import history, ownership, stacks, status, tenants
 from ..report import overview
+from ..transfer import results
 from .context import Outcome, Run
-from .job import JobOrders, watching
+from .job import JobOrders, fetching, label_of, watching, watching_job
 
 
 class StopOrders(Outcome):
@@ -18,27 +21,43 @@ class ReadmitOrders(Outcome):
     hosts: dict[str, list[str]]  # By the leader that is to take them back.
 
 
-def locate(run: Run, wanted: str | None = None, *, alone: bool = False) -> JobOrders:
-    """Find the launch that fetch and logs are about: by default the latest, of job_name if that is set."""
-    if wanted:
-        found = history.find(history.launches(run.available), wanted)
-        return watching(run, found["name"], found["launch"], list(run.available))
-    by_name, names = run.is_set("job_name"), [job["name"] for job in tenants.running(run.available)]
-    if alone and not by_name:
-        tenants.require_one(names)
-    # After a teardown, only the records in the data folder are left.
-    records = {
-        name: (None if by_name else s["job"]) or s["last_of_name"] for name, s in run.available.items()
-    }
-    job = tenants.best_record(records)
-    if job is None:
-        named = f" named '{run.fleet.settings.job_name}'" if by_name else ""
-        raise WiretrainError(f"No job{named} has run on {listed(run.available)}.")
-    if len(names) > 1 and not by_name:
-        run.console.warn(
-            [f"This is the newest job, '{job['name']}'. For another, {wording.give('job_name=NAME')}."]
-        )
+def locate(run: Run, wanted: str | None = None) -> JobOrders:
+    """Find the launch whose log to show."""
+    job = (
+        history.find(history.launches(run.available), wanted) if wanted else _meant(run, alone=False)[-1].job
+    )
+    remarks = history.remarks_by_launch(run.available).get(job["launch"], [])
+    if all(each.id != run_of(job) for each in history.runs(run.available)):
+        raise _cleaned_away(job)
+    run.console.say("\n".join([f"This is the log of {describe_job(job)}.", *remarks]))
     return watching(run, job["name"], job["launch"], list(run.available))
+
+
+def unfetched(run: Run, wanted: str | None = None) -> JobOrders:
+    """Find the runs to fetch: the one that is meant, and all of this folder's that it does not have yet."""
+    if wanted:
+        job = history.find(history.launches(run.available), wanted)
+        if not (chosen := [each for each in history.runs(run.available) if each.id == run_of(job)]):
+            raise _cleaned_away(job)
+    else:
+        *others, last = _meant(run, alone=True)
+        here = results.runs_in(run.fleet.settings.job_results_dir)
+        lacking = (each for each in others if each.id not in here or not each.is_fetched_by(run.folder))
+        chosen = sorted([*lacking, last], key=lambda each: (each.job["number"], each.job["launch"]))
+        if queued := ownership.own(tenants.waiting(run.available), run.folder):
+            run.console.say(f"Still queued: launch {listed(each['launch'] for each in queued)}.")
+    last_job = chosen[-1].job
+    orders = fetching(run, [(label_of(each.job), list(each.held)) for each in reversed(chosen)])
+    return watching(run, last_job["name"], last_job["launch"], list(run.available)) | orders
+
+
+def _cleaned_away(job: JobRecord) -> WiretrainError:
+    return WiretrainError(f"The run of launch {job['launch']} has been cleaned away.")
+
+
+def _meant(run: Run, *, alone: bool) -> list[JobRun]:
+    name = run.fleet.settings.job_name if run.is_set("job_name") else None
+    return ownership.meant_runs(run.available, run.folder, name, alone=alone)
 
 
 def dequeued(run: Run, launch: str) -> JobOrders:
@@ -46,35 +65,25 @@ def dequeued(run: Run, launch: str) -> JobOrders:
     if job is None:
         raise WiretrainError(f"Launch {launch} has been taken out of the queue.")
     run.console.say(f"The job '{job['name']}' has begun on {listed(job['hosts'])}.")
-    return {"action": "attach", "wait": True, **watching(run, job["name"], launch, job["hosts"])}
+    return {"action": "attach", "wait": True, **watching_job(run, job)}
 
 
 def stop(run: Run, name: str | None, launch: str | None) -> StopOrders:
     """A launch on a node that is down is stopped too, or the node would resume it when it is back."""
-    records = (survey["job"] for survey in run.available.values())
-    begun = {job["launch"]: job["name"] for job in records if job and job["state"] not in FINAL_STATES}
-    queued = {each["launch"]: each["name"] for each in tenants.waiting(run.available)}
-    running = {job["launch"]: job["name"] for job in tenants.running(run.available)}
-    if name is None and launch is None:
-        if run.is_set("job_name") and run.fleet.settings.job_name in (running | queued).values():
-            return stop(run, run.fleet.settings.job_name, None)
-        # Without a name, stop a job only if there is just one that could be meant.
-        names = list((running or begun or queued).values())
-        tenants.require_one(names)
-        chosen = {each: its_name for each, its_name in (begun or queued).items() if its_name in names}
-    else:
-        chosen = {
-            each: its_name
-            for each, its_name in (begun | queued).items()
-            if name in (None, its_name) and (launch is None or history.is_called(each, launch))
-        }
-        if not chosen and (others := running | queued):
-            what = f"named '{name}'" if launch is None else f"with the launch {launch}"
-            left = listed(f"'{other}'" for other in dict.fromkeys(others.values()))
-            raise WiretrainError(f"No job {what} is running, and {left} was left alone.")
-    for each in chosen.keys() & queued.keys():
-        run.console.say(f"Taking '{queued[each]}', launch {each}, out of the queue.")
-    if rest := queued.keys() - chosen.keys():
+    preferred = run.fleet.settings.job_name if run.is_set("job_name") else None
+    found = ownership.to_stop(run.available, run.folder, name=name, launch=launch, preferred=preferred)
+    chosen, queued = (
+        {each["launch"] for each in found},
+        {each["launch"] for each in tenants.waiting(run.available)},
+    )
+    for each in found:
+        what = describe_job(each)
+        run.console.say(
+            f"Taking {what} out of the queue." if each["launch"] in queued else f"Stopping {what}."
+        )
+    if not found:
+        run.console.say("No job is running.")
+    if rest := queued - chosen:
         run.console.say(f"{len(rest)} job(s) stay in the queue.")
     jobs = (job for job in tenants.running(run.available) if job["launch"] in chosen)
     if away := [host for job in jobs for host in job["hosts"] if host not in run.available]:
@@ -84,7 +93,7 @@ def stop(run: Run, name: str | None, launch: str | None) -> StopOrders:
         run.console.warn(
             [f"{listed(away)}: schedules that job, and does not answer. Stop it again when it is back."]
         )
-    return {"launches": list(chosen)}
+    return {"launches": sorted(chosen)}
 
 
 def readmit(run: Run, name: str | None, hosts: list[str]) -> ReadmitOrders:
@@ -111,12 +120,12 @@ def show_stacks(run: Run, name: str | None) -> Outcome:
     nodes = {host: each for job in jobs for host, each in status.activities(run.available, job).items()}
     if silent := [host for job in jobs for host in job["nodes"] if host not in nodes]:
         run.console.warn([f"{listed(silent)}: gave no stacks. It is down, or runs another release."])
-    document = stacks.grouped(nodes)
+    document = Stacks(groups=stacks.grouped(nodes), jobs=list(map(describe_job, jobs)))
     run.console.say(overview.plain(overview.stacks(document)))
     return {"publish": {"wiretrain_stacks": document}}
 
 
 def _running(run: Run, name: str | None) -> list[JobRecord]:
-    if not (jobs := [job for job in tenants.running(run.available) if name in (None, job["name"])]):
-        raise WiretrainError(f"No job named '{name}' is running." if name else "No job is running.")
+    if not (jobs := ownership.meant(tenants.running(run.available), run.available, run.folder, name)):
+        raise ownership.nothing_runs(run.available, name)
     return jobs

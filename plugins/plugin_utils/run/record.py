@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Generic, Literal, TypedDict, TypeVar, cast
 
-from ...module_utils.contract.datasets import Dataset, Room, Transfer
+from ...module_utils.contract.datasets import Dataset, Transfer
 from ...module_utils.contract.errors import WiretrainError
 from ...module_utils.contract.files import digest_of
 from ...module_utils.contract.jobs import JobRecord
@@ -24,6 +24,9 @@ from ...module_utils.contract.messages import Rates, Reduced, Status
 from ...module_utils.contract.nodes import NodeOutcome
 from ...module_utils.contract.survey import Survey
 from ...module_utils.contract.transfers import Code
+from ..planner.spreading import Room
+from ..transfer.results import Label
+from ..transfer.upload import Contents
 
 T = TypeVar("T")
 
@@ -42,15 +45,18 @@ class Absence(TypedDict):
 
 
 class Fetched(TypedDict):
+    """Of one run, from one host."""
+
+    label: Label
+    job: JobRecord
     folder: str
     fetched: int
     bytes: int
     left: dict[str, str]  # A reason -> the files that stay on the host for it.
     picture: str | None
-    result: str | None  # The island whose output is the job's, as this host has it.
-    term: int  # Of the leader that has told it so.
     checkpoint: str | None
-    earlier: str | None  # Where files of another launch were moved, to make way.
+    earlier: list[str]  # Where files of the run's earlier launches have gone.
+    made_way: str | None  # Where the results of another run have gone.
 
 
 class Entry(Generic[T]):
@@ -104,9 +110,10 @@ class Record:
 
         self.followed = EachHost[JobRecord | None](folder / "followed")
         self.job_seen = Entry[None](folder / "job_seen")  # Written whenever a host shows the job as active.
-        self.fetched = EachHost[Fetched](folder / "fetched")
+        self.fetched = EachHost[list[Fetched]](folder / "fetched")
 
         self.dataset = Entry[Dataset](folder / "dataset")
+        self.contents = Entry[Contents](folder / "contents")
         self.rooms = EachHost[Room](folder / "rooms")
         self.transfers = EachHost[Transfer](folder / "transfers")
 
@@ -121,12 +128,12 @@ class Record:
         self.folder.mkdir()
 
     @contextmanager
-    def fetched_snapshot(self) -> Iterator[Entry[list[int]]]:
+    def fetched_snapshot(self, run: str) -> Iterator[Entry[list[int]]]:
         """The id of the newest that has arrived. It is locked, so that hosts offer theirs in turn."""
         self.folder.mkdir(exist_ok=True)
-        with (self.folder / "snapshot.lock").open("w") as lock:
+        with (self.folder / f"snapshot-{run}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            yield Entry(self.folder / "snapshot")
+            yield Entry(self.folder / f"snapshot-{run}")
 
     def note_survey(self, host: str, survey: Survey) -> None:
         self.absences[host].delete()

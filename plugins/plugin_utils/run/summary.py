@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from ...module_utils.contract.errors import WiretrainError, listed
-from ...module_utils.contract.jobs import JobRecord, is_active
+from ...module_utils.contract.jobs import JobRecord, is_active, term_of
 from ..planner import history, pace, placement, tenants, wording
 from ..planner.problems import Problems
 from ..planner.status import fleet_status
@@ -24,7 +24,15 @@ def summarize(run: Run) -> Outcome:
         if record and record["warning"]:
             warnings.add(name, record["warning"])
     run.console.warn(warnings.lines())
-    run.console.say(overview.plain([*(_progress(job, followed) if job else ()), *_results(fetched)]))
+    by_run: dict[str, dict[str, Fetched]] = {}
+    for host, each in ((host, each) for host, found in fetched.items() for each in found):
+        by_run.setdefault(each["label"]["run"], {})[host] = each
+    ordered = sorted(by_run.values(), key=lambda parts: next(iter(parts.values()))["label"]["number"])
+    blocks = list(_progress(job, followed) if job else ())
+    for parts in ordered:
+        if parts is ordered[-1] or any(each["fetched"] for each in parts.values()):
+            blocks += [*([] if followed else _origin(parts)), *_results(parts, ordered)]
+    run.console.say(overview.plain(blocks))
     outcome: Outcome = {"publish": {"wiretrain_job": job}}
     if followed and (job is None or job["state"] == "unknown"):
         outcome["failure"] = f"No node can say how the job is doing. See {wording.verb('status')}."
@@ -37,9 +45,11 @@ def jobs(run: Run) -> Outcome:
     if not run.surveys:
         raise WiretrainError("No host answers, and only the hosts know which jobs have run.")
     found, queue = history.launches(run.surveys), tenants.queue(run.surveys)
-    blocks = [*(block for job in found for block in overview.job(job)), *map(overview.queued, queue)]
+    remarks = history.remarks_by_launch(run.surveys)
+    blocks = [block for job in found for block in (*overview.job(job), *remarks[job["launch"]])]
+    blocks += map(overview.queued, queue)
     run.console.say(overview.plain(blocks) or overview.NO_JOB)
-    return {"publish": {"wiretrain_jobs": history.document(found, queue)}}
+    return {"publish": {"wiretrain_jobs": history.document(found, queue, remarks, run.folder)}}
 
 
 def status(run: Run, name: str | None = None) -> Outcome:
@@ -57,20 +67,17 @@ def hint_at_left_out(output: str, left_out: list[str]) -> str:
         ending = r"(/|['\"])" if name.endswith("/") else r"(?![\w.])"
         if re.search(rf"(^|[\s'\"=]|\./|/job/src/){re.escape(name.rstrip('/'))}{ending}", output):
             return (
-                f"{name} was left out of job_src. If git ignores it, job_include sends it all the same; "
-                f"for data, see {wording.verb('push')}."
+                f"{name} was left out of job_src. If it is ignored or private, job_include sends it. "
+                f"For data, see {wording.verb('push')}."
             )
     return ""
 
 
 def _progress(job: JobRecord, followed: Records) -> Iterator[overview.Block]:
     yield from overview.job(job)
-    notes = Problems()
-    for name, record in followed.items():
-        for note in record.get("notes", []) if record and record["state"] != "unknown" else []:
-            notes.add(name, note)
-    for hosts, note in notes.items():
-        yield note if len(hosts) == len(followed) else f"{listed(hosts)}: {note}"
+    known = {name: each if each and each["state"] != "unknown" else None for name, each in followed.items()}
+    yield from dict.fromkeys(each["start"] for each in known.values() if each and "start" in each)
+    yield from history.remarks(known, warnings=False)
     paces = {name: each["pace"] for name in job["nodes"] if (each := followed.get(name)) and "pace" in each}
     if "lives" not in job and (found := pace.explain(job["name"], paces)):
         yield found["description"]
@@ -78,16 +85,27 @@ def _progress(job: JobRecord, followed: Records) -> Iterator[overview.Block]:
         yield f"It needs no controller. Run the same command to attach, or {wording.verb('stop')} to stop it."
 
 
-def _results(fetched: dict[str, Fetched]) -> Iterator[str]:
-    if not fetched:
-        return
+def _origin(fetched: dict[str, Fetched]) -> Iterator[overview.Block]:
+    """Which launch some results are from, for a user who has not watched it."""
+    records: Records = {host: each["job"] for host, each in fetched.items()}
+    if job := tenants.best_record(records):
+        yield from overview.job(job)
+    if command := next(iter(fetched.values()))["label"]["command"]:
+        yield f"It ran {command}"
+    yield from history.remarks(records)
+
+
+def _results(fetched: dict[str, Fetched], all_runs: list[dict[str, Fetched]]) -> Iterator[str]:
     results, left = list(fetched.values()), Problems()
     count, size = sum(each["fetched"] for each in results), sum(each["bytes"] for each in results)
     yield f"Results are in {results[0]['folder']}: {count} new file(s), {size / 1e6:.1f} MB."
-    if island := max(results, key=lambda each: (each["term"], each["result"] or ""))["result"]:
+    if island := max((term_of(each["job"]), each["job"].get("result", "")) for each in results)[1]:
         yield f"The job's result is that of {island}. What the other islands wrote is unfinished."
-    for folder in sorted({each["earlier"] for each in results if each["earlier"]}):
-        yield f"Files that an earlier launch had left there were moved to {folder}."
+    for folder in sorted({folder for each in results for folder in each["earlier"]}):
+        yield f"Files of an earlier launch that were replaced since are in {folder}."
+    if fetched is all_runs[-1]:
+        moved = {each["made_way"] for parts in all_runs for each in parts.values() if each["made_way"]}
+        yield from (f"The results of the run before are now in {folder}." for folder in sorted(moved))
     for name, result in fetched.items():
         if result["checkpoint"]:
             yield f"The checkpoint is in {result['checkpoint']}."

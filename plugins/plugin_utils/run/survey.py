@@ -8,10 +8,8 @@ from typing import NotRequired, TypedDict
 
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.files import digest_of
-from ...module_utils.contract.jobs import is_active
 from ...module_utils.contract.mesh import Table
 from ...module_utils.contract.nodes import NodeSpec
-from ...module_utils.contract.published import PROJECT_FILE
 from ...module_utils.contract.transfers import Code
 from ..planner import (
     fleet,
@@ -47,11 +45,13 @@ class Ask(TypedDict):
     data_dir: str | None
     volumes: list[str]
     job_name: str
+    folder: str
     code: str | None
     probe_seconds: int
     peers: NotRequired[list[str]]
     inventory: NotRequired[list[str]]
     history: bool
+    usage: bool
     health: bool
     check_node: bool
 
@@ -70,13 +70,6 @@ class HostOrders(Outcome, total=False):
     preparation: dict[str, hosts.Preparation]
     nodes: dict[str, NodeSpec]
     converged: bool  # Provisioning would change nothing, so a run that trains goes straight on.
-
-
-class TeardownOrders(Outcome):
-    question: str
-    confirmed: bool
-    state: str
-    data_dirs: dict[str, str | None]
 
 
 def inventory(run: Run, goal: str) -> SurveyOrders:
@@ -108,6 +101,7 @@ def inventory(run: Run, goal: str) -> SurveyOrders:
     code = result.get("source")
     run.record.start.write(Start(outside=run.outside_play, source=code))
     name = run.fleet.settings.mesh_name
+    measures = goal == "clean" or (goal == "teardown" and run.fleet.settings.mesh_purge)
     asks: dict[str, Ask] = {
         host.name: {
             "port": host.settings.mesh_port,
@@ -117,7 +111,9 @@ def inventory(run: Run, goal: str) -> SurveyOrders:
             "job_name": run.fleet.settings.job_name,
             "code": code["code"] if code else None,
             "probe_seconds": host.settings.mesh_link_timeout,
-            "history": goal == "history",
+            "folder": run.folder,
+            "history": goal in ("history", "clean"),
+            "usage": measures,
             "health": goal == "status",
             "check_node": goal == "site" and not run.check_mode,
         }
@@ -144,7 +140,7 @@ def surveyed(run: Run, goal: str) -> HostOrders:
             warnings.add(name, problem)
     hosts.warn_of_lost_rules(run.surveys, warnings)
     run.console.warn(warnings.lines())
-    if not ready and goal in (*TRAINING_GOALS, "control"):
+    if not ready and goal in (*TRAINING_GOALS, "control", "clean"):
         problems.add((), "No host answers.")
     if goal == "rotate":
         _check_rotation(run, problems)
@@ -186,26 +182,6 @@ def _is_converged(run: Run, name: str, spec: NodeSpec, table: Table) -> bool:
     )
 
 
-def teardown(run: Run) -> TeardownOrders:
-    problems, settings = Problems(), run.fleet.settings
-    for name, survey in run.available.items():
-        if (job := survey["job"]) and is_active(job) and not run.fleet.hosts[name].settings.node_recreate:
-            problems.add(name, f"runs the job '{job['name']}'. Stop it first, or set node_recreate=true.")
-        elif survey["queue"] and not run.fleet.hosts[name].settings.node_recreate:
-            queued = survey["queue"][0]["name"]
-            problems.add(name, f"holds the queued job '{queued}'. Stop it first, or set node_recreate=true.")
-    problems.raise_any()
-    output = "DELETE their job output and logs" if settings.mesh_purge else "keep their job output"
-    question = f"Remove the containers and keys of {listed(run.available)}, and {output}?"
-    return {
-        "publish": {"wiretrain_teardown": {"question": question, "confirmed": settings.mesh_teardown}},
-        "question": question,
-        "confirmed": settings.mesh_teardown or run.check_mode,
-        "state": "purged" if settings.mesh_purge else "absent",
-        "data_dirs": {name: run.fleet.hosts[name].settings.node_data_dir for name in run.available},
-    }
-
-
 def _check_rotation(run: Run, problems: Problems) -> None:
     table = members.plan_table(run.fleet, run.surveys, changing=(), problems=problems)
     for name in table["members"]:
@@ -232,16 +208,7 @@ def _check_seed(run: Run) -> None:
 def _source(run: Run) -> Code:
     settings = run.fleet.settings
     root = source.root_of(settings)
-    # The inventory may hold secrets, and a new host in it does not make a new job.
-    inventories = [Path(name).resolve() for name in run.inventory_sources]
-    variables = [path.parent / name for path in inventories for name in ("group_vars", "host_vars")]
-    results = Path(settings.job_results_dir).expanduser().resolve()
-    leave_out = {
-        *inventories,
-        *variables,
-        results,
-        *(Path(name).expanduser().resolve() for name in (PROJECT_FILE, *run.private_files)),
-    }
+    leave_out = {*run.kept_home, Path(settings.job_results_dir).expanduser().resolve()}
     if settings.job_resume_from:
         leave_out.add(Path(settings.job_resume_from).expanduser().resolve())
     scanned = source.scan(root, include=settings.job_include, leave_out=leave_out)

@@ -55,7 +55,7 @@ def fetch(
     if download.is_whole:
         if any(earlier.is_from_other_launch(held[name]) for name in held.keys() - kept):
             earlier.keep(present, NAME)
-            download.displaced += len(held)
+            download.earlier_folders.add(earlier.folder)
         elif present.exists():
             present.rename(staging / "replaced")
         (staging / NAME).rename(present)

@@ -8,6 +8,7 @@ import os
 import stat
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -22,6 +23,8 @@ from ...module_utils.contract.transfers import Artifact, Artifacts, decode_name
 from . import ignoring
 
 SHOWN_NAME = 200
+EARLIER = "earlier"
+NOT_FOLLOWED = "links and special files are not followed"
 BLOCKED = "a fetched file is now a folder, or the reverse; move it away"
 
 
@@ -39,17 +42,21 @@ class Earlier(NamedTuple):
 
     @classmethod
     def of(cls, job_folder: Path, job: JobRecord) -> Earlier:
-        return cls(job_folder / "earlier" / f"before-{job['launch']}", job)
+        return cls(job_folder / EARLIER / f"before-{job['launch']}", job)
 
     def is_from_other_launch(self, path: Path) -> bool:
         written, ended = path.lstat().st_mtime, self.job["ended_at"] or math.inf
         return not self.job["started_at"] <= written <= ended
 
     def keep(self, path: Path, name: str) -> None:
-        names = (self.folder / f"{name}{f'.{number}' * (number > 0)}" for number in count())
-        target = next(each for each in names if not os.path.lexists(each))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)
+        move_aside(path, self.folder / name)
+
+
+def move_aside(path: Path, target: Path) -> None:
+    """If the target is taken, it gets a number after its name."""
+    names = (Path(f"{target}{f'.{number}' * (number > 0)}") for number in count())
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(next(each for each in names if not os.path.lexists(each)))
 
 
 class Download:
@@ -59,29 +66,35 @@ class Download:
         self.wanted: Artifacts = {}
         self.done: Artifacts = {}
         self.left: defaultdict[str, list[str]] = defaultdict(list)
-        self.displaced = 0  # How many of another launch's files were moved to `earlier`.
+        self.earlier_folders: set[Path] = set()  # Those that have got files of another launch.
         self._folder, self._earlier = folder, earlier
         self._stale: set[str] = set()
         self._made: set[Path] = set()
         spec = None if patterns is None else ignoring.patterns(patterns)
         for encoded, artifact in files.items():
             name = decode_name(encoded)
-            area, _, within = name.partition("/")
-            named = area == "output" if spec is None else is_named(spec, within, name)
+            original = name.split("/", 2)[-1] if name.startswith(f"{EARLIER}/") else name
+            area, _, within = original.partition("/")
+            named = area == "output" if spec is None else is_named(spec, within, original)
             if artifact.get("in_checkpoint") and not (spec and named):
                 continue  # It is fetched once, with the checkpoint.
             if not named and area not in ("logs", "checkpoint"):
-                self._leave(name, "job_fetch can name them")
+                if not self._has(name, artifact):  # An earlier fetch may have named it.
+                    self._leave(name, "job_fetch can name them")
             elif artifact.get("too_deep"):
                 self._leave(name, "their paths are too long")
             elif not (artifact["digest"] or "inode" in artifact):
-                self._leave(name, "links and special files are not followed")
+                self._leave(name, NOT_FOLLOWED)
             elif self._needs(name, artifact):
                 self.wanted[encoded] = artifact
 
     @property
     def is_whole(self) -> bool:
         return len(self.done) == len(self.wanted)
+
+    @property
+    def results_left(self) -> list[str]:
+        return [name for reason, names in self.left.items() if reason != NOT_FOLLOWED for name in names]
 
     def packs(self) -> Iterator[list[bundles.Piece]]:
         for pack in bundles.packs({name: artifact["stamp"][0] for name, artifact in self.wanted.items()}):
@@ -93,7 +106,7 @@ class Download:
         self._stale.update(stale)
         for piece in pieces:
             name, artifact = decode_name(piece.name), self.wanted[piece.name]
-            path = self._folder / name
+            path = self._path(name)
             partial = path.with_name(PARTIAL)
             if piece.name in self._stale:
                 partial.unlink(missing_ok=True)
@@ -114,11 +127,23 @@ class Download:
                 partial.replace(path)
                 self.done[piece.name] = artifact
 
+    def _path(self, name: str) -> Path:
+        """What a host has kept of an earlier launch goes where a fetch would have moved it."""
+        if self._earlier and name.startswith(f"{EARLIER}/") and name.count("/") > 1:
+            _, label, original = name.split("/", 2)
+            return self._earlier.folder.with_name(label) / self._folder.name / original
+        return self._folder / name
+
+    def _has(self, name: str, artifact: Artifact) -> bool:
+        with suppress(OSError):
+            return is_copy(self._path(name).lstat(), artifact)
+        return False
+
     def _needs(self, name: str, artifact: Artifact) -> bool:
         if name.startswith("/") or ".." in name.split("/"):
             raise WiretrainError(f"the host listed {name!r}, which lies outside the job's folder.")
         try:
-            info = (self._folder / name).stat()
+            info = self._path(name).stat()
         except FileNotFoundError:
             return True
         except OSError as error:
@@ -133,9 +158,11 @@ class Download:
         # Each launch has logs of its own, so those can only have grown.
         if not self._earlier or name.startswith("logs/"):
             return
-        if path.exists() and self._earlier.is_from_other_launch(path):
+        if name.startswith(f"{EARLIER}/"):
+            self.earlier_folders.add(self._earlier.folder.with_name(name.split("/")[1]))
+        elif path.exists() and self._earlier.is_from_other_launch(path):
             self._earlier.keep(path, f"{self._folder.name}/{name}")
-            self.displaced += 1
+            self.earlier_folders.add(self._earlier.folder)
 
     def _leave(self, name: str, reason: str) -> None:
         shown = os.fsencode(name).decode(errors="replace")

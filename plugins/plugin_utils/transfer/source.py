@@ -13,8 +13,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from pathspec import GitIgnoreSpec
-
 from ...module_utils.commands import CommandError, run
 from ...module_utils.contract import bundles
 from ...module_utils.contract.errors import WiretrainError
@@ -25,11 +23,11 @@ from ..planner import wording
 from ..planner.settings import Settings
 from .collection import EXAMPLES
 from .ignoring import Ignoring, ignores_itself, patterns
+from .privacy import Privacy
 
 MAX_BYTES = 1 << 30
 GZIP_FORMAT = 16 + zlib.MAX_WBITS
-# .lab holds the lab's SSH key.
-NEVER_SENT = (".git", ".lab", "__pycache__")
+UNLISTED = (".git", ".lab", "__pycache__")  # No one expects these to be sent.
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
@@ -62,7 +60,7 @@ def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Sour
             "job_src is your home folder, with your keys. Run this in the project's own folder."
         )
     found: dict[Path, os.stat_result] = {}
-    size, walk = 0, _Walk(root, patterns(include), leave_out)
+    size, walk = 0, _Walk(root, include, leave_out)
     for path, info in walk.through(root, Ignoring.at(root, asks_git=root != EXAMPLES), is_hidden=False):
         found[path] = info
         size += info.st_size if stat.S_ISREG(info.st_mode) else 0
@@ -119,6 +117,11 @@ def operator() -> str:
     return f"{getpass.getuser()}@{socket.gethostname()}"
 
 
+def origin_of(folder: Path) -> str:
+    """How the hosts know a folder of this machine. Its name need not be text."""
+    return f"{socket.gethostname()}:{os.fsencode(folder.resolve()).decode(errors='backslashreplace')}"
+
+
 def commit(root: Path) -> str | None:
     """The commit that the code comes from, marked if it has changed since."""
     command = ["git", "-C", str(root), "describe", "--always", "--abbrev=40", "--exclude=*", "--dirty"]
@@ -133,9 +136,14 @@ def _saved(folder: Path, code: str) -> Path:
 
 
 class _Walk:
-    def __init__(self, root: Path, include: GitIgnoreSpec, leave_out: Collection[Path]) -> None:
+    def __init__(self, root: Path, include: list[str], leave_out: Collection[Path]) -> None:
         self.left_out: list[str] = []
-        self._prefix, self._include, self._leave_out = len(os.path.join(root, "")), include, leave_out
+        self._prefix, self._include, self._leave_out = (
+            len(os.path.join(root, "")),
+            patterns(include),
+            leave_out,
+        )
+        self._privacy = Privacy(include)
 
     def name(self, path: Path) -> str:
         return str(path)[self._prefix :]
@@ -143,13 +151,14 @@ class _Walk:
     def through(
         self, folder: Path, ignoring: Ignoring, *, is_hidden: bool
     ) -> Iterator[tuple[Path, os.stat_result]]:
-        for path in (folder / name for name in sorted(os.listdir(folder)) if name not in NEVER_SENT):
+        for path in (folder / name for name in sorted(os.listdir(folder))):
             info = path.lstat()
             is_folder = stat.S_ISDIR(info.st_mode)
             name = self.name(path) + "/" * is_folder
-            if path in self._leave_out or (
-                is_folder and any(os.path.exists(path / m) for m in ENVIRONMENT_MARKS)
-            ):
+            if path.name in UNLISTED and not self._privacy.is_named(name):
+                continue
+            is_environment = is_folder and any(os.path.exists(path / mark) for mark in ENVIRONMENT_MARKS)
+            if path in self._leave_out or is_environment or self._privacy.withholds(path, name):
                 self.left_out += [name] * (not is_hidden)
                 continue
             hidden = is_hidden or ignoring.ignores(path, is_folder=is_folder)

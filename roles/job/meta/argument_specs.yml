@@ -9,9 +9,7 @@ argument_specs:
       job_name:
         type: str
         default: default
-        description: >-
-          Launches of one name share their working and output folders. Fetching and logs go by the
-          latest job unless this is set.
+        description: A label for the job's runs and its results. If it is set, fetching and logs go by it.
       job_src:
         type: str
         description: >-
@@ -21,7 +19,7 @@ argument_specs:
         type: list
         elements: str
         default: []
-        description: Ignored files to send all the same, as C(.gitignore) patterns.
+        description: Ignored or private files to send all the same, as C(.gitignore) patterns.
       job_script:
         type: str
         description: The script, within O(job_src). With the bundled examples it is C(gpt.py) unless set to C(minimal.py).
@@ -40,7 +38,7 @@ argument_specs:
         description: The script's arguments, as a list or a shell-style string. Nothing in them is expanded.
       job_setup:
         type: str
-        description: A shell command that runs on each trainer before each launch trains, for as long as it works.
+        description: A shell command that runs on each trainer before each launch trains, for as long as it works. It runs with C(set -e).
       job_env:
         type: dict
         default: {}
@@ -85,9 +83,15 @@ argument_specs:
         description: >-
           A folder or one file in the node, which the trainers copy among themselves. A relative path counts from
           C(/job/src). Its newest whole state is fetched to C(results/JOB/checkpoint/).
+      job_resume:
+        type: str
+        default: auto
+        description: >-
+          Whether a launch continues an earlier run of its name, with that run's folders and checkpoint. V(auto)
+          continues the same job, V(always) the latest run, and V(never) none.
       job_resume_from:
         type: str
-        description: A folder or file on the controller that seeds O(job_checkpoint_dir) if the fleet holds no checkpoint.
+        description: A folder or file on the controller that seeds O(job_checkpoint_dir) if the run holds no checkpoint.
       job_resume_args:
         type: raw
         default: []

@@ -2,13 +2,15 @@
 - name: Fetch logs and output
   wiretrain.fleet.fetch:
     name: "{{ wiretrain_inventory.name }}"
-    job: "{{ job_plan.watch[inventory_hostname] }}"
+    data_dir: "{{ job_plan.watch[inventory_hostname].data_dir }}"
+    runs: "{{ job_plan.runs[inventory_hostname] }}"
+    labels: "{{ job_plan.labels }}"
     dest: "{{ job_plan.results_dir }}"
     patterns: "{{ job_plan.patterns }}"
     checkpoint: "{{ job_plan.wants_checkpoint }}"
   when:
     - job_plan.wait | default(true)
-    - inventory_hostname in job_plan.watch
+    - inventory_hostname in job_plan.runs
 
 - name: Sum up
   wiretrain.fleet.plan:

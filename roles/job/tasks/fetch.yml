@@ -1,8 +1,8 @@
 ---
-- name: Find the job
+- name: Find the runs
   wiretrain.fleet.plan:
-    step: locate
-    alone: true
+    step: unfetched
+    launch: "{{ wiretrain_launch | default(omit) }}"
   run_once: true
   register: job_plan
 

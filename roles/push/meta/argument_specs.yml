@@ -12,6 +12,15 @@ argument_specs:
       push_name:
         type: str
         description: That C(NAME). By default the folder's own.
+      push_include:
+        type: list
+        elements: str
+        default: []
+        description: Private files, such as C(.git), to send all the same, as C(.gitignore) patterns.
+      push_replace:
+        type: bool
+        default: false
+        description: Replace a dataset of this name that has come from another folder.
       push_quick:
         type: bool
         default: false

@@ -177,11 +177,16 @@ class SnapshotCoordinator:
                 last["id"] = [self._plan["epoch"][0], RESULT_ATTEMPT, ending.term]
                 yield from self._ask(KEEP, Keep(snapshot=last, seen={}))
         except ReplicaFailed as error:
-            self._tell(
-                Event(
-                    warning=f"the last save may be only on the host that wrote it. It was not copied: {error}"
-                )
-            )
+            if (yield from self._may_have_saved()):
+                warning = f"the last save may be only on the host that wrote it. It was not copied: {error}"
+                self._tell(Event(warning=warning))
+
+    def _may_have_saved(self) -> Steps[bool]:
+        """By the last look at all folders, and a new one at this node's."""
+        with suppress(ReplicaFailed):
+            looks = yield from self._ask(LOOK, Empty(), [self._plan["host"]])
+            return self._motion.has_files or any(look["stamps"] for look in looks.values())
+        return True
 
     def _all_answer(self) -> Steps[bool]:
         try:

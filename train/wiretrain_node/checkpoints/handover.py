@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import holdings
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.holdings import Holding
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
     HOLDING,
     Empty,
+    Held,
     Holdings,
     Inquiry,
     JobName,
@@ -23,27 +23,27 @@ from ..transport import blobs, calls
 
 def inquire(request: Inquiry) -> Holdings:
     answers = calls.ask_all(request["addresses"], HOLDING, JobName(job=request["job"]))
-    return Holdings(holdings={host: answers.get(host) for host in request["addresses"]})
+    return Holdings(holdings={h: answers[h]["runs"] if h in answers else None for h in request["addresses"]})
 
 
-def holding(request: JobName, host: str) -> Holding:
-    return holdings.holding(NODE_DATA, checked(request["job"]), host)
+def holding(request: JobName, host: str) -> Held:
+    return Held(runs=holdings.holdings(NODE_DATA, [request["job"]], host))
 
 
-def store(job: str) -> calls.Routes:
+def store(run: str) -> calls.Routes:
     def newest(_: Empty) -> Snapshot:
-        state = holdings.snapshot_state(NODE_DATA, job)
+        state = holdings.snapshot_state(NODE_DATA, run)
         if not (state and state["snapshots"]):
             raise Refused("it no longer holds a checkpoint")
         return state["snapshots"][0]
 
     routes = calls.Routes()
     routes.add(NEWEST, newest)
-    blobs.add_route(routes, partial(holdings.open_blob, NODE_DATA, checked(job)))
+    blobs.add_route(routes, partial(holdings.open_blob, NODE_DATA, checked(run)))
     return routes
 
 
 def checked(name: str) -> str:
     if "/" in name or name.startswith("."):
-        raise Refused("that cannot be the name of a job or a launch")
+        raise Refused("that cannot be the id of a run or a launch")
     return name

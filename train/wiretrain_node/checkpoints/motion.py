@@ -22,6 +22,10 @@ class Motion:
         self._streaks: dict[str, int] = {}  # In how many looks in a row each file has changed.
         self._has_ended = False
 
+    @property
+    def has_files(self) -> bool:
+        return any(self._look.values())
+
     def note(self, look: Look) -> None:
         self._streaks = {name: self._streaks.get(name, 0) + 1 for name in _differences(self._look, look)}
         self.looks, self._look = self.looks + 1, look

@@ -55,7 +55,11 @@ class Workers(Protocol):
     def warning(self) -> str | None: ...
 
     @property
-    def notes(self) -> list[str]: ...
+    def notes(self) -> list[str] | None:
+        """None if these workers have never had any, so that an earlier supervisor's stay."""
+
+    @property
+    def start(self) -> str | None: ...
 
     def prepare(self) -> None: ...
 
@@ -390,8 +394,10 @@ class Job:
     def _store(self, verdict: Verdict) -> None:
         record = updated(self.record, verdict)
         record["issued"], record["warning"] = self._issued, self._workers.warning or record["warning"]
-        if notes := self._workers.notes:
+        if (notes := self._workers.notes) is not None:
             record["notes"] = notes
+        if start := self._workers.start:
+            record["start"] = start
         record["leader"] = self._follower.term["leader"]
         if self._election.vote:
             record["vote"] = self._election.vote

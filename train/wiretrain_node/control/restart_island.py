@@ -20,6 +20,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     term_of,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reasons import INCURABLE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import SyncRequest, SyncResponse
 
 from ..health import stalls
@@ -45,6 +46,7 @@ class RestartIsland(RestartPolicy):
         self._fetched_at: dict[str, float] = {}
         self._failures: Counter[str] = Counter()
         self._last_failure: Failure | None = None
+        self._refusal: Failure | None = None
         self._enough_at = now  # When enough islands last ran.
 
     def take_over(self, fault: Fault) -> None:
@@ -93,6 +95,9 @@ class RestartIsland(RestartPolicy):
         self._enough_at = now if len(running) >= needed else max(self._enough_at, self.heartbeats.returned_at)
         if problem := self._rounds.problem():
             leader.fail(problem)
+        elif self._refusal:
+            leader.cause = self._refusal
+            leader.end("failed", describe(self._refusal))
         elif finished := self._in(FINISHED):
             verdict["result"] = finished[0]
             is_alone = (
@@ -159,6 +164,8 @@ class RestartIsland(RestartPolicy):
         elif phase == "finished":
             self._rounds.forget(host)
             return self._judge_end(report["activity"])
+        elif suspect and suspect["failure"]["reason"] in INCURABLE:
+            self._refusal = suspect["failure"]
         elif phase == "ready":
             self._restart(
                 suspect["failure"] if suspect else blame(host, "node_restarted", NODE_RESTARTED), now

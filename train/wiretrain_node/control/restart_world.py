@@ -12,6 +12,7 @@ from collections.abc import Callable
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import listed
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Failure, describe
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reasons import INCURABLE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Suspect
 
 from ..health import stalls
@@ -149,6 +150,9 @@ class RestartWorld(RestartPolicy):
             return
         if not self._is_growing:
             self._settle_blame(now)
+            if leader.cause and leader.cause.get("reason") in INCURABLE:
+                leader.end("failed", describe(leader.cause))
+                return
             verdict["restarts_left"] -= 1
         leader.note_down_restart(verdict["detail"], [], now)
         verdict["state"], self._stage = "restarting", self._gather
@@ -186,7 +190,10 @@ class RestartWorld(RestartPolicy):
 
     def _first_failure(self, now: float) -> Failure:
         leader, heartbeats = self.leader, self.heartbeats
-        first = min(self._suspects.values(), key=lambda suspect: (suspect["doubt"], suspect["at"]))
+        first = min(
+            self._suspects.values(),
+            key=lambda each: (each["failure"]["reason"] not in INCURABLE, each["doubt"], each["at"]),
+        )
         failure, is_reaction = first["failure"], first["doubt"] >= REACTION
         silent = [host for host in self.verdict["nodes"] if self._is_silent(host, now)]
         if failure["reason"] == "lease_expired" and not leader.quorum.holds(now):

@@ -11,6 +11,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     Order,
     Progress,
     Restart,
+    ownership_of,
     term_of,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Verdict
@@ -57,7 +58,7 @@ def _progress_in(source: Progress) -> Progress:
 
 def first_record(order: Order, *, time_of_day: float) -> JobRecord:
     launch = order["launch"]
-    return JobRecord(
+    record = JobRecord(
         name=launch["name"],
         launch=launch["id"],
         number=launch["number"],
@@ -79,6 +80,7 @@ def first_record(order: Order, *, time_of_day: float) -> JobRecord:
         started_at=time_of_day,
         ended_at=None,
     )
+    return cast(JobRecord, {**record, **ownership_of(launch)})
 
 
 def bounded(restarts: list[Restart]) -> list[Restart]:

@@ -38,11 +38,13 @@ GPU_TROUBLES: dict[str, tuple[Reason, str]] = {
 KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 CHILD_KILLED = re.compile("by signal: Killed|SIGKILL")  # As a DataLoader and torchrun say it.
 OOM_KILLED = "was ended by the host's OOM killer. Use less memory, as with fewer DataLoader workers"
-# After a success, the leader's torchrun takes the store with it while the others still want to close it.
+HIDDEN_CRASH = "exited with status 0, but a worker that it had started has crashed"
+# The store goes with the torchrun that holds it. All who still use it then warn of that, with a C++ stack.
 STORE_GONE = re.compile(
-    r"TCPStore\.cpp:\d+\] \[c10d\] \w+ failed|^Exception raised from |^frame #\d+: |^<omitting python|^$"
+    r"\[W[^\]]*TCPStore\.cpp:\d+\] \[c10d\] \w+ failed|\[W.* flag on TCPStore"
     r"|has failed to shutdown the rendezvous"
 )
+CXX_STACK = re.compile(r"Exception raised from |frame #\d+: |<omitting python|$")
 
 
 @dataclass
@@ -55,6 +57,17 @@ class Trail:
     ended_at: float = 0
     signalled: bool = False  # It was told to stop.
     out_of_memory: bool = False  # The kernel has killed one of the node's processes for memory.
+    ending: str | None = None  # In place of what its status says.
+    is_in_store_warning: bool = False
+
+    def without_store_warnings(self, lines: list[str]) -> list[str]:
+        kept = []
+        for line in lines:
+            is_continued = self.is_in_store_warning and CXX_STACK.match(line)
+            self.is_in_store_warning = bool(is_continued or STORE_GONE.search(line))
+            if not self.is_in_store_warning:
+                kept.append(line)
+        return kept
 
     def extend(self, lines: list[str], now: float) -> None:
         self.lines.extend(lines)
@@ -73,7 +86,7 @@ class Trail:
         output = "\n".join(lines[-SHOWN_WITHOUT_TRACEBACK if start is None else start :])
         was_killed = self.status in KILLED or bool(CHILD_KILLED.search(output))
         troubles = [trouble for pattern, trouble in GPU_TROUBLES.items() if re.search(pattern, output)]
-        reason, ending = troubles[0] if troubles else ("worker_failed", _ending(self.status))
+        reason, ending = troubles[0] if troubles else ("worker_failed", self.ending or _ending(self.status))
         ending = OOM_KILLED if self.out_of_memory and was_killed else ending
         return Suspect(
             failure=Failure(host=host, rank=rank, reason=reason, message=f"{name} {ending}", output=output),

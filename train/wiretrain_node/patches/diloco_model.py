@@ -73,6 +73,7 @@ class Model:
         register_optimizer_step_post_hook(self._check_optimizer)
         CLOCK.exchanges.append(lambda: rounds.waited)
         atexit.register(self._sum_up)
+        tell(compressing=True)
 
     def before_training_pass(self, *, is_synchronised: bool) -> None:
         weights, rounds = self._weights, self._rounds

@@ -23,6 +23,11 @@ def say(sentence: str) -> None:
 
 
 def refuse(problem: str) -> NoReturn:
+    """End the job, as a restart would meet the same problem."""
+    fail(problem, reason="refused")
+
+
+def fail(problem: str, *, reason: str = "worker_failed") -> NoReturn:
     """End the attempt, also if the script catches the error."""
-    tell(problem=problem, reason="refused")
+    tell(problem=problem, reason=reason)
     raise RuntimeError(problem)

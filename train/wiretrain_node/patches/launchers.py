@@ -1,14 +1,16 @@
-"""Keeps a launcher inside the job from forming a world of its own, in which each host would train alone."""
+"""Sees to it that a job's launchers and scripts form one world, and tells the supervisor of their crashes."""
 
 from __future__ import annotations
 
 import os
 import sys
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 from . import vitals
-from .events import tell
+from .events import refuse, tell
+from .timing import CLOCK
 
 # torchrun waits only 300 s for the other nodes' workers, and has no option for that. If it then takes the
 # store with it, they are killed. 20 days still fit the 32 bits in which torch counts milliseconds.
@@ -23,6 +25,35 @@ TOO_SMALL = (
     "and the master's address, or give the launcher $NNODES, $NODE_RANK, $MASTER_ADDR and $MASTER_PORT. "
     "If each host is meant to work alone, set WIRETRAIN_SEPARATE_WORLDS=1 in job_env."
 )
+TOO_LARGE = "job_command starts a torchrun that waits for {} hosts, and the job has {}. Give it $NNODES."
+WRONG_NODE_RANK = (
+    "job_command gives torchrun the node rank {}, and this host's is {}, so the world would never form. "
+    "Give the launcher $NODE_RANK, also in place of a machine_rank in its configuration file."
+)
+OTHER_STORE = (
+    "the script looks for the other ranks at {}, and torchrun has them meet at {}, so it would wait for "
+    "ever. Leave MASTER_ADDR, MASTER_PORT and init_method as torchrun has set them."
+)
+OTHER_SEAT = (
+    "the script joins as rank {} of {}, and torchrun has started it as rank {} of {}, so the world would "
+    "never form. Leave rank and world_size out of init_process_group, and RANK and WORLD_SIZE as they are."
+)
+# What torchrun has told a worker, before the script could change it. Its children inherit this.
+AS_STARTED = "WIRETRAIN_AS_STARTED"
+TORCHRUNS_WORDS = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
+
+
+def note_start() -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        words = [str(os.getpid()), *(os.environ.get(name, "") for name in TORCHRUNS_WORDS)]
+        os.environ.setdefault(AS_STARTED, " ".join(words))
+
+
+def note_end() -> None:
+    """At exit. A shell can hide the status of a worker that no torchrun watches."""
+    is_worker = os.environ.get(vitals.WATCHED) == str(os.getpid()) or CLOCK.steps
+    if is_worker and AS_STARTED not in os.environ:
+        _tell_end(crashed=hasattr(sys, "last_value"))
 
 
 def check_launch(launch_agent: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,12 +62,19 @@ def check_launch(launch_agent: Callable[..., Any], config: Any, *args: Any, **kw
         if int(os.environ.get("WIRETRAIN_WORKER_OF", "1")) > 1:
             tell(problem=NESTED, reason="nested_launcher")
             sys.exit(1)
-        hosts = 1 if "WIRETRAIN_WORKER_OF" in os.environ else int(os.environ.get("PET_NNODES", "1"))
-        if config.max_nodes < hosts or (hosts > 1 and config.rdzv_endpoint.startswith(LOOPBACK)):
-            tell(problem=TOO_SMALL.format(hosts), reason="refused")
+        is_job_command = "PET_NNODES" in os.environ and "WIRETRAIN_WORKER_OF" not in os.environ
+        if is_job_command and (problem := _mistake_in(config)):
+            tell(problem=problem, reason="refused")
             sys.exit(1)
     tell(launcher=os.getpid())
-    return launch_agent(config, *args, **kwargs)
+    os.environ.pop(AS_STARTED, None)
+    crashed = True
+    try:
+        result = launch_agent(config, *args, **kwargs)
+        crashed = False
+    finally:
+        _tell_end(crashed=crashed)
+    return result
 
 
 def wait_long(agent: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -44,13 +82,49 @@ def wait_long(agent: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def watch_world(init_process_group: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Tell the supervisor of a default group that is larger than this host's share."""
+    """Refuse a default group that cannot form, and tell the supervisor whether one reaches other hosts."""
     vitals.start()  # For a worker that no launcher has given a rank.
+    given = dict(zip(("backend", "init_method", "timeout", "world_size", "rank", "store"), args)) | kwargs
+    method = str(given.get("init_method") or "env://")
+    master = f"{os.getenv('MASTER_ADDR', '')}:{os.getenv('MASTER_PORT', '')}"
+    master = method.removeprefix("tcp://").partition("?")[0] if method.startswith("tcp://") else master
+    uses_master = given.get("store") is None and method.startswith(("env://", "tcp://"))
+    if uses_master and AS_STARTED in os.environ:
+        _check_against_torchrun(master, given.get("rank", -1), given.get("world_size", -1))
     result = init_process_group(*args, **kwargs)
     size = sys.modules["torch.distributed.distributed_c10d"].get_world_size()
     share = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("NPROC_PER_NODE", "1"))
-    method = str(kwargs.get("init_method") or "".join(map(str, args[1:2])))
-    master = method.removeprefix("tcp://") if method.startswith("tcp://") else os.getenv("MASTER_ADDR", "")
-    if size not in (1, share) and not master.startswith(LOOPBACK):
+    if size == 1 or (uses_master and master.startswith(LOOPBACK)):
+        tell(joined=False)
+    elif size != share:  # A group of just this host's size proves neither.
         tell(joined=True)
     return result
+
+
+def _mistake_in(config: Any) -> str | None:
+    hosts, own = int(os.environ["PET_NNODES"]), os.environ.get("PET_NODE_RANK", "0")
+    rank = str(config.rdzv_configs.get("rank", own)) if config.rdzv_backend == "static" else own
+    if config.max_nodes < hosts or (hosts > 1 and config.rdzv_endpoint.startswith(LOOPBACK)):
+        return TOO_SMALL.format(hosts)
+    if config.min_nodes > hosts:
+        return TOO_LARGE.format(config.min_nodes, hosts)
+    return WRONG_NODE_RANK.format(rank, own) if rank != own else None
+
+
+def _check_against_torchrun(master: str, rank: int, size: int) -> None:
+    pid, address, port, own_rank, own_size = os.environ[AS_STARTED].split(" ")
+    seat = [os.getenv(name) if n < 0 else str(n) for name, n in (("RANK", rank), ("WORLD_SIZE", size))]
+    # With the agent's store no rank serves one, so there is nothing at any other port.
+    is_unserved = os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True" and not master.endswith(f":{port}")
+    spans_hosts = os.getenv("GROUP_WORLD_SIZE", "1") != "1" and seat[1] == own_size
+    if is_unserved or (spans_hosts and master.startswith(LOOPBACK)):
+        refuse(OTHER_STORE.format(master, f"{address}:{port}"))
+    is_misplaced = seat[1] != own_size or (seat[0] == "0" != own_rank)
+    if pid == str(os.getpid()) and seat[1] != "1" and is_misplaced:
+        refuse(OTHER_SEAT.format(*seat, own_rank, own_size))
+
+
+def _tell_end(*, crashed: bool) -> None:
+    """By the command line, so that a retry which ends well makes up for the crash."""
+    words = repr([sys.argv, os.getenv("LOCAL_RANK"), os.getenv("RANK")])
+    tell(program=str(zlib.crc32(words.encode())), crashed=crashed)

@@ -81,7 +81,7 @@ CHANGES = (
     Change(WORLD, C10D, "init_process_group", launchers.watch_world),
     Change(WORLD, C10D, "get_world_size"),
     Change(LAUNCHERS, LAUNCHER, "launch_agent", launchers.check_launch),
-    Change(LAUNCHERS, LAUNCHER, "LaunchConfig", takes=("max_nodes", "rdzv_endpoint")),
+    Change(LAUNCHERS, LAUNCHER, "LaunchConfig", takes=("max_nodes", "rdzv_endpoint", "rdzv_configs")),
     Change(EXIT_BARRIER, LAUNCHER, "LocalElasticAgent", launchers.wait_long, takes=("exit_barrier_timeout",)),
 )
 
@@ -105,6 +105,8 @@ def apply(features: Collection[Feature]) -> None:
 def start() -> None:
     """In each Python that the training starts."""
     apply(features_of(os.environ))
+    launchers.note_start()
+    atexit.register(launchers.note_end)
     if os.environ.get(compression.METHOD):
         atexit.register(_let_gloo_finish)
     own = str(os.getpid())

@@ -18,17 +18,13 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.queue_ent
     Claims,
     Offers,
     QueueEntry,
+    Tenant,
     id_of,
 )
 
 PATIENCE_SECONDS = 30  # No one waits for longer behind a launch whose scheduler or hosts are silent.
 PROMISE_SECONDS = 15
 DOUBT_SECONDS = 1.5  # A queue entry that has not been claimed for so long may be spent.
-
-
-class Tenant(NamedTuple):
-    name: str
-    launch: str
 
 
 class Surroundings(Protocol):
@@ -87,7 +83,7 @@ class Holder:
         if is_free and first:
             self._promise = Promise(first, claims[first]["round"], now + PROMISE_SECONDS)
         holds = [launch for launch in held if launch in claims]
-        return Offers(holds=holds, promised=first if is_free else None, runs=tenant.name if tenant else None)
+        return Offers(holds=holds, promised=first if is_free else None, tenant=tenant)
 
     def begin(self, request: Begin) -> Begun:
         """A leader begins only on this round's promise, so a call that arrives late starts nothing."""
@@ -95,7 +91,8 @@ class Holder:
         entries = {id_of(entry): entry for entry in node.entries()}
         entry = entries.get(launch["id"])
         if node.has_begun(launch):
-            return Begun(began=True, ended=node.tenant() != Tenant(launch["name"], launch["id"]))
+            tenant = node.tenant()
+            return Begun(began=True, ended=tenant is None or tenant["launch"] != launch["id"])
         promised = self._promised(list(entries), node.now())
         if launch["leader"] == node.host:
             may = bool(promised and self._promise and self._promise[:2] == (launch["id"], request["round"]))

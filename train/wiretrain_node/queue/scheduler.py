@@ -6,13 +6,13 @@ chosen leader declines, so a launch never starts twice.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import runs, world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.allocation import allocate
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import listed
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.holdings import Holding
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import CheckpointSource, Launch
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Launch
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
     HOLDING,
     Empty,
@@ -28,12 +28,13 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.queue_ent
     Kept,
     Offers,
     QueueEntry,
+    Tenant,
     id_of,
 )
 
 from .holder import PATIENCE_SECONDS, Surroundings
 
-NAMESAKE = "waiting for an earlier launch of its name"
+PREDECESSOR = "waiting for an earlier launch that it may continue"
 
 
 class Scheduler:
@@ -58,21 +59,21 @@ class Scheduler:
                 claims[launch] = Claim(round=entry["round"], blocks=blocks)
                 addresses.update(_addresses(entry["order"]["launch"], entry["wish"]["hosts"]))
         offers = self._node.ask(addresses, CLAIM, Claims(claims=claims))
-        names: set[str] = set()  # Launches of one name share a checkpoint, so they take turns.
+        ahead: list[Launch] = []
         for entry in own:
-            launch, name = id_of(entry), entry["order"]["launch"]["name"]
-            detail = "starting" if entry["chosen"] else self._choose(entry, offers, is_behind=name in names)
+            launch = id_of(entry)
+            detail = "starting" if entry["chosen"] else self._choose(entry, offers, ahead)
             if entry["chosen"]:
                 detail = self._start(entry, entry["chosen"])
-                names.add(name)
+            ahead += [entry["order"]["launch"]] if entry["chosen"] or claims[launch]["blocks"] else []
             standings[launch] = Standing(detail=detail, blocks=launch in claims and claims[launch]["blocks"])
         self.standings = standings
 
     def _own(self) -> list[QueueEntry]:
         return [each for each in self._node.entries() if each["order"]["launch"]["leader"] == self._node.host]
 
-    def _choose(self, entry: QueueEntry, offers: Mapping[str, Offers], *, is_behind: bool) -> str:
-        """Return what it waits for."""
+    def _choose(self, entry: QueueEntry, offers: Mapping[str, Offers], ahead: list[Launch]) -> str:
+        """Return what it waits for. `ahead` are this scheduler's earlier launches."""
         launch, resources, now = entry["order"]["launch"], entry["wish"], self._node.now()
         present = [
             host for host in resources["hosts"] if host in offers and launch["id"] in offers[host]["holds"]
@@ -89,15 +90,24 @@ class Scheduler:
         if len(present) < (resources["count"] or len(resources["hosts"])):
             return f"waiting for {listed(missing)}, which does not answer or has lost the launch"
         self._possible_at[launch["id"]] = now
-        if is_behind or _runs(launch, offers):
-            return NAMESAKE
+        if _may_continue(launch, [*ahead, *_tenants(offers)]):
+            return PREDECESSOR
         free = {host for host in present if offers[host]["promised"] == launch["id"]}
         if (hosts := allocate(resources, free)) is None or (missing and is_new):
             return f"waiting for {listed(host for host in resources['hosts'] if host not in free)}"
-        if _runs(launch, self._node.ask(self._node.members(), CLAIM, Claims(claims={}))):
-            return NAMESAKE
-        holdings = self._node.ask(self._node.members(), HOLDING, JobName(job=launch["name"]))
-        chosen = settle(launch, hosts, holdings, self._node.members())
+        members = self._node.members()
+        tenants = _tenants(self._node.ask(members, CLAIM, Claims(claims={})))
+        held = self._node.ask(members, HOLDING, JobName(job=launch["name"]))
+        if silent := [host for host in present if host not in held]:  # It may hold the run to continue.
+            return f"waiting for {listed(silent)}"
+        holdings = {host: each["runs"] for host, each in held.items()}
+        if count := resources["count"]:
+            homes = runs.homes(launch, runs.continued(launch, runs.merged(holdings)), present, count)
+            if (hosts := allocate(resources, free.intersection(homes))) is None:
+                return f"waiting for {listed(homes)}, which has the files of its run"
+        chosen = settle(launch, hosts, holdings, members)
+        if _may_continue(launch, tenants) or any(each["run"] == chosen["run"] for each in tenants):
+            return PREDECESSOR
         if self._node.update({**entry, "chosen": chosen}):
             entry["chosen"] = chosen
         return "starting"
@@ -119,28 +129,34 @@ class Scheduler:
 
 
 def settle(
-    queued: Launch, hosts: list[str], holdings: Mapping[str, Holding], members: Mapping[str, str]
+    queued: Launch, hosts: list[str], holdings: Mapping[str, Sequence[Holding]], members: Mapping[str, str]
 ) -> Launch:
-    """The launch on these hosts. Others of its name may have run since it was queued."""
-    launch = queued.copy()
+    """The launch on these hosts, and in its run. Others of its name may have run since it was queued."""
+    run = runs.continued(queued, runs.merged(holdings))
+    launch = runs.placed_in(queued, run)
     launch["nodes"] = world.seat(queued["nodes"], hosts)
     launch["leader"] = queued["leader"] if queued["leader"] in hosts else hosts[0]
-    saved = {host: each["checkpoint"] for host, each in holdings.items() if each["checkpoint"]}
-    numbers = [each["launch"]["number"] for each in holdings.values() if each["launch"]]
-    last = max([*numbers, *(checkpoint["id"][0] for checkpoint in saved.values())], default=0)
-    launch["number"] = max(queued["number"], last + 1)  # Snapshots are ordered by it.
-    launch["follows_success"] = False  # Not known, so what is unfinished is doubted.
-    trainers = world.trainers(launch["nodes"])
-    usable = [host for host in saved if saved[host]["folder"] == launch["checkpoint_dir"]]
-    if best := max(usable, key=lambda host: (saved[host]["id"], host in trainers), default=None):
-        launch.pop("checkpoint_from", None)
-        if best not in trainers:
-            launch["checkpoint_from"] = CheckpointSource(host=best, address=members[best])
+    source = launch.pop("checkpoint_from", None)
+    if holder := runs.best_holder(launch, run):
+        source = runs.source_on(holder, launch, members)
+    elif source and source["address"]:  # Only job_resume_from still holds.
+        source = None
+    if source:
+        launch["checkpoint_from"] = source
     return launch
 
 
-def _runs(launch: Launch, offers: Mapping[str, Offers]) -> bool:
-    return any(offer["runs"] == launch["name"] for offer in offers.values())
+def _tenants(offers: Mapping[str, Offers]) -> list[Tenant]:
+    return [offer["tenant"] for offer in offers.values() if offer["tenant"]]
+
+
+def _may_continue(launch: Launch, others: Iterable[Launch | Tenant]) -> bool:
+    """The launches of one run take turns. All others may run side by side, as those of a sweep do."""
+    resume = launch.get("resume", "always")
+    return resume != "never" and any(
+        other["name"] == launch["name"] and (resume == "always" or other["identity"] == launch["identity"])
+        for other in others
+    )
 
 
 def _addresses(launch: Launch, hosts: Collection[str]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
     Launch,
     Order,
     is_active,
+    run_of,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import A, Call, Q
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.queue_entries import (
@@ -22,11 +23,12 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.queue_ent
     CLAIM,
     KEPT,
     QueueEntry,
+    Tenant,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
 from ..transport import calls
-from .holder import Holder, Tenant
+from .holder import Holder
 from .scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -85,10 +87,13 @@ class Queue:
     def tenant(self) -> Tenant | None:
         order, record = NODE_STATE.order.salvage(), self._record()
         if order and (record is None or record["launch"] != order["launch"]["id"] or is_active(record)):
-            return Tenant(order["launch"]["name"], order["launch"]["id"])
+            launch = order["launch"]
+            return Tenant(
+                name=launch["name"], launch=launch["id"], run=run_of(launch), identity=launch["identity"]
+            )
         is_replaced = record and record.get("reason") == "replaced"
         if record and is_replaced and abs(time.time() - (record["ended_at"] or 0)) < SUCCESSOR_SECONDS:
-            return Tenant("", "")
+            return Tenant(name="", launch="", run="", identity="")
         return None
 
     def has_begun(self, launch: Launch) -> bool:

@@ -31,7 +31,7 @@ class Tenant(Protocol):
     def launch_id(self) -> str: ...
 
     @property
-    def job_name(self) -> str: ...
+    def run_id(self) -> str: ...
 
     @property
     def leaders_address(self) -> str: ...
@@ -44,7 +44,7 @@ class Gateway:
     def __init__(
         self, tenant: Callable[[], Tenant], *, store: Callable[[str], Routes], rounds: Routes
     ) -> None:
-        """`store` serves the snapshots of a job of some name. `tenant` raises Refused on an idle node."""
+        """`store` serves the snapshots of some run. `tenant` raises Refused on an idle node."""
         self._tenant, self._store, self._rounds = tenant, store, rounds
 
     def add_routes(self, *, for_programs: Routes, for_peers: Routes) -> None:
@@ -56,7 +56,7 @@ class Gateway:
         peer = destination["peer"] or tenant.leaders_address
         if service == "supervisor" or (destination["peer"] and peer not in tenant.peers(service)):
             raise Refused(f"{peer} has no {service} for this job")
-        visit = Visit(job=tenant.job_name, launch=tenant.launch_id, service=service)
+        visit = Visit(run=tenant.run_id, launch=tenant.launch_id, service=service)
         try:
             server = dial(peer, "supervisor", destination["timeout"])
         except OSError as error:
@@ -66,8 +66,8 @@ class Gateway:
             splice(stream, server)
 
     def _receive(self, visit: Visit, stream: Stream) -> None:
-        if visit["service"] == "store":  # Any launch of a name may resume from that name's snapshots.
-            self._store(visit["job"]).serve(stream)
+        if visit["service"] == "store":  # Any launch of a run may resume from that run's snapshots.
+            self._store(visit["run"]).serve(stream)
         elif visit["launch"] != self._tenant().launch_id:
             raise Refused("it has no part in that launch")
         elif visit["service"] == "rounds":

@@ -14,6 +14,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files imp
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     Launch,
     Order,
+    run_of,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors import Plan
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Verdict
@@ -21,6 +22,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds im
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
     Channels,
+    SyncOrders,
 )
 
 from .environment import OWN_PROGRAM, in_users_python
@@ -46,10 +48,10 @@ class Program(NamedTuple):
     env: Mapping[str, str] = {}
 
 
-def preparation(order: Order, *, again: bool) -> list[Program]:
+def preparation(order: Order, sync: SyncOrders, *, again: bool) -> list[Program]:
     """A node that restarts only checks its code and its GPUs `again`."""
     launch, host = order["launch"], order["host"]
-    steps = [Program("sync", [*OWN_PROGRAM, "sync", launch["name"], launch["code"], str(CHANNELS.root)])]
+    steps = [Program("sync", [*OWN_PROGRAM, "sync", json.dumps(sync), str(CHANNELS.root)])]
     steps += _gpu_check(order, with_packages=again)
     if again or not launch["nodes"][host]["procs"]:
         return steps
@@ -57,19 +59,19 @@ def preparation(order: Order, *, again: bool) -> list[Program]:
         take_in = [
             *OWN_PROGRAM,
             "take-in",
-            str(NODE_DATA.snapshots(launch["name"])),
+            str(NODE_DATA.snapshots(run_of(launch))),
             str(launch["checkpoint_dir"]),
         ]
         if source["address"]:
             steps.append(Program("checkpoint-copy", [*take_in, source["host"], source["address"]]))
         else:
-            seed = NODE_DATA.seed(launch["name"])
+            seed = NODE_DATA.seeds / launch["id"]
             steps.append(Program("checkpoint-copy", [*take_in, "job_resume_from"], feed=seed))
     if launch["setup"]:
         stamp = f".made-{digest_of([launch['setup'], order.get('recipe'), sys.version])}"
-        venv = in_users_python("packages", str(NODE_DATA.packages(launch["name"])), stamp)
+        venv = in_users_python("packages", str(NODE_DATA.packages(run_of(launch))), stamp)
         steps.append(Program("setup-environment", venv, with_packages=False))
-        steps.append(Program("setup", ["/bin/sh", "-c", launch["setup"]], NODE_DATA.current_src))
+        steps.append(Program("setup", ["/bin/sh", "-ec", launch["setup"]], NODE_DATA.current_src))
     return steps
 
 
@@ -130,7 +132,7 @@ def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> 
             cut_short=attempt > 1 or not launch["follows_success"],
             is_island="islands" in launch,
             folder=launch["checkpoint_dir"],
-            store=str(NODE_DATA.snapshots(launch["name"])),
+            store=str(NODE_DATA.snapshots(run_of(launch))),
             channels=str(CHANNELS.root),
         )
         found.append(Program(MIRROR, [*OWN_PROGRAM, "mirror", json.dumps(plan)]))

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import write_atomically
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Launch
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Launch, run_of
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import STARTUP_FILE
 
@@ -83,7 +83,7 @@ def with_packages(given: Mapping[str, str], launch: Launch) -> dict[str, str]:
     """Let any Python of the image find what job_setup installs, ahead of the image's own packages."""
     if not launch["setup"]:
         return dict(given)
-    folder = NODE_DATA.packages(launch["name"])
+    folder = NODE_DATA.packages(run_of(launch))
     paths = [str(folder / "bin"), {**os.environ, **given}.get("PATH")]
     return {
         **with_startup(given),

@@ -10,17 +10,18 @@ import subprocess
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Protocol
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import dataset_store, world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.activity import Activity, Pace
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError, listed
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
     Launch,
     Order,
     blame,
     describe_restart,
+    run_of,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reasons import Reason
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Phase, Suspect, Verdict
@@ -39,7 +40,7 @@ from ..control.follower import Halt
 from ..control.job import PAUSE_SECONDS
 from ..control.verdicts import IDLE_PHASES
 from ..health import stalls
-from ..health.postmortem import REACTION
+from ..health.postmortem import HIDDEN_CRASH, REACTION
 from ..transport import dial
 from . import commands, journal, remarks, usage, workspace
 from .commands import CHANNELS, COMMAND, GPU_CHECK, MIRROR, TORCHRUN, Program
@@ -70,9 +71,11 @@ class Runner:
         self.phase: Phase = "ready"
         self._order, self._folder, self._mesh = order, folder, mesh
         self._host, self._launch = order["host"], order["launch"]
-        self._seat = self._launch["nodes"][self._host]
+        self._run, self._seat = run_of(self._launch), self._launch["nodes"][self._host]
+        self.start: str | None = None
+        self._missed_file = cache(partial(workspace.missed_file, NODE_DATA, self._launch))
         self._session, self._account, self._journal = session, session.account, session.journal
-        self._notes = remarks.Notes(partial(self._journal.write, "wiretrain"))
+        self._notes = remarks.Notes(self._journal)
         self._attempt: int | None = None
         self._nodes: world.Nodes = {}
         self._streams = Streams()
@@ -80,8 +83,8 @@ class Runner:
         self._reset()
 
     @property
-    def notes(self) -> list[str]:
-        return list(self._notes.topics.values())
+    def notes(self) -> list[str] | None:
+        return self._notes.current
 
     @property
     def warning(self) -> str | None:
@@ -94,9 +97,12 @@ class Runner:
         self._folder.launch.write(launch)
         if not self._session.has_secrets:
             raise WiretrainError("its secrets are gone. Run the job again.")
-        workspace.activate(NODE_DATA, launch["name"], self._account)
-        workspace.begin_sync(NODE_DATA, launch["name"], launch["code"])
-        steps = commands.preparation(self._order, again=self._folder.prepared.exists())
+        for remark in launch.get("remarks", []):
+            self._notes.remark(remark, remark)
+        if (lacking := dataset_store.show_all(NODE_DATA, launch.get("datasets", {}))) and self._seat["procs"]:
+            self._notes.remark("datasets", remarks.LACKS_DATASETS.format(listed(lacking)))
+        sync = workspace.enter(NODE_DATA, launch, self._account)
+        steps = commands.preparation(self._order, sync, again=self._folder.prepared.exists())
         self._start("preparing", steps=steps)
 
     def close(self) -> None:
@@ -117,7 +123,7 @@ class Runner:
             order = {**order, "launch": world.as_island(self._launch, self._host)}
             nodes = order["launch"]["nodes"]
         self._attempt, self._nodes, self._seat = attempt, nodes, nodes[self._host]
-        workspace.activate(NODE_DATA, self._launch["name"], self._account)
+        workspace.activate(NODE_DATA, self._run, self._account)
         services = commands.services(order["launch"], nodes, self._host, attempt=attempt)
         steps = [s._replace(env={**s.env, **env}) for s in commands.training(order, nodes, attempt=attempt)]
         if not self._seat["procs"]:
@@ -170,12 +176,17 @@ class Runner:
             len(self._told.ranks) == self._seat["procs"] or COMMAND in self._children
         ):
             self.phase = "running"
+        elif self.phase == "running" and not self._weigh_evidence(has_ended=False):
+            self._begin_stopping("ready")
         elif time.monotonic() - self._reaped_at > REAP_SECONDS:
             self._reaped_at = time.monotonic()
             self._processes()
 
     def suspect(self) -> Suspect | None:
-        return self._why or self._told.suspect(self._host)
+        suspect = self._why or self._told.suspect(self._host)
+        if suspect and (missed := self._missed_file(suspect["failure"]["output"])):
+            return {**suspect, "failure": {**suspect["failure"], "missed": missed}}
+        return suspect
 
     def activity(self) -> Activity:
         has_trained = self.phase in ("stopping", "finished") and self._after_stop == "finished"
@@ -235,8 +246,8 @@ class Runner:
     def _brief_workers(self) -> None:
         launch, resumes = self._launch, bool(self._told.restored and self._told.restored["restored"])
         if self._told.restored:
-            self._notes.topics["start"] = _describe_start(self._told.restored, launch)
-            self._journal.write("wiretrain", [self._notes.topics["start"]])
+            self.start = _describe_start(self._told.restored, launch)
+            self._journal.write("wiretrain", [self.start])
         if resumes and not launch["resume_args"] and self._attempt == 1:
             self._notes.warn(
                 f"{launch['checkpoint_dir']} holds a checkpoint, and job_resume_args is not set. "
@@ -277,6 +288,8 @@ class Runner:
     def _ended(self, name: str, status: int) -> None:
         del self._children[name]
         status = status or int(name in self._services)
+        if not status and name == COMMAND and self._told.crashes:
+            status, self._told.trails[name].ending = 1, HIDDEN_CRASH
         self._told.end(name, status)
         if name == MIRROR and self._told.failed_on and self._told.failed_on in self._nodes:
             failure = blame(self._told.failed_on, "unfit", "the checkpoint cannot be restored")
@@ -286,20 +299,31 @@ class Runner:
             self._begin_stopping("unfit" if self.phase == "preparing" or name == GPU_CHECK else "ready")
             return
         if name == "sync":
-            workspace.end_sync(NODE_DATA, self._launch["name"], self._launch["code"])
-        if name == "setup" and (version := workspace.own_torch(NODE_DATA, self._launch["name"])):
-            self._notes.topics["torch"] = (
-                f"job_setup has installed torch {version}, which takes the place of the image's."
+            workspace.end_sync(NODE_DATA, self._run, self._launch["code"])
+        if name == "setup" and (version := workspace.own_torch(NODE_DATA, self._run)):
+            self._notes.remark(
+                "torch", f"job_setup has installed torch {version}, which takes the place of the image's."
             )
         if self._steps:
             self._next_step()
         elif self.phase == "preparing":
             self._folder.prepared.touch()
-            NODE_DATA.seed(self._launch["name"]).unlink(missing_ok=True)
+            (NODE_DATA.seeds / self._launch["id"]).unlink(missing_ok=True)
             self.phase = "ready"
-        else:
-            self._notes.topics.update(remarks.after_success(self._told.seen, self._nodes, self._order["env"]))
+        elif self._weigh_evidence(has_ended=True):
             self._begin_stopping("finished", copies=True)
+        else:
+            self._begin_stopping("ready")
+
+    def _weigh_evidence(self, *, has_ended: bool) -> bool:
+        """Remark on what the workers have done, and return whether the attempt may go on or succeed."""
+        found = remarks.judge(self._told.seen, self._nodes, self._order["env"], has_ended=has_ended)
+        for topic, remark in found.remarks.items():
+            self._notes.remark(topic, remark)
+        if found.refusal:
+            self._journal.write("wiretrain", [found.refusal])
+            self._blame("refused", found.refusal)
+        return not found.refusal
 
     def _blame(self, reason: Reason, message: str) -> None:
         self._why = Suspect(failure=blame(self._host, reason, message), doubt=0, at=time.monotonic())

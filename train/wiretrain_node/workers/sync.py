@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
 import stat
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Optional
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import bundles
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.documents import Document
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError, listed
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import (
     BLOCK_BYTES,
@@ -19,13 +22,18 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files imp
     file_digest,
     make_durable,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import parse
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, DataDir
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.transfers import (
     MANIFEST,
     Entry,
     Manifest,
 )
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Channels, Event
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
+    Channels,
+    Event,
+    SyncOrders,
+)
 
 Files = Mapping[str, Entry]
 Content = tuple[Optional[str], Optional[str]]  # A file's digest, and a link's target.
@@ -140,15 +148,64 @@ def _set_mode(path: Path, entry: Entry) -> None:
         path.chmod(entry["mode"] | (0o600 if entry["digest"] else 0o700))
 
 
+def keep_results(data: DataDir, run: str, label: str) -> None:
+    """Copy what the run has written. A file that an earlier copy holds as it is now moves from there."""
+    subprocess.run(["/bin/chmod", "-R", "u+rX", data.output(run), data.src(run)], check=False)
+    others = [folder for folder in data.earlier(run).iterdir() if folder.name != label]
+    copied = []
+    for name, info in data.written(run):
+        target, (area, _, within) = data.earlier(run) / label / name, name.partition("/")
+        if not stat.S_ISREG(info.st_mode) or _is_copy(target, info):
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if same := next((other / name for other in others if _is_copy(other / name, info)), None):
+            same.replace(target)
+        else:
+            shutil.copy2(data.areas(run)[area] / within, target)
+        copied.append(target)
+    make_durable(copied)
+
+
+def drop_code(data: DataDir, run: str) -> None:
+    """A parked run keeps only what it has written, as its next launch brings the code again."""
+    sent = _files_in(data.synced(run))
+    for folder in {(data.parked_src(run) / name).parent for name in sent if name.endswith(".py")}:
+        shutil.rmtree(folder / "__pycache__", ignore_errors=True)
+    Sync(data.parked_src(run), data.blobs, old=sent).to({})
+
+
+def prepare(data: DataDir, orders: SyncOrders) -> list[str]:
+    """Return what the user should know."""
+    run = orders["run"]
+    if orders["parked"]:
+        drop_code(data, orders["parked"])
+    if orders["keep_as"]:
+        try:
+            keep_results(data, run, orders["keep_as"])
+        except OSError as error:
+            raise WiretrainError(
+                f"cannot keep a copy of the last launch's results: {error}. Fetch them, and run again."
+            ) from error
+    unfinished = [_files_in(MANIFEST.at(path)) for path in data.unfinished_syncs(run).glob("[!.]*")]
+    sync = Sync(data.current_src, data.blobs, old=_files_in(data.synced(run)), unfinished=unfinished)
+    return sync.to(data.manifest(orders["code"]).require()["files"])
+
+
+def _files_in(document: Document[Manifest]) -> Files:
+    return (document.salvage() or Manifest(files={}))["files"]
+
+
+def _is_copy(path: Path, original: os.stat_result) -> bool:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        found = path.lstat()
+        return (found.st_size, found.st_mtime_ns) == (original.st_size, original.st_mtime_ns)
+    return False
+
+
 def main() -> None:
-    job, code, channels = sys.argv[2:]
-    documents = [NODE_DATA.synced(job), *map(MANIFEST.at, NODE_DATA.unfinished_syncs(job).glob("[!.]*"))]
-    old, *unfinished = ((document.salvage() or Manifest(files={}))["files"] for document in documents)
     try:
-        new = NODE_DATA.manifest(code).require()["files"]
-        notes = Sync(NODE_DATA.current_src, NODE_DATA.blobs, old=old, unfinished=unfinished).to(new)
+        notes = prepare(NODE_DATA, parse(SyncOrders, sys.argv[2]))
     except (OSError, WiretrainError) as error:
         sys.exit(str(error))
     for note in notes:
-        print(note)
-        Channels(Path(channels)).tell(Event(note=note))
+        Channels(Path(sys.argv[3])).tell(Event(note=note))

@@ -13,9 +13,9 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema im
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Event
 
 from ..health.monitor import Monitor
-from ..health.postmortem import STORE_GONE, Trail
+from ..health.postmortem import Trail
 from . import usage
-from .commands import CHANNELS, COMMAND, TORCHRUN
+from .commands import CHANNELS, COMMAND
 from .journal import Journal
 from .remarks import Notes
 
@@ -31,14 +31,13 @@ class Transcript:
         self.in_step: bool | None = None
         self.term = 0
         self.launchers: set[int] = set()
-        self.seen: set[str] = set()
+        self.seen: set[str] = set()  # The kinds of evidence that remarks.judge weighs.
+        self.crashes: set[str] = set()  # The programs that have crashed, and not ended well since.
         self._seat, self._journal, self._notes, self._takes_notes = seat, journal, notes, takes_notes
         self._oom_kills = usage.oom_kills()
 
     def record(self, source: str, lines: list[str]) -> None:
-        succeeded = sum(self.trails[each].status == 0 for each in self.ranks) == self._seat["procs"]
-        if source == TORCHRUN and succeeded:
-            lines = [line for line in lines if not STORE_GONE.search(line)]
+        lines = self.trails[source].without_store_warnings(lines)
         self.trails[source].extend(self._journal.write(self._shown(source), lines), time.monotonic())
         self.monitor.note_output(self.ranks.get(source), time.monotonic())
 
@@ -72,22 +71,27 @@ class Transcript:
     def _take(self, event: Event) -> None:
         if "vitals" in event:
             self.monitor.hear(event["vitals"], time.monotonic())
+            self.seen.update(["stepped"] if event["vitals"]["steps"] else [])
         elif "awaits" in event:
             self.monitor.awaits = event["awaits"]
         elif "restored" in event:
             self.restored = event
         elif "note" in event and self._takes_notes:
-            self._notes.topics[event["note"]] = event["note"]
+            self._notes.remark(event["note"], event["note"])
         elif "remark" in event:
-            self._notes.topics[f"remark on {event['topic']}"[:100]] = self._journal.mask(event["remark"])
+            self._notes.remark(f"remark on {event['topic']}"[:100], event["remark"], is_logged=True)
         elif "warning" in event:
             self._notes.warn(event["warning"])
         elif "in_step" in event:
             self.in_step, self.term = event["in_step"], event.get("term", 0)
         elif "launcher" in event:
             self.launchers.add(event["launcher"])
-        elif "joined" in event or "compressed" in event:
+        elif "joined" in event:
+            self.seen.add("joined" if event["joined"] else "apart")
+        elif "compressing" in event or "compressed" in event:
             self.seen.update(kind for kind, is_so in event.items() if is_so)
+        elif "program" in event:
+            (self.crashes.add if event["crashed"] else self.crashes.discard)(event["program"])
         elif "problem" in event:
             (message,) = self._journal.write("wiretrain", [event["problem"]])
             self.problem = event.get("reason", "unfit"), message

@@ -26,7 +26,7 @@ from wiretrain_torch.outer import split
 from wiretrain_torch.weights import Weights
 
 from ..copies import check_for_copies
-from ..events import refuse, tell
+from ..events import fail, refuse, tell
 from . import sharing
 from .batches import FirstBatches
 from .outer_state import OuterState
@@ -110,7 +110,7 @@ class LocalRankZero:
         self._progress += 1
         if self._left_at == math.inf:
             if not self._is_finite():
-                refuse(NOT_FINITE)
+                fail(NOT_FINITE)
             client.start()
             atexit.register(self._part)
         else:
@@ -143,7 +143,7 @@ class LocalRankZero:
         if steps:
             delta, size = self._outer.update()
             if not math.isfinite(size):
-                refuse(NOT_FINITE)
+                fail(NOT_FINITE)
             offer = Offer(
                 steps=steps,
                 size=size,
