@@ -6,6 +6,7 @@ import sys
 from wiretrain_lab import Link, debian_repository
 from wiretrain_lab.cache import cached
 from wiretrain_lab.recipes import NODE_SUITE
+from wiretrain_node.workers import remarks
 
 from .checks import reaches
 from .standins import images, repositories
@@ -77,4 +78,5 @@ def test_a_job_on_a_long_link_ends_without_a_stack_trace(mesh):
     with mesh.lab.host("node2").shaped(Link(delay_ms=100)):
         mesh.play("train", job_name="far", job_src=mesh.code(bye="print('bye')"), job_script="bye.py")
 
-    assert [line.split()[1:] for line in mesh.log("node2", "far").splitlines()] == [["rank1", "bye"]]
+    lines = [line.partition(" ")[2] for line in mesh.log("node2", "far").splitlines()]
+    assert lines == ["rank1 bye", f"wiretrain {remarks.ALONE}"]
