@@ -6,6 +6,7 @@ Run it alone with `python minimal.py`, or with `torchrun --nproc_per_node=2 mini
 import hashlib
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -58,6 +59,9 @@ def main() -> None:
     raw = torch.cat([tensor.flatten() for tensor in weights.values()]).view(torch.uint8)
     say(f"rank {rank} weights sha256 {hashlib.sha256(bytes(raw.tolist())).hexdigest()}")
     dist.destroy_process_group()
+    # Gloo's threads need the GIL to let go of the last all-reduce, and abort the process if Python is
+    # ending by then. torch has no way to wait for them.
+    time.sleep(0.25)
 
 
 def say(line: str) -> None:
