@@ -18,7 +18,7 @@ def real(tmp_path_factory):
 
 
 def test_a_job_setup_fails_with_any_of_its_lines(pair):
-    pair.launch("", setup="ls missing\necho done")
+    pair.launch("", setup="ls missing | sort && echo found\necho done")
 
     job = pair.outcome()
 
@@ -39,6 +39,12 @@ def test_a_crash_counts_whatever_the_shell_returns_unless_a_retry_makes_up_for_i
 
     pair.launch(script, shell=f"rm -f tried; python3 -c 'import absent'; {worker} || {worker}")
     assert pair.outcome()["state"] == "succeeded"
+
+
+def test_so_does_a_worker_that_a_signal_ends(pair):
+    pair.launch("import os; os.kill(os.getpid(), 9)", shell="RANK=$NODE_RANK python3 train.py | tee log")
+
+    assert "a worker that it had started has crashed" in pair.outcome()["detail"]
 
 
 def test_so_does_one_under_torchrun(real):

@@ -11,6 +11,7 @@ PROGRAMS = {
     "exec": ("visits", "enter"),
     "try-out": ("visits", "try_out"),
     "sync": ("workers.sync", "main"),
+    "setup": ("workers.setup", "main"),
     "shim": ("workers.shim", "main"),
     "command": ("workers.shim", "command"),
     "door": ("transport.port_forward", "main"),

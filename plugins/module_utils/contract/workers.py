@@ -1,12 +1,16 @@
 """The files through which a supervisor and the programs that it starts for a launch talk to each other."""
 
+import fcntl
 import json
+import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Optional, TypedDict
 
 from .activity import Vitals
 from .documents import Format
+from .files import open_beneath
 from .reasons import Reason
 
 # Where the supervisor's archive keeps the sitecustomize that applies patches to a script.
@@ -50,8 +54,6 @@ class Event(TypedDict, total=False):
     warning: str
     launcher: int  # The process id of a torchrun that job_command has started.
     joined: bool  # Whether the default group that a process has formed reaches beyond its host.
-    program: str  # A digest of the command line of a launcher or a worker that is ending.
-    crashed: bool  # With that.
     compressing: bool  # job_compression has taken charge of a model.
     compressed: bool  # job_compression has taken effect on a model.
     in_step: bool  # Whether the island's weights follow the others'.
@@ -70,6 +72,7 @@ class Channels:
         self.brief = BRIEF.at(root / "brief.json")
         self.events = root / "events"
         self.term = root / "term"  # Of an island's weights once it has finished, for its mirror.
+        self.outcomes = root / "outcomes"  # A folder, for how the workers of a job_command have ended.
         self.dumps = root / "dumps"  # Gets the stacks of a worker that is sent SIGURG.
 
     def output(self, source: str) -> Path:
@@ -77,6 +80,16 @@ class Channels:
 
     def worker(self, local_rank: int) -> str:
         return f"worker{local_rank}"
+
+    def has_crash(self) -> bool:
+        """Each outcome ends with an exit status, unless its Python still runs and holds a lock on it."""
+        for path in self.outcomes.glob("[!.]*"):
+            with suppress(OSError), open_beneath(self.outcomes, path.name) as outcome:
+                fcntl.lockf(outcome, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                outcome.seek(-1, os.SEEK_END)
+                if outcome.read(1) != b"\0":
+                    return True
+        return False
 
     def tell(self, event: Event) -> None:
         with self.events.open("a") as stream:

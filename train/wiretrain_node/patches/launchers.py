@@ -1,16 +1,14 @@
-"""Sees to it that a job's launchers and scripts form one world, and tells the supervisor of their crashes."""
+"""Sees to it that a job's launchers and scripts form one world."""
 
 from __future__ import annotations
 
 import os
 import sys
-import zlib
 from collections.abc import Callable
 from typing import Any
 
-from . import vitals
+from . import outcomes, vitals
 from .events import refuse, tell
-from .timing import CLOCK
 
 # torchrun waits only 300 s for the other nodes' workers, and has no option for that. If it then takes the
 # store with it, they are killed. 20 days still fit the 32 bits in which torch counts milliseconds.
@@ -49,13 +47,6 @@ def note_start() -> None:
         os.environ.setdefault(AS_STARTED, " ".join(words))
 
 
-def note_end() -> None:
-    """At exit. A shell can hide the status of a worker that no torchrun watches."""
-    is_worker = os.environ.get(vitals.WATCHED) == str(os.getpid()) or CLOCK.steps
-    if is_worker and AS_STARTED not in os.environ:
-        _tell_end(crashed=hasattr(sys, "last_value"))
-
-
 def check_launch(launch_agent: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
     """torchrun, Accelerate and others all go through launch_agent."""
     if os.environ.get("WIRETRAIN_SEPARATE_WORLDS") != "1":
@@ -68,13 +59,9 @@ def check_launch(launch_agent: Callable[..., Any], config: Any, *args: Any, **kw
             sys.exit(1)
     tell(launcher=os.getpid())
     os.environ.pop(AS_STARTED, None)
-    crashed = True
-    try:
-        result = launch_agent(config, *args, **kwargs)
-        crashed = False
-    finally:
-        _tell_end(crashed=crashed)
-    return result
+    outcomes.count()
+    os.environ.pop(outcomes.FOLDER, None)  # torchrun watches its workers, and may restart them.
+    return launch_agent(config, *args, **kwargs)
 
 
 def wait_long(agent: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -122,9 +109,3 @@ def _check_against_torchrun(master: str, rank: int, size: int) -> None:
     is_misplaced = seat[1] != own_size or (seat[0] == "0" != own_rank)
     if pid == str(os.getpid()) and seat[1] != "1" and is_misplaced:
         refuse(OTHER_SEAT.format(*seat, own_rank, own_size))
-
-
-def _tell_end(*, crashed: bool) -> None:
-    """By the command line, so that a retry which ends well makes up for the crash."""
-    words = repr([sys.argv, os.getenv("LOCAL_RANK"), os.getenv("RANK")])
-    tell(program=str(zlib.crc32(words.encode())), crashed=crashed)

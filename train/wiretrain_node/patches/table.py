@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Mapping
 from functools import partial
 
-from . import compression, diloco, launchers, timing, vitals
+from . import compression, diloco, launchers, outcomes, timing, vitals
 from .changes import Change, Feature, Patcher
 from .events import tell
 from .islands import hooks as islands
@@ -106,7 +106,7 @@ def start() -> None:
     """In each Python that the training starts."""
     apply(features_of(os.environ))
     launchers.note_start()
-    atexit.register(launchers.note_end)
+    outcomes.start()
     if os.environ.get(compression.METHOD):
         atexit.register(_let_gloo_finish)
     own = str(os.getpid())

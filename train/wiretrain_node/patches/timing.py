@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from . import outcomes
+
 # DDP times a step by itself only now and then. On a GPU it has to wait for the device to do so.
 SECONDS_BETWEEN_SAMPLES = {"cpu": 0.25, "gpu": 5}
 FEWEST_STEPS_BETWEEN_GPU_SAMPLES = 10
@@ -28,7 +30,9 @@ class Clock:
 
     def note_step(self, steps: int) -> None:
         self.steps = max(self.steps, steps)
-        self.began = self.began or time.monotonic()
+        if not self.began:
+            self.began = time.monotonic()
+            outcomes.count()
 
 
 CLOCK = Clock()

@@ -17,6 +17,7 @@ import time
 from contextlib import suppress
 from types import FrameType
 
+from . import outcomes
 from .events import tell
 from .timing import CLOCK
 
@@ -35,6 +36,7 @@ def start() -> None:
     if os.getpid() in _watched:
         return
     _watched.add(os.getpid())
+    outcomes.count()
     os.environ[WATCHED] = str(os.getpid())
     # For when C code holds the GIL and the thread cannot run. SIGURG does nothing without a handler.
     with suppress(OSError):

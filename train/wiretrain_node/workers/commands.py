@@ -71,7 +71,7 @@ def preparation(order: Order, sync: SyncOrders, *, again: bool) -> list[Program]
         stamp = f".made-{digest_of([launch['setup'], order.get('recipe'), sys.version])}"
         venv = in_users_python("packages", str(NODE_DATA.packages(run_of(launch))), stamp)
         steps.append(Program("setup-environment", venv, with_packages=False))
-        steps.append(Program("setup", ["/bin/sh", "-ec", launch["setup"]], NODE_DATA.current_src))
+        steps.append(Program("setup", [*OWN_PROGRAM, "setup", launch["setup"]], NODE_DATA.current_src))
     return steps
 
 
@@ -86,6 +86,7 @@ def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]
     checks = _gpu_check(order) if attempt > 1 or launch["setup"] else []
     if "shell" in launch:
         place = world.command_environment(nodes, host, order["env"])
+        place["WIRETRAIN_OUTCOMES"] = str(CHANNELS.outcomes)
         return [*checks, Program(COMMAND, [*OWN_PROGRAM, "command", str(CHANNELS.root)], env=place)]
     arguments = world.torchrun_arguments(launch, nodes, host, attempt=attempt)
     shim = ["--no-python", *OWN_PROGRAM, "shim", str(CHANNELS.root)]

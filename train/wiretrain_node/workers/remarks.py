@@ -16,7 +16,9 @@ APART = (
     "WIRETRAIN_SEPARATE_WORLDS=1 in job_env."
 )
 ALONE = "The job joined no torch process group with other hosts, so each host may have worked alone."
-LACKS_DATASETS = "/job/data has no {}, as the host lacks the version that this launch has. Push it again."
+LACKS_DATASETS = (
+    "/job/data has no {}, as the host lacks this launch's version, or a job has edited it. Push it again."
+)
 UNCOMPRESSED = (
     "job_compression did nothing. It needs a model that trains across hosts under DistributedDataParallel "
     "and has no hook of its own, so it does not apply to FSDP, DeepSpeed or the DiLoCo helper."

@@ -225,6 +225,7 @@ class Runner:
         self._steps, self._services = list(steps), [service.name for service in services]
         shutil.rmtree(CHANNELS.root, ignore_errors=True)
         CHANNELS.root.mkdir()
+        self._account.own(CHANNELS.outcomes)
         self._streams.close()
         self._streams, owner = Streams(self._journal.secrets), (self._account.uid, self._account.gid)
         self._streams.open(CHANNELS.events, self._told.hear, owner=owner)  # First: it tells the ranks.
@@ -288,7 +289,7 @@ class Runner:
     def _ended(self, name: str, status: int) -> None:
         del self._children[name]
         status = status or int(name in self._services)
-        if not status and name == COMMAND and self._told.crashes:
+        if not status and name == COMMAND and CHANNELS.has_crash():
             status, self._told.trails[name].ending = 1, HIDDEN_CRASH
         self._told.end(name, status)
         if name == MIRROR and self._told.failed_on and self._told.failed_on in self._nodes:

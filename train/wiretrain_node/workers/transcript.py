@@ -32,7 +32,6 @@ class Transcript:
         self.term = 0
         self.launchers: set[int] = set()
         self.seen: set[str] = set()  # The kinds of evidence that remarks.judge weighs.
-        self.crashes: set[str] = set()  # The programs that have crashed, and not ended well since.
         self._seat, self._journal, self._notes, self._takes_notes = seat, journal, notes, takes_notes
         self._oom_kills = usage.oom_kills()
 
@@ -90,8 +89,6 @@ class Transcript:
             self.seen.add("joined" if event["joined"] else "apart")
         elif "compressing" in event or "compressed" in event:
             self.seen.update(kind for kind, is_so in event.items() if is_so)
-        elif "program" in event:
-            (self.crashes.add if event["crashed"] else self.crashes.discard)(event["program"])
         elif "problem" in event:
             (message,) = self._journal.write("wiretrain", [event["problem"]])
             self.problem = event.get("reason", "unfit"), message
