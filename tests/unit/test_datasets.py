@@ -60,6 +60,21 @@ def test_running_and_queued_jobs_keep_their_versions_and_share_unchanged_files(s
     assert not list(node.data.root.rglob("text"))
 
 
+def test_no_job_gets_a_version_that_another_has_edited_through_a_shared_file(shared, ada):
+    node = shared.nodes["a"]
+    ada.push({"same": "large", "text": "1"})
+    ada.train("running")
+    ada.push({"same": "large", "text": "2"})
+    queued = ada.train("queued", job_queue=True)
+
+    (node.data.datasets / "data/same").write_text("edited")
+    shared.drain()
+
+    assert node.found[queued][1] == {}
+    ada.push({"same": "large", "text": "2"})
+    assert seen(shared) == [{"same": "large", "text": "2"}] * 2
+
+
 def test_after_an_interrupted_push_a_launch_gets_the_last_whole_version_or_is_refused(shared, ada):
     with pytest.raises(Interrupted):
         ada.push({"text": "1"}, meanwhile=interrupt)

@@ -2,7 +2,8 @@
 
 A version is a folder that never changes once it is whole, and shares its unchanged files with the others
 through hard links. What jobs see at /job/data/NAME is one more tree of such links, the view. It changes only
-while no job runs.
+while no job runs. A job that edits a file in the view thereby edits all versions that share it, so a version
+is checked before it becomes the view.
 """
 
 import fcntl
@@ -13,13 +14,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Optional
 
-from .datasets import UNFINISHED, Push, Stored
+from .datasets import UNFINISHED, Push, Stored, stamp_of
 from .documents import Document, Format
 from .errors import WiretrainError
-from .files import remove_tree, write_atomically
+from .files import digest_of, remove_tree, walk, write_atomically
 from .state import DataDir
 
 PUSH = Format(Push, mode=0o644)
+STAMPS = ".stamps"  # Ends the name of a digest of a version's names, sizes and times.
 UNRECORDED = Push(source=None, number=0)
 
 
@@ -69,6 +71,7 @@ class DatasetStore:
             self._link(self.view, making / (current or f"unknown{UNFINISHED}"))
         if self.view.is_dir() and current:
             PUSH.at(making / f"{current}.json").write(UNRECORDED)
+            write_atomically(making / f"{current}{STAMPS}", _stamps_in(self.view).encode())
             write_atomically(making / self._shown.name, current.encode())
         making.rename(self.root)
 
@@ -79,6 +82,7 @@ class DatasetStore:
         remove_tree(replaced := self.root / "replaced")
         with suppress(FileNotFoundError):
             self.version(version).rename(replaced)
+        write_atomically(self._stamps(version), _stamps_in(self.staged(version)).encode())
         self.staged(version).rename(self.version(version))
         self._push(version).write(push)
         remove_tree(replaced)
@@ -86,23 +90,25 @@ class DatasetStore:
     def publish(self, version: str) -> None:
         write_atomically(self._current, version.encode(), mode=0o644)
 
-    def show(self, version: Optional[str]) -> None:
-        """With None, jobs see no dataset of this name."""
+    def show(self, version: Optional[str]) -> bool:
+        """Return whether jobs now see it. With None or an edited version, they see no dataset of the name."""
         is_unopened = not self.root.exists()
         if (
             version
             and self.view.exists()
             and version == _text_of(self._current if is_unopened else self._shown)
         ):
-            return
+            return True
         self.open()
         self._shown.unlink(missing_ok=True)
         self._discard(self.view)
-        if version:
-            remove_tree(making := self.root / "view")
-            self._link(self.version(version), making)
-            making.rename(self.view)
-            write_atomically(self._shown, version.encode())
+        if not version or _text_of(self._stamps(version)) != _stamps_in(self.version(version)):
+            return False
+        remove_tree(making := self.root / "view")
+        self._link(self.version(version), making)
+        making.rename(self.view)
+        write_atomically(self._shown, version.encode())
+        return True
 
     def superseded(self, needed: Collection[Optional[str]]) -> list[str]:
         """The versions before the current one, but for those that jobs need."""
@@ -115,6 +121,7 @@ class DatasetStore:
     def prune(self, needed: Collection[Optional[str]]) -> None:
         for version in self.superseded(needed):
             self._push(version).delete()
+            self._stamps(version).unlink(missing_ok=True)
             self._discard(self.version(version))
 
     def unfinished(self) -> list[Path]:
@@ -128,6 +135,9 @@ class DatasetStore:
 
     def _push(self, version: str) -> Document[Push]:
         return PUSH.at(self.root / f"{version}.json")
+
+    def _stamps(self, version: str) -> Path:
+        return self.root / f"{version}{STAMPS}"
 
     def _discard(self, folder: Path) -> None:
         """No one ever sees half of it."""
@@ -158,9 +168,13 @@ def show_all(data: DataDir, versions: Mapping[str, str]) -> list[str]:
         with store.locked():
             stored = store.stored()
             version = versions.get(store.name, stored["current"])
-            store.show(version if version in stored["versions"] else None)
-            shown.update([store.name] if version in stored["versions"] else [])
+            if store.show(version if version in stored["versions"] else None):
+                shown.add(store.name)
     return sorted(versions.keys() - shown)
+
+
+def _stamps_in(folder: Path) -> str:
+    return digest_of({name: stamp_of(info) for name, info in walk(folder)})
 
 
 def _text_of(path: Path) -> Optional[str]:
