@@ -54,9 +54,10 @@ class Checks:
         self.seen["restart"] += attempt > 1
 
     def may_save(self, attempt, step):
-        """All ranks get one answer. Several files are overwritten only once their last state is copied."""
+        """All ranks get one answer. Without steps, several files are overwritten only after their copy."""
         if (attempt, step) not in self._saves:
-            waits = self._fleet.script.overwrites_several_files and self._safe_step < self._saved_step
+            is_delicate = self._fleet.script.overwrites_several_files and not self._fleet.has_optimizer
+            waits = is_delicate and self._safe_step < self._saved_step
             self._saves[attempt, step] = not waits
             self._saved_step = self._saved_step if waits else step
         return self._saves[attempt, step]

@@ -1,7 +1,11 @@
 """A stand-in for a node's checkpoint folder and snapshot store. It can fill up, and lose power."""
 
 import errno
+from itertools import count
 from typing import NamedTuple
+
+from wiretrain_node.checkpoints.disk import Look
+from wiretrain_node.checkpoints.layouts import parents
 
 WHOLE_BYTES = 100
 
@@ -31,12 +35,13 @@ class Content(NamedTuple):
 class StandInDisk:
     def __init__(self, timeline):
         self._timeline = timeline
-        self.full = 0
+        self.full, self._writes = 0, count()
         self.writes_left = None  # Until the power fails.
         self.wipe()
 
     def wipe(self):
         self.files, self.stamps, self.blobs, self.aside, self.state = {}, {}, set(), {}, None
+        self.record, self.open = None, set()
 
     def touch(self, *, needs_room=True):
         if self.writes_left is not None:
@@ -48,7 +53,10 @@ class StandInDisk:
 
     def write(self, name, content):
         self.touch(needs_room=content.size > 0)
-        self.files[name], self.stamps[name] = content, [content.size, int(self._timeline.now * 1e9)]
+        self.files[name], self.stamps[name] = (
+            content,
+            [content.size, int(self._timeline.now * 1e9) + next(self._writes)],
+        )
 
     def add_blob(self, digest):
         self.touch()
@@ -63,20 +71,33 @@ class StandInDisk:
         self.touch()
         self.state = state
 
+    def load_record(self):
+        return self.record
+
+    def save_record(self, record):
+        self.touch()
+        self.record = record
+
     def look(self):
-        return dict(self.stamps)
+        return Look(dict(self.stamps), {folder for name in self.files for folder in parents(name)})
 
-    def has_folder(self, folder):
-        return any(name.startswith(f"{folder}/") for name in self.files)
+    def stamp(self, name):
+        return self.stamps.get(name)
 
-    def capture(self, name, stamp, *, writer):
+    def is_open(self, name):
+        return name in self.open
+
+    def describe(self, name, stamp, *, writer):
+        return {"stamp": stamp, "mode": 0o644, "digest": None, "link": None, "writer": writer, "origin": name}
+
+    def capture(self, entry):
+        if self.stamps.get(name := entry["origin"]) != entry["stamp"]:
+            return None
         content = self.files[name]
-        if not content.is_whole and name.endswith((".pt", ".pth", ".ckpt", ".safetensors")):
-            return None
-        if 0 < content.size < WHOLE_BYTES and name.endswith((".bin", ".distcp", "state.json", ".metadata")):
-            return None
         self.add_blob(content.digest)
-        return {"stamp": stamp, "mode": 0o644, "digest": content.digest, "link": None, "writer": writer}
+        shows = name.endswith((".pt", ".pth", ".ckpt", ".safetensors", ".json"))
+        shows = shows or (content.size and name.endswith((".bin", ".distcp", ".metadata")))
+        return {**entry, "digest": content.digest, **({"is_broken": not content.is_whole} if shows else {})}
 
     def place(self, name, entry):
         assert entry["digest"] in self.blobs, f"{name} is in the snapshot, but not in the store"
@@ -96,10 +117,13 @@ class StandInDisk:
         self.aside[*epoch, name] = self.files[name]
         self.remove(name)
 
-    def set_aside_empty_step_folders(self, epoch):
+    def remove_empty(self, folders):
         """There are none, as a folder here is only part of a file's name."""
 
     def prune_aside(self, **_):
+        pass
+
+    def free(self):
         pass
 
     def digests(self):

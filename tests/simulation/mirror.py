@@ -1,5 +1,7 @@
 """A stand-in for the mirror's program: carries the real snapshot coordinator's calls to real replicas."""
 
+from contextlib import suppress
+
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors import KEEP, PING
@@ -24,24 +26,42 @@ class StandInMirror:
             "addresses": {trainer.name: trainer.name for trainer in self._trainers},
             "epoch": [1, self._attempt],
             "cut_short": True,
-            "is_island": False,
+            "islands": None,
+            "procs": 1,
             "folder": "out",
             "store": "store",
         }
         self.restored, self.ended = None, False
-        self._ending = None
-        self.replica = Replica(plan, host.disk, fetch=self._fetch, say=host.note, tell=self._hear)
-        coordinator = SnapshotCoordinator(plan, say=host.note, tell=lambda _: None)
-        steps = coordinator.run(host.now, lambda: self._ending)
+        self._ending, self._saved = None, 0
+        self.replica = Replica(
+            plan,
+            host.disk,
+            fetch=self._fetch,
+            now=host.now,
+            is_alive=lambda _: True,
+            say=host.note,
+            tell=self._hear,
+        )
+        coordinator = SnapshotCoordinator(plan, now=host.now, say=host.note, tell=lambda _: None)
+        steps = coordinator.run(lambda: self._ending)
         self._life = self._carry_out(steps) if host is self._trainers[0] else self._serve()
 
     def advance(self):
         """Raise ReplicaFailed if the checkpoint cannot be restored."""
+        self.replica.watcher.tick()
+        if self.replica.journal.revision != self._saved:
+            self._saved = self.replica.journal.revision
+            self.save_journal()
         self.ended = next(self._life, None) is None
 
     def finish(self):
         self._ending = Ending(cut_short=False)
-        self.replica.trains = False
+        self.replica.watcher.end(is_well=True)
+
+    def save_journal(self):
+        if self.replica.watcher.has_begun:
+            with suppress(OSError):
+                self.replica.journal.save()
 
     def _serve(self):
         first = self._trainers[0]

@@ -3,7 +3,7 @@
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 
 from .disk import WHOLE_BYTES, Content
-from .scripts import BARRIER, Write
+from .scripts import BARRIER, Remove, Write
 
 STEPS, SAVE_EVERY = 9, 3
 # A real barrier times out. Only that ends the wait for a rank that has finished behind a broken link.
@@ -24,7 +24,7 @@ class StandInRank:
         self._names = world.trainers(verdict["nodes"])
         self._rank, self._barriers = self._names.index(host.name), 0
         self.alive, self.joined, self.finished = True, False, False
-        self.host, self._waits = host.name, False
+        self.host, self._waits, self._steps = host.name, False, 0
         self._moved_at = self.worked_at = self._fleet.timeline.now
         self._fleet.ranks[self.attempt, host.name] = self
         self._life = self._train()
@@ -61,6 +61,10 @@ class StandInRank:
             yield from fleet.ailment(self, step)
             yield from self._barrier()
             step += 1
+            self._steps += 1
+            if fleet.has_optimizer:
+                request = {"worker": 0, "step": self._steps, "is_writing": False, "is_last": False}
+                self._tell_mirror("at_step", request)
             if fleet.untidy and self._rank == 0:
                 disk.write("progress.txt", Content(0, 0))
             fleet.checks.progress()
@@ -76,11 +80,25 @@ class StandInRank:
             elif isinstance(action, Write):
                 for size in (0, WHOLE_BYTES // 2, WHOLE_BYTES):
                     disk.write(action.name, Content(step, len(self._names), size))
+                    disk.open = {action.name} if size < WHOLE_BYTES else set()
                     yield from self._linger()
-            else:
-                for name in [name for name in disk.files if name.startswith(action.prefix)]:
+            elif isinstance(action, Remove):
+                for name in (names := [name for name in disk.files if name.startswith(action.prefix)]):
                     disk.remove(name)
+                if names and action.prefix.endswith("/"):
+                    self._tell_mirror(
+                        "moved", {"source": action.prefix[:-1], "target": None, "step": self._steps}
+                    )
+            else:
+                for name in [name for name in disk.files if name.startswith(f"{action.source}/")]:
+                    new = name.replace(action.source, action.target)
+                    disk.files[new], disk.stamps[new] = disk.files.pop(name), disk.stamps.pop(name)
+                self._tell_mirror("moved", {**action._asdict(), "step": self._steps})
         self._host.note(f"has saved step {step}")
+
+    def _tell_mirror(self, call, request):
+        if mirror := self._host.workers.mirror:
+            getattr(mirror.replica.watcher, call)(request)
 
     def _linger(self):
         if self._fleet.random.random() < 0.08:

@@ -28,6 +28,7 @@ class Schedule:
         self.network, self.checks = Network(self.timeline, random), self.checks_for(self)
         self.trainers = "abcde"[: random.choice(self.sizes)]
         self.script = random.choice((None, None, *SCRIPTS))
+        self.has_optimizer = self.script and (self.script.needs_steps or random.random() < 0.6)
         self.untidy = self.script and random.random() < 0.3
         self.launch = self._plan_launch()
         self.hosts = {name: StandInHost(name, self) for name in self.launch["nodes"]}
@@ -38,7 +39,10 @@ class Schedule:
     def play(self):
         """Return what the schedule has exercised, or raise a Violation."""
         timeline, hosts = self.timeline, list(self.hosts.values())
-        timeline.note("launch", f"{self.script}, untidy: {bool(self.untidy)}, {self.launch}")
+        timeline.note(
+            "launch",
+            f"{self.script}, steps: {bool(self.has_optimizer)}, untidy: {bool(self.untidy)}, {self.launch}",
+        )
         for host in sorted(hosts, key=lambda host: host is not self.leader):
             host.boot()
         self._plan_faults(hosts)

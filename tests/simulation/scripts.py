@@ -18,6 +18,11 @@ class Remove(NamedTuple):
     prefix: str
 
 
+class Rename(NamedTuple):
+    source: str
+    target: str
+
+
 class Unusable(Exception):
     pass
 
@@ -36,7 +41,8 @@ def numbers(files, pattern):
 
 class Script:
     resumes_on_other_hosts = True
-    # Such a save is told from a mix of two only by the snapshot before it, which docs/checkpoints.md says.
+    needs_steps = False  # Its files alone do not show whether a save is whole.
+    # Without steps, such a save is told from a mix of two only by the snapshot before it.
     overwrites_several_files = False
 
     def __repr__(self):
@@ -79,6 +85,7 @@ class FileForEachRank(Script):
 class Trainer(Script):
     """transformers' Trainer with save_total_limit. It counts folders, whatever they hold."""
 
+    needs_steps = True
     BEFORE = ("config.json", "model.safetensors", "training_args.bin", "optimizer.pt")
 
     def __init__(self, limit):
@@ -140,7 +147,37 @@ class Distributed(Script):
         return load(files, f"{folder}/.metadata", *shards)
 
 
+class Pickles(Script):
+    """Two models in a format that shows nothing, the second of them only in every other save."""
+
+    needs_steps = True
+
+    def save(self, step, rank, files):
+        if rank == 0:
+            yield from map(Write, ("generator", "critic")[: 1 + step % 2])
+
+    def resume(self, files):
+        step = load(files, "generator") if files.keys() & {"generator", "critic"} else 0
+        return load(files, "generator", "critic") if step % 2 else step
+
+
+class RenamedShards(Script):
+    """All ranks write into a folder, which rank 0 alone then puts in the place of the last."""
+
+    needs_steps = True
+
+    def save(self, step, rank, files):
+        yield from (Write(f"tmp/part{rank}"), BARRIER)
+        if rank == 0:
+            yield from (Remove("latest/"), Rename("tmp", "latest"))
+
+    def resume(self, files):
+        if not (present := [name for name in files if name.startswith(("latest/", "tmp/"))]):
+            return 0
+        return load(files, *present, *(f"latest/part{rank}" for rank in range(files[present[0]].ranks)))
+
+
 SCRIPTS = (
-    *(NanoGpt(), ModelAndOptimizer(), FileForEachRank(), Lightning()),
+    *(NanoGpt(), ModelAndOptimizer(), FileForEachRank(), Lightning(), Pickles(), RenamedShards()),
     *(Trainer(limit=1), Trainer(limit=2), Distributed(numbered=True), Distributed(numbered=False)),
 )

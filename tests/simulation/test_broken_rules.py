@@ -2,8 +2,7 @@
 
 import pytest
 
-from wiretrain_node.checkpoints import rules
-from wiretrain_node.checkpoints.doubts import Judge
+from wiretrain_node.checkpoints import choices, doubts, rules
 from wiretrain_node.control import election, updates
 from wiretrain_node.control.follower import Follower
 from wiretrain_node.control.job import Job
@@ -28,8 +27,10 @@ BUGS = {
     "a thawed leader does not know that it was away": (Leader, "note_pause", None, "healthy host is blamed"),
     "any number of votes elects a leader": (election, "can_elect", True, "two groups train|two leaders"),
     "a leader needs no majority": (Quorum, "_reached_by_half", 1e18, "two groups train|minority records"),
-    "every save counts as whole": (Judge, "doubt", None, "checkpoint is unusable"),
-    "a deletion counts before its successor": (rules, "_spared", set(), "checkpoint is lost"),
+    "steps prove nothing": (choices, "any_steps", False, "checkpoint is unusable"),
+    "rank 0 renames only its own files": (rules.SharedDisk, "move", None, "checkpoint is unusable"),
+    "a lost host has had no part in a save": (doubts, "of_lost_hosts", (), "checkpoint is unusable"),
+    "without steps, every save is whole": (choices.Candidate, "objection", None, "checkpoint is unusable"),
 }
 
 

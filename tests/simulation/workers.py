@@ -59,6 +59,7 @@ class StandInWorkers:
 
     def fail(self, message, *, doubt=0, host=None):
         if self.phase in ("restoring", "joining", "running") and (self.rank or self.mirror):
+            self._quit_mirror()
             self.close()
             failure = blame(host or self._host.name, "worker_failed", message)
             self._stop("ready", {"failure": failure, "doubt": doubt, "at": self._host.now()})
@@ -81,6 +82,7 @@ class StandInWorkers:
         if self.rank:
             self.rank.alive = False
         self.rank = self.mirror = None
+        self._host.disk.open = set()
 
     def _run(self):
         if mirror := self.mirror:
@@ -99,7 +101,12 @@ class StandInWorkers:
     def _start_rank(self):
         self.phase, self.rank = "joining", StandInRank(self._host, self._verdict)
 
+    def _quit_mirror(self):
+        if self.mirror and self.mirror.restored is not None:
+            self.mirror.save_journal()
+
     def _stop(self, then, suspect):
+        self._quit_mirror()
         stubborn = self.rank and self._fleet.random.random() < 0.4
         self.phase, self._then, self._suspect, self.mirror = "stopping", then, suspect, None
         self._until = math.inf if stubborn else self._host.now()

@@ -1,50 +1,63 @@
 """Other people's scripts under real supervisors and torchrun, killed at random moments."""
 
+import json
 import os
 import re
 import signal
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from random import Random
 
 import pytest
 
-from wiretrain_node.checkpoints.intact import is_whole
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import walk
 
 from ..waiting import wait_for
 from .pair import PROGRAMS, supervised
 
 pytestmark = pytest.mark.long
 
-KILLS, STEPS_BETWEEN_SAVES = 10, 3
+KILLS = 10
+SFT = (
+    "--model_name_or_path=model --dataset_name=texts --output_dir=out --max_steps=400 --save_steps=5 "
+    "--save_total_limit=2 --use_peft --use_cpu --bf16=false --report_to=none --disable_tqdm=true "
+    "--gradient_checkpointing=false --log_level=info --log_level_replica=info"
+)
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": "/job/home/hf"}
 
 
-class TrainerSaves:
-    script, place = "trainer.py", "out"
-
-    @staticmethod
-    def mark(src):
-        return max(src.glob("out/checkpoint-*"), key=lambda path: int(path.name[11:]), default=None)
-
-    @staticmethod
-    def is_done(src):
-        state = TrainerSaves.mark(src) / "trainer_state.json"
-        return state.exists() and state.stat().st_size > 0 and is_whole(state)
+def own(script, place="out", **settings):
+    return lambda _: ((PROGRAMS / script).read_text(), place, settings)
 
 
-class SnapshotSaves:
-    script, place = "one_snapshot.py", "snapshot.pt"
+def trls_sft(code):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-    @staticmethod
-    def mark(src):
-        with suppress(FileNotFoundError):
-            return (src / "snapshot.pt").stat().st_mtime_ns
-        return None
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(100)}, unk_token="0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="2").save_pretrained(
+        code / "model"
+    )
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=100, **sizes)).save_pretrained(code / "model")
+    texts = ({"text": " ".join(str(3 + (start + n) % 90) for n in range(16))} for start in range(500))
+    (code / "texts").mkdir()
+    (code / "texts/train.jsonl").write_text("\n".join(map(json.dumps, texts)))
+    script = Path(find_spec("trl").origin).with_name("scripts") / "sft.py"
+    resume_args = ["--resume_from_checkpoint", "{checkpoint}"]
+    return script.read_text(), "out", {"command": ["train.py", *SFT.split()], "resume_args": resume_args}
 
-    @staticmethod
-    def is_done(src):
-        return is_whole(src / "snapshot.pt")
+
+SCRIPTS = {
+    "trainer": own("trainer.py"),
+    "trl": trls_sft,
+    "lightning": own("lightning_best.py", resume_args=["--resume"]),
+    "fsdp2": own("fsdp_async.py", resume_args=["{checkpoint}"]),
+    "one file": own("one_snapshot.py", "snapshot.pt"),
+}
 
 
 def worker_of(node):
@@ -60,48 +73,54 @@ def worker_of(node):
     raise AssertionError(f"{node.name} has no worker")
 
 
-def await_save(saves, src, *, to_end):
-    before = saves.mark(src)
-    wait_for(lambda: saves.mark(src) != before, "a save to begin", every=0.0005)
-    if to_end:
-        wait_for(lambda: saves.is_done(src), "the save to end", every=0.01)
+def await_writing(place):
+    def look():
+        with suppress(FileNotFoundError):
+            return place.stat().st_mtime_ns if place.is_file() else {name for name, _ in walk(place)}
+        return None
+
+    before = look()
+    wait_for(lambda: look() != before, "a save to begin", 300, every=0.001)
 
 
 def starts(node):
-    return [int(step) for step in re.findall(r"starts at step (\d+)", node.log)]
+    """TRL's script says only where it resumes."""
+    return [int(step) for step in re.findall(r"(?:starts at|training from global) step (\d+)", node.log)]
 
 
-@pytest.mark.parametrize("saves", [TrainerSaves, SnapshotSaves])
-def test_a_killed_script_resumes_from_one_of_its_last_two_whole_checkpoints(tmp_path, saves):
-    random, torn = Random(0), 0
+def held(node):
+    """The steps of the saves that all nodes have held, or 1 where the name does not say."""
+    names = re.findall(r"every node holds .* the newest is (.*)", node.log)
+    return [
+        int(found[1]) if (found := re.search(r"(?:step|checkpoint)[-=](\d+)", name)) else 1 for name in names
+    ]
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_killed_script_resumes_from_a_whole_save_and_ends_alike_on_all_hosts(tmp_path, name):
+    random = Random(0)
     with supervised(tmp_path, real_torch=True) as pair:
-        src = pair.a.data.current_src
-        pair.launch(
-            (PROGRAMS / saves.script).read_text(),
-            checkpoint_dir=f"/job/src/{saves.place}",
-            max_restarts=KILLS,
-        )
-        wait_for(lambda: starts(pair.a), "the first attempt", 300)
+        script, place, settings = SCRIPTS[name](pair.code)
+        pair.launch(script, checkpoint_dir=f"/job/src/{place}", max_restarts=KILLS, env=OFFLINE, **settings)
+        wait_for(lambda: held(pair.a), "the first save", 300)
         for kill in range(1, KILLS + 1):
-            in_mid_save = kill % 2
-            victim = worker_of(pair.a if in_mid_save else random.choice([pair.a, pair.b]))
-            await_save(saves, src, to_end=True)
-            whole = starts(pair.a)[-1] + STEPS_BETWEEN_SAVES
-            if in_mid_save:
-                await_save(saves, src, to_end=False)
-            time.sleep(random.uniform(0, 0.004 if in_mid_save else 2.5))  # The random moment.
+            victim, begun = worker_of(random.choice([pair.a, pair.b])), len(starts(pair.a))
+            await_writing(pair.a.data.current_src / place)
+            time.sleep(random.uniform(0, 0.01 if kill % 2 else 0.3))  # The random moment.
+            safe = held(pair.a)[-1]
             os.kill(victim, signal.SIGKILL)
-            torn += in_mid_save and not saves.is_done(src)
 
-            wait_for(
-                lambda kill=kill: len(starts(pair.a)) > kill and len(starts(pair.b)) > kill, "a restart", 300
-            )
+            wait_for(lambda begun=begun: all(len(starts(each)) > begun for each in pair), "a restart", 300)
 
-            # It has finished the save `whole`, and perhaps the next.
-            assert whole - STEPS_BETWEEN_SAVES <= starts(pair.a)[-1] == starts(pair.b)[-1]
-            assert starts(pair.a)[-1] > 0
+            assert safe <= starts(pair.a)[-1] == starts(pair.b)[-1]
             assert pair.a.status()["job"]["attempt"] == kill + 1
-    assert torn, "no kill has caught a save half-way"
+
+        assert pair.outcome()["state"] == "succeeded"
+        assert any("of no whole save" in each.log for each in pair), "no kill has caught a save half-way"
+        (first,), (second,) = (
+            re.findall("ends with .*|Training completed.*models", each.log) for each in pair
+        )
+        assert first == second
 
 
 def test_ranks_may_finish_more_than_five_minutes_apart(tmp_path):

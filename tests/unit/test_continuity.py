@@ -13,14 +13,14 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors im
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import DataDir
 from ansible_collections.wiretrain.fleet.plugins.module_utils.host import artifacts, launches
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import launch, resuming
-from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import checkpoint, seed
+from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer import checkpoint, seed, source
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.transfer.download import Earlier
 from wiretrain_node.checkpoints import handover
 from wiretrain_node.checkpoints.disk import RealDisk
 from wiretrain_node.checkpoints.intake import fetch_newest, read_seed, take_in
 
 from . import factories
-from .mirrors import archive
+from .mirrors import Trainers, archive
 
 ORIGIN = launch.Origin(code="code", started_by="ada", folder="here:/", commit=None, token="token")
 FOLDER = "/job/src/out"
@@ -57,7 +57,7 @@ def fetch(trainers, results, *, started_at=0, host="b", meanwhile=lambda: None, 
         results, artifacts.listing(data, "job")["checkpoint"], earlier, transfer, is_result=is_result
     )
     return {
-        str(path.relative_to(results)): path.read_bytes() for path in results.rglob("*") if path.is_file()
+        str(path.relative_to(results)): path.read_bytes() for path in results.rglob("[!.]*") if path.is_file()
     }
 
 
@@ -102,7 +102,8 @@ def test_a_seed_arrives_in_pieces_and_counts_only_where_there_is_no_checkpoint(t
 
     give(trainers, "a", partial(read_seed, io.BytesIO((data.seeds / "job").read_bytes())))
 
-    assert trainers.restart("abc") == {"ckpt.pt": archive(own or "seed"), "tokenizer.json": b"{}"}
+    expected = {"ckpt.pt": archive("own")} if own else {"ckpt.pt": archive("seed"), "metrics.csv": b"1"}
+    assert trainers.restart("abc") == expected | {"tokenizer.json": b"{}"}
     assert ("job_resume_from is not used" in str(trainers.said)) == bool(own)
 
 
@@ -140,6 +141,109 @@ def test_the_fetched_checkpoint_is_always_one_whole_state_and_another_launchs_is
         "checkpoint/step-5/model.pt": archive("5"),
         "earlier/before-0001-abcdef/checkpoint/step-4/model.pt": archive("4"),
     }
+
+
+def test_a_link_travels_through_a_fetch_and_back_but_none_that_leads_out(trainers, tmp_path):
+    trainers.write("a", "step-1/model.pt", archive("1"))
+    trainers.path("a", "latest").symlink_to("step-1")
+    trainers.path("a", "step-1/last.pt").symlink_to(trainers.path("a", "step-1/model.pt"))
+    trainers.path("a", "outside").symlink_to("../../secret")
+    trainers.snapshot()
+
+    fetch(trainers, tmp_path / "results", host="a")
+    packs = seed.packs({"path": str(tmp_path / "results/checkpoint"), "checkpoint_dir": FOLDER})
+    give(trainers, "d", partial(read_seed, io.BytesIO(b"".join(b for blocks in packs for b in blocks))))
+    trainers.restart("de")
+
+    links = {path.name: os.readlink(path) for path in trainers.path("e").rglob("*") if path.is_symlink()}
+    assert links == {"latest": "step-1", "last.pt": "model.pt"}
+    assert trainers.resumes == "step-1"
+
+
+@pytest.mark.parametrize("below", ["out", "checkpoint"])
+def test_a_seed_that_is_one_folder_too_high_is_refused(tmp_path, below):
+    (tmp_path / below).mkdir()
+    (tmp_path / below / "ckpt.pt").write_text("weights")
+    (tmp_path / "node1/logs").mkdir(parents=True)
+
+    with pytest.raises(WiretrainError, match=f"one folder too high.*{below} does"):
+        seed.files(tmp_path, FOLDER)
+
+
+def test_so_is_one_without_a_checkpoint(trainers):
+    trainers.write("controller", "config.json", b"{}")
+    (pack,) = seed.packs({"path": str(trainers.path("controller")), "checkpoint_dir": FOLDER})
+
+    with pytest.raises(WiretrainError, match=r"holds no checkpoint, only config\.json"):
+        give(trainers, "a", partial(read_seed, io.BytesIO(b"".join(pack))))
+
+
+@pytest.mark.parametrize("is_recorded", [True, False], ids=["now", "0.4.0"])
+@pytest.mark.parametrize("written", [0, 2**32])
+def test_a_fetch_neither_deletes_the_users_files_nor_is_put_off_by_them(
+    trainers, tmp_path, written, is_recorded
+):
+    results = tmp_path / "results"
+    trainers.write("a", "ckpt.pt", archive("1"))
+    trainers.snapshot()
+    fetch(trainers, results)
+    if not is_recorded:
+        (results / checkpoint.CONTENTS_FILE).unlink()
+    (results / "checkpoint/notes.txt").write_text("mine")
+    os.utime(results / "checkpoint/notes.txt", (written, written))
+
+    for text in "23":
+        trainers.write("a", "ckpt.pt", archive(text))
+        trainers.snapshot()
+        assert fetch(trainers, results) == {
+            "checkpoint/ckpt.pt": archive(text),
+            "checkpoint/notes.txt": b"mine",
+        }
+
+
+def test_a_file_that_the_user_has_edited_is_kept_aside(trainers, tmp_path):
+    trainers.write("a", "ckpt.pt", archive("1"))
+    trainers.snapshot()
+    fetch(trainers, tmp_path / "results")
+    (tmp_path / "results/checkpoint/ckpt.pt").write_text("mine")
+
+    assert sorted(fetch(trainers, tmp_path / "results").values()) == [archive("1"), b"mine"]
+
+
+def test_the_result_of_islands_is_fetched_from_the_copy_on_another(tmp_path):
+    trainers = Trainers(tmp_path)
+    trainers.islands = {"a": {"c": "c", "b": "b"}, "b": {}}
+    with trainers.running:
+        trainers.restart("b")
+        other, routes = trainers.mirrors["b"], trainers._routes["b"]
+        trainers.restart("a")
+        trainers._routes["b"] = routes
+        trainers.cut_off("c")
+        trainers.write("a", "model.pt", archive("the result"))
+        trainers.finish()
+    trainers.lose("a")
+    data = data_of(trainers, "b")
+    data.last("job").write(factories.job(number=1, state="succeeded", result="a", lives={}))
+
+    listing = artifacts.listing(data, "job")
+
+    assert checkpoint.rank(listing, "b")
+    assert other.replica.snapshot["files"] == {}
+    assert fetch(trainers, tmp_path / "results") == {"checkpoint/model.pt": archive("the result")}
+
+
+def test_the_checkpoint_folder_is_never_sent_as_code_and_may_hold_none(tmp_path):
+    for name in ("train.py", "out/ckpt.pt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("text")
+    scan = partial(source.scan, tmp_path, include=[], leave_out=(), checkpoint_dir=FOLDER)
+
+    assert (list(scan().files), scan().left_out) == (["train.py"], ["out/"])
+    (tmp_path / "out/model.py").write_text("code")
+    with pytest.raises(WiretrainError, match=r"it holds code: out/model\.py"):
+        scan()
+    (tmp_path / ".gitignore").write_text("out/")
+    assert "train.py" in scan().files
 
 
 def start(held, *, command=("train.py",), **given):

@@ -1,5 +1,6 @@
 """Copies of job_checkpoint_dir among real replicas on loopback."""
 
+import io
 import os
 import pickle
 import shutil
@@ -83,6 +84,7 @@ def test_rank_0s_first_checkpoint_is_kept_although_another_host_is_lost(trainers
 
 def test_a_folder_that_the_script_empties_was_not_wiped(trainers):
     trainers.write("b", "1.pt", archive("1"))
+    trainers.snapshot()
     trainers.restart("ab")
     for host in "ab":
         (trainers.root / host / "folder/1.pt").unlink()
@@ -100,13 +102,13 @@ def test_a_node_that_was_ahead_keeps_what_the_others_never_saw(trainers):
     assert list(trainers.files("a", "store/set-aside").values()) == [archive("5000")]
 
 
-def test_logs_stay_where_they_are_and_links_stay_links(trainers):
+def test_logs_travel_with_a_save_and_links_stay_links(trainers):
     trainers.write("a", "step-1/model.pt", archive("1"))
     trainers.write("a", "train.log", b"line")
     (trainers.root / "a/folder/latest").symlink_to("step-1")
     trainers.snapshot()
     shutil.rmtree(trainers.root / "a")
-    assert trainers.restart("bc") == {"step-1/model.pt": archive("1")}
+    assert trainers.restart("bc") == {"step-1/model.pt": archive("1"), "train.log": b"line"}
     assert os.readlink(trainers.root / "b/folder/latest") == "step-1"
 
 
@@ -121,15 +123,14 @@ def test_logs_stay_where_they_are_and_links_stay_links(trainers):
     ],
     ids=["zip", "shard", "safetensors", "trainer", "index"],
 )
-def test_every_truncation_is_noticed(tmp_path, name, content):
+def test_every_truncation_is_noticed(name, content):
     whole = []
     for size in range(len(content) + 1):
-        (tmp_path / name).write_bytes(content[:size])
-        whole += [size] * is_whole(tmp_path / name)
+        whole += [size] * (is_whole(name, io.BytesIO(content[:size])) is not False)
     # Between two of a shard's archives, nothing shows that more should follow.
     between = [len(archive("x"))] if name == "a.distcp" else []
     # The snapshot rules see to it that an empty file of the other kinds counts for nothing.
-    assert whole == [0] * (name not in ("a.pt", "a.safetensors")) + between + [len(content)]
+    assert whole == [0] * (name in ("a.distcp", ".metadata")) + between + [len(content)]
 
 
 @pytest.mark.parametrize("has_saved", [False, True])

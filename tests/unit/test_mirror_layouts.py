@@ -1,40 +1,22 @@
-"""The snapshot rules, on the folders that other people's scripts leave behind."""
+"""The rule for scripts that step no torch optimizer, on the folders that they leave behind."""
 
 import shutil
 
 import pytest
 
-from wiretrain_node.checkpoints.coordinator import PATIENCE_LOOKS
-from wiretrain_node.checkpoints.layouts import unit_of
+from wiretrain_node.checkpoints.coordinator import PATIENCE_SECONDS
 
-from .mirrors import Trainers, archive, safetensors
-
-
-def save_as_trainer(trainers, step, *, up_to=None):
-    files = {
-        "config.json": b"{}",
-        "model.safetensors": safetensors(str(step)),
-        "training_args.bin": archive("arguments"),
-        "optimizer.pt": archive(str(step)),
-        "rng_state_0.pth": archive("a"),
-        "trainer_state.json": b"{}",
-    }
-    for name, content in list(files.items())[:up_to]:
-        trainers.write("a", f"checkpoint-{step}/{name}", content)
-    trainers.write("b", f"checkpoint-{step}/rng_state_1.pth", archive("b"))
-
-
-def folders(files):
-    return {name.partition("/")[0] for name in files}
+from .mirrors import Trainers, archive, folders, save_as_trainer
 
 
 @pytest.mark.parametrize("doubtful", [b"", b"PK\x03\x04 and no more"], ids=["empty", "cut off"])
 @pytest.mark.parametrize("name", ["val.bin", "other.pt", "data/val.npz"])
-@pytest.mark.parametrize("looks", [0, 2])
-def test_a_doubtful_file_costs_no_other(trainers, name, doubtful, looks):
+@pytest.mark.parametrize("steps", [False, True])
+def test_a_doubtful_file_costs_no_other(trainers, name, doubtful, steps):
+    trainers.step(steps)
     trainers.write("a", name, doubtful)
     trainers.write("a", "ckpt.pt", archive("1"))
-    trainers.snapshot(looks)
+    trainers.step() if steps else trainers.snapshot(PATIENCE_SECONDS + 3)
     for _ in range(4):
         assert trainers.restart("abc")["ckpt.pt"] == archive("1")
         assert trainers.resumes
@@ -52,13 +34,13 @@ def test_a_file_that_never_rests_is_no_checkpoint_and_holds_none_up(trainers):
     def beat(times):
         for beat in range(times):
             trainers.write("a", "status.json", b"%d" % beat)
-            trainers.snapshot(looks=1)
+            trainers.snapshot(seconds=1)
 
     beat(5)
     trainers.restart("abc")
     assert not trainers.resumes
     trainers.write("a", "ckpt.pt", archive("1"))
-    beat(2)
+    beat(5)
     trainers.lose("a")
     assert trainers.restart("bc")["ckpt.pt"] == archive("1")
     assert trainers.resumes
@@ -70,37 +52,18 @@ def test_a_checkpoint_of_any_name_still_counts_after_a_slow_save_is_cut_short(tr
     trainers.snapshot()
     for size in range(2_000_000, 2_000_005):
         trainers.write("a", "run.out1", content[:size])
-        trainers.snapshot(looks=1)
+        trainers.snapshot(seconds=1)
     assert trainers.restart("abc") == {"run.out1": content}
     assert trainers.resumes
 
 
-@pytest.mark.parametrize("copied", [True, False])
-def test_a_folder_that_rank_0_deletes_goes_with_what_others_wrote_in_it(trainers, copied):
-    save_as_trainer(trainers, 10)
-    trainers.snapshot(2 * copied)
-    save_as_trainer(trainers, 20)
-    shutil.rmtree(trainers.root / "a/folder/checkpoint-10")
-    trainers.snapshot(PATIENCE_LOOKS + 3)
-    assert folders(trainers.restart("abc")) == {"checkpoint-20"}
-
-
 @pytest.mark.parametrize("up_to", range(6))
-@pytest.mark.parametrize("earlier", [set(), {"checkpoint-10"}], ids=["first", "second"])
-def test_a_trainer_that_dies_between_two_files_resumes_from_the_save_before(trainers, earlier, up_to):
-    if earlier:
-        save_as_trainer(trainers, 10)
-        trainers.snapshot()
+def test_a_save_that_lacks_what_the_last_one_had_is_left_out(trainers, up_to):
+    save_as_trainer(trainers, 10)
+    trainers.snapshot()
     save_as_trainer(trainers, 20, up_to=up_to)
     trainers.snapshot()
-    assert folders(trainers.restart("abc")) == earlier
-
-
-def test_a_trainers_newest_save_outlives_a_host_that_only_had_its_random_state(trainers):
-    save_as_trainer(trainers, 10)
-    trainers.snapshot()
-    save_as_trainer(trainers, 20)
-    assert folders(trainers.restart("ac")) == {"checkpoint-10", "checkpoint-20"}
+    assert folders(trainers.restart("abc")) == {"checkpoint-10"}
 
 
 def test_a_deleted_checkpoint_stays_until_a_whole_one_has_taken_its_place(trainers):
@@ -129,7 +92,7 @@ def test_a_model_is_never_paired_with_an_older_optimizer(trainers):
     assert trainers.restart("abc") == {
         "model.pt": archive("1"),
         "optimizer.pt": archive("1"),
-        "best_model.pt": archive("2"),
+        "best_model.pt": archive("1"),
     }
 
 
@@ -139,8 +102,10 @@ def test_a_script_that_changes_its_habit_is_believed_after_a_while(trainers):
     trainers.snapshot()
     trainers.write("a", "step-2/model.pt", archive("2"))
     trainers.snapshot()
-    assert trainers.said[-1] == "not copying step-2 yet: it lacks optimizer.pt, which the save before had"
-    trainers.snapshot(PATIENCE_LOOKS)
+    assert (
+        trainers.said[-1] == "not copying the last save yet: it lacks optimizer.pt, which the save before had"
+    )
+    trainers.snapshot(PATIENCE_SECONDS)
     trainers.write("a", "step-3/model.pt", archive("3"))
     trainers.snapshot()
     trainers.lose("a")
@@ -180,22 +145,9 @@ def test_what_is_set_aside_stays_until_a_newer_checkpoint_is_on_every_node(train
     assert sets_aside() == 2
 
 
-@pytest.mark.parametrize(
-    ("name", "folder"),
-    [
-        ("bert-epoch3/checkpoint-200/model.pt", "bert-epoch3/checkpoint-200"),
-        ("checkpoint-20/global_step20/model.pt", "checkpoint-20"),
-        ("42/epoch3/step_5/state/0/model.pt", "42/epoch3/step_5"),
-        ("run-epoch3/500/model.pt", "run-epoch3/500"),
-        ("gpt-step=7-loss=2.1/model.pt", "gpt-step=7-loss=2.1"),
-    ],
-)
-def test_the_steps_folder_is_told_from_others_with_numbers(name, folder):
-    assert unit_of(name) == ("step folder", folder)
-
-
 def test_a_step_folder_in_which_nothing_was_finished_is_set_aside(trainers):
     trainers.write("a", "step-1/model.pt", archive("1"))
+    trainers.snapshot()
     trainers.write("a", "step-2/model.pt.tmp", b"half")
     (trainers.root / "a/folder/step-3").mkdir()
 

@@ -61,8 +61,9 @@ def make_durable(paths: Collection[Path]) -> None:
         sync_disk(next(iter(paths)).parent)
         return
     for path in (*paths, *{path.parent for path in paths}):
-        if not path.is_symlink():
-            _sync(path, os.fsync)
+        with suppress(FileNotFoundError):  # It has been deleted meanwhile.
+            if not path.is_symlink():
+                _sync(path, os.fsync)
 
 
 def open_beneath(root: Path, *parts: str) -> BinaryIO:

@@ -15,14 +15,35 @@ SINGLE_FILE = "./"
 RESULT_ATTEMPT = 1 << 30
 
 
-class File(Entry):
+class _FileExtras(Entry, total=False):
+    epoch: list[int]  # The attempt that has written it.
+    origin: str  # Until it has a digest: its name on its writer, where rank 0's renames have no effect.
+    is_log: bool  # It grows at its end, and is never set back.
+    is_early: bool  # A job without a checkpoint wrote it before its first step.
+    is_restless: bool  # It was changing all the time.
+    is_broken: bool  # Its format shows that it was not written to its end.
+    stands_alone: bool  # The helper has written it, so it is a whole save.
+
+
+class File(_FileExtras):
     stamp: list[int]
     writer: str
 
 
+class Habit(TypedDict):
+    """What a script's saves have had in common."""
+
+    patterns: list[str]  # Of their files' names, in the order of writing.
+    is_shared: bool  # Whether several hosts wrote them.
+
+
 class _SnapshotExtras(TypedDict, total=False):
-    restless: list[str]  # Files that were changing all the time, and so are no checkpoint.
+    restless: list[str]  # Where release 0.4.0 has listed the files with `is_restless`.
     newest: Optional[str]  # The file that names its checkpoint, or None if it holds none.
+    own: dict[str, dict[str, File]]  # By host, its versions of the names that a lower rank has written too.
+    cuts: dict[str, int]  # By host, the last cut that it has, of the attempt in its id.
+    has_stepped: bool  # Whether the run's workers are known to make steps.
+    habit: Habit
 
 
 class Snapshot(_SnapshotExtras):
@@ -32,7 +53,8 @@ class Snapshot(_SnapshotExtras):
 
 class _StateExtras(TypedDict, total=False):
     seed: Snapshot  # From job_resume_from. It is used only if the nodes turn out to hold no checkpoint.
-    trains: bool  # Only in answers: whether this node's workers may still write.
+    copies: dict[str, Snapshot]  # The newest of other islands, by host.
+    folders: list[str]  # Those within the folder when it was last restored.
 
 
 class State(_StateExtras):
@@ -40,7 +62,7 @@ class State(_StateExtras):
     epoch: list[int]  # The launch and attempt for which the folder was last restored.
     members: list[str]  # The trainers of that attempt.
     restoring: bool  # A restore has begun to change the folder and has not finished.
-    seen: Stamps  # The files in the folder that the snapshots already account for.
+    seen: Stamps  # The files in the folder when it was last restored.
     snapshots: list[Snapshot]  # The newest first.
 
 
@@ -62,4 +84,9 @@ def describe_checkpoint(snapshot: Snapshot) -> Optional[str]:
 
 
 def digests_of(*snapshots: Snapshot) -> set[str]:
-    return {entry["digest"] for each in snapshots for entry in each["files"].values() if entry["digest"]}
+    versions = (files for each in snapshots for files in (each["files"], *each.get("own", {}).values()))
+    return {entry["digest"] for files in versions for entry in files.values() if entry["digest"]}
+
+
+def files_for(host: str, snapshot: Snapshot) -> dict[str, File]:
+    return snapshot["files"] | snapshot.get("own", {}).get(host, {})

@@ -99,7 +99,11 @@ class Receipts(TypedDict):
     folders: dict[str, Receipt]
 
 
-class Listing(TypedDict):
+class _ListingExtras(TypedDict, total=False):
+    island: str  # Whose checkpoint it is, if it is a copy of another's.
+
+
+class Listing(_ListingExtras):
     files: Artifacts
     checkpoint: Artifacts
     snapshot: Optional[list[int]]  # The id of the one that the checkpoint's files are from.

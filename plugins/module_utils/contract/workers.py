@@ -15,9 +15,12 @@ from .reasons import Reason
 
 # Where the supervisor's archive keeps the sitecustomize that applies patches to a script.
 STARTUP_FILE = "startup/sitecustomize.py"
-# What tells the mirror that the workers have ended by themselves, or have been stopped.
+# Tells the mirror that the workers are being stopped.
+MIRROR_IS_WARNED = signal.SIGTERM
+# Then one of these says that they have ended by themselves, have been stopped, or are to restart.
 MIRROR_FINISHES = signal.SIGUSR1
 MIRROR_IS_CUT_SHORT = signal.SIGUSR2
+MIRROR_QUITS = signal.SIGHUP
 
 
 class Brief(TypedDict):
@@ -28,6 +31,7 @@ class Brief(TypedDict):
     first_rank: Optional[int]  # None where the rendezvous gives the ranks.
     world_size: int
     resumes: bool
+    checkpoint_dir: Optional[str]
 
 
 class SyncOrders(TypedDict):
@@ -46,6 +50,7 @@ class Event(TypedDict, total=False):
     signalled: bool
     restored: bool  # Whether there was a checkpoint.
     newest: str  # Its newest file, and when that was written.
+    save: str  # The path of its newest save.
     note: str  # For the summary.
     remark: str  # For the summary too, in place of the last one of its topic.
     topic: str

@@ -13,8 +13,8 @@ from typing import BinaryIO, cast
 from ..contract import bundles, holdings
 from ..contract.errors import WiretrainError
 from ..contract.files import open_beneath, walk
-from ..contract.jobs import name_of, run_of
-from ..contract.snapshots import SINGLE_FILE, Snapshot, newest_file
+from ..contract.jobs import JobRecord, name_of, run_of
+from ..contract.snapshots import RESULT_ATTEMPT, SINGLE_FILE, File, Snapshot, newest_file
 from ..contract.state import NODE_DATA, DataDir, LaunchDir
 from ..contract.transfers import Artifact, Artifacts, Listing, decode_name, encode_name
 
@@ -25,8 +25,8 @@ APPENDED_SUFFIXES = (".csv", ".jsonl", ".log", ".txt")
 def listing(data: DataDir, run: str) -> Listing:
     """A run's logs and output, what it has written in its working folder, and its newest checkpoint."""
     job, listed_at = data.last(run).salvage(), time.time()  # First: if it has ended, the files are final.
-    folder, snapshot = _checkpoint(data, run)
-    saved = snapshot["files"]
+    folder, snapshot, island = _checkpoint(data, run, job)
+    saved = {name: _with_relative_link(name, entry, folder) for name, entry in snapshot["files"].items()}
     copies = {
         posixpath.normpath(folder if name.startswith(SINGLE_FILE) else f"{folder}/{name}"): entry["stamp"]
         for name, entry in saved.items()
@@ -45,7 +45,7 @@ def listing(data: DataDir, run: str) -> Listing:
         if not (present and present["stamp"] == stamp):  # Else no later launch has replaced it after all.
             found[encode_name(name)] = artifact
     checkpoint = {encode_name(f"checkpoint/{name.removeprefix(SINGLE_FILE)}"): saved[name] for name in saved}
-    return Listing(
+    listed = Listing(
         files=found,
         checkpoint=cast(Artifacts, checkpoint),
         snapshot=snapshot["id"] or None,
@@ -53,6 +53,7 @@ def listing(data: DataDir, run: str) -> Listing:
         listed_at=listed_at,
         receipts=data.receipts_for(run, job["launch"]) if job else {},
     )
+    return {**listed, "island": island} if island else listed
 
 
 def pack(
@@ -81,11 +82,26 @@ def _is_as_listed(name: str, listed: Artifact, now: os.stat_result) -> bool:
     return is_unchanged and now.st_ino == listed["inode"]
 
 
-def _checkpoint(data: DataDir, run: str) -> tuple[str, Snapshot]:
+def _checkpoint(data: DataDir, run: str, job: JobRecord | None) -> tuple[str, Snapshot, str | None]:
+    """Its folder, its snapshot, and the island of the job's result if this host has a copy of that one's."""
     state = holdings.snapshot_state(data, run)
+    if state and job and (copy := state.get("copies", {}).get(job.get("result", ""))):
+        is_final = copy["id"][1] == RESULT_ATTEMPT or job["state"] != "succeeded"
+        if is_final and copy["id"][0] == job["number"]:
+            return state["folder"], copy, job["result"]
     if state and state["snapshots"] and newest_file(state["snapshots"][0]):
-        return state["folder"], state["snapshots"][0]
-    return "", Snapshot(id=[], files={})
+        return state["folder"], state["snapshots"][0], None
+    return "", Snapshot(id=[], files={}), None
+
+
+def _with_relative_link(name: str, entry: File, folder: str) -> File:
+    if not (link := entry["link"]):
+        return entry
+    here = posixpath.dirname(f"{folder}/{name}")
+    target = posixpath.normpath(posixpath.join(here, link))
+    return (
+        {**entry, "link": posixpath.relpath(target, here)} if f"{target}/".startswith(f"{folder}/") else entry
+    )
 
 
 def _files(data: DataDir, run: str) -> Iterator[tuple[str, os.stat_result]]:

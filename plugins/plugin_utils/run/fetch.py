@@ -102,7 +102,7 @@ class Fetcher:
         with self.record.fetched_snapshot(run) as newest:
             if newest.exists() and newest.read() >= snapshot:
                 return None, False
-            transfer, is_result = partial(self.source.transfer, run), earlier.job.get("result") == host
+            transfer, is_result = partial(self.source.transfer, run), checkpoint.is_result(listing, host)
             saved = checkpoint.fetch(folder, listing["checkpoint"], earlier, transfer, is_result=is_result)
             if is_whole := bool(saved and saved.is_whole):
                 newest.write(snapshot)

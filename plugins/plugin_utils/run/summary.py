@@ -101,6 +101,8 @@ def _results(fetched: dict[str, Fetched], all_runs: list[dict[str, Fetched]]) ->
     yield f"Results are in {results[0]['folder']}: {count} new file(s), {size / 1e6:.1f} MB."
     if island := max((term_of(each["job"]), each["job"].get("result", "")) for each in results)[1]:
         yield f"The job's result is that of {island}. What the other islands wrote is unfinished."
+        if island not in fetched and not any(each["checkpoint"] for each in results):
+            yield f"Nothing has come from {island}, so any checkpoint there is an older one. Fetch again."
     for folder in sorted({folder for each in results for folder in each["earlier"]}):
         yield f"Files of an earlier launch that were replaced since are in {folder}."
     if fetched is all_runs[-1]:

@@ -211,7 +211,9 @@ def _source(run: Run) -> Code:
     leave_out = {*run.kept_home, Path(settings.job_results_dir).expanduser().resolve()}
     if settings.job_resume_from:
         leave_out.add(Path(settings.job_resume_from).expanduser().resolve())
-    scanned = source.scan(root, include=settings.job_include, leave_out=leave_out)
+    scanned = source.scan(
+        root, include=settings.job_include, leave_out=leave_out, checkpoint_dir=settings.job_checkpoint_dir
+    )
     stray = source.stray_links(scanned, run.fleet.trainers[0].settings.node_volumes)
     advice = "Put the files in job_src, or on the hosts and in node_volumes."
     return {

@@ -95,7 +95,9 @@ def _put_on_top(job_folder: Path, label: Label, top: Label | None) -> Path | Non
 def _results_in(folder: Path) -> list[Path]:
     """The checkpoint and the hosts' folders. Anything else is the user's, and stays."""
     hosts = {path.parent for area in ("logs", "output") for path in folder.glob(f"*/{area}")}
-    return sorted({*hosts, *folder.glob(checkpoint.NAME)} - {folder / EARLIER})
+    return sorted(
+        {*hosts, *folder.glob(checkpoint.NAME), *folder.glob(checkpoint.CONTENTS_FILE)} - {folder / EARLIER}
+    )
 
 
 def _aside(job_folder: Path, label: Label) -> Path:

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 
 from ...module_utils.commands import CommandError, run
 from ...module_utils.contract import bundles
-from ...module_utils.contract.errors import WiretrainError
+from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.files import file_digest
 from ...module_utils.contract.state import NODE_DATA
 from ...module_utils.contract.transfers import MANIFEST, Code, Entry, Manifest
@@ -28,6 +28,7 @@ from .privacy import Privacy
 MAX_BYTES = 1 << 30
 GZIP_FORMAT = 16 + zlib.MAX_WBITS
 UNLISTED = (".git", ".lab", "__pycache__")  # No one expects these to be sent.
+CODE_SUFFIXES = (".py", ".sh")
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
@@ -50,7 +51,9 @@ def root_of(settings: Settings) -> Path:
     return Path(settings.job_src).expanduser().resolve() if settings.job_src else EXAMPLES
 
 
-def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Source:
+def scan(
+    root: Path, *, include: list[str], leave_out: Collection[Path], checkpoint_dir: str | None = None
+) -> Source:
     if not root.is_dir():
         raise WiretrainError(
             f"job_src {root} is not a folder. Name the folder, and the script in job_script."
@@ -60,7 +63,10 @@ def scan(root: Path, *, include: list[str], leave_out: Collection[Path]) -> Sour
             "job_src is your home folder, with your keys. Run this in the project's own folder."
         )
     found: dict[Path, os.stat_result] = {}
-    size, walk = 0, _Walk(root, include, leave_out)
+    place, saves = PurePosixPath(checkpoint_dir or "/"), None
+    if place.is_relative_to(NODE_DATA.current_src):
+        saves = root / place.relative_to(NODE_DATA.current_src)
+    size, walk = 0, _Walk(root, include, leave_out, saves)
     for path, info in walk.through(root, Ignoring.at(root, asks_git=root != EXAMPLES), is_hidden=False):
         found[path] = info
         size += info.st_size if stat.S_ISREG(info.st_mode) else 0
@@ -136,8 +142,12 @@ def _saved(folder: Path, code: str) -> Path:
 
 
 class _Walk:
-    def __init__(self, root: Path, include: list[str], leave_out: Collection[Path]) -> None:
+    def __init__(
+        self, root: Path, include: list[str], leave_out: Collection[Path], saves: Path | None
+    ) -> None:
+        """`saves` is what would become job_checkpoint_dir."""
         self.left_out: list[str] = []
+        self._saves = saves
         self._prefix, self._include, self._leave_out = (
             len(os.path.join(root, "")),
             patterns(include),
@@ -163,6 +173,11 @@ class _Walk:
                 continue
             hidden = is_hidden or ignoring.ignores(path, is_folder=is_folder)
             wanted = not hidden or self._include.match_file(name)
+            if path == self._saves:
+                if is_folder:
+                    self._refuse_code(self.through(path, ignoring.within(path), is_hidden=hidden))
+                self.left_out += [name] * (not is_hidden)
+                continue
             is_file = stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)
             if wanted and (is_file or (is_folder and not self._is_generated(path))):
                 yield path, info
@@ -171,9 +186,18 @@ class _Walk:
             if is_folder and (wanted or self._include.patterns):
                 yield from self.through(path, ignoring.within(path), is_hidden=hidden)
 
+    def _refuse_code(self, found: Iterator[tuple[Path, os.stat_result]]) -> None:
+        if code := [self.name(path) for path, _ in found if path.suffix in CODE_SUFFIXES]:
+            raise WiretrainError(
+                f"job_checkpoint_dir is never sent, and it holds code: {listed(code)}. Choose a folder for "
+                "checkpoints alone, or list this one in .gitignore if the job does not need those files."
+            )
+
     def _is_generated(self, folder: Path) -> bool:
         """Whether it holds the results or is a tool's cache. Listing it would change the job's identity."""
-        return any(folder in path.parents for path in self._leave_out) or ignores_itself(folder)
+        return any(
+            folder in path.parents for path in (*self._leave_out, *filter(None, [self._saves]))
+        ) or ignores_itself(folder)
 
 
 def entry_of(path: Path, info: os.stat_result) -> Entry:

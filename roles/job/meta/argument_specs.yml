@@ -95,7 +95,9 @@ argument_specs:
       job_resume_args:
         type: raw
         default: []
-        description: Arguments that are added once O(job_checkpoint_dir) holds a checkpoint.
+        description: >-
+          Arguments that are added once O(job_checkpoint_dir) holds a whole save. C({checkpoint}) in them becomes the
+          path of the newest.
       job_compression:
         type: str
         default: none

@@ -1,48 +1,53 @@
 """Decides when the fleet takes a snapshot, and which one it resumes from.
 
-A snapshot covers all nodes' folders, and takes each save once none of its files changes any more. The methods
-are generators: each yields the requests that it wants sent, and is given the answers.
+A snapshot covers all nodes' folders, as they were between the same two saves. The methods are generators:
+each yields the requests that it wants sent, and is given the answers.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar, Union
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError, listed
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import A, Call, Empty, Q
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors import (
+    COPY,
     KEEP,
-    LOOK,
+    OFFER,
     PING,
     RESTORE,
-    STAGE,
     STATE,
-    Changes,
+    TIDY,
+    Asked,
+    Copy,
     Keep,
     Plan,
     Restore,
-    Stage,
+    Tidy,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
     RESULT_ATTEMPT,
     File,
     Snapshot,
-    Stamps,
     State,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Event
 
-from . import rules
-from .layouts import Unit, checkpoint_files, choose_newest, holds_weights, unit_of
-from .motion import Motion
+from . import choices, rules
+from .choices import Candidate, Choice, Offers
+from .journal import is_stored
+from .layouts import checkpoint_files, holds_weights, is_of_a_save
+from .watcher import UNEVEN_SECONDS
 
-QUIET_SECONDS = 1.0  # Between two looks at the folders.
-PATIENCE_LOOKS = 30  # A save that differs from the one before it is taken after so many.
-RETRY_LOOKS = 10
+PATIENCE_SECONDS = 30  # A save that differs from the one before it is taken after so long, as are mere notes.
+RETRY_SECONDS = 10
+MOST_CHOICES = 4
 POLL_SECONDS, START_SECONDS = 0.1, 60
+WATCH_POLLS = 3
 SILENT_SECONDS = 20  # A mirror that has not answered a ping for so long is taken to have ended.
 
 T = TypeVar("T")
@@ -84,31 +89,34 @@ def poll_pause(hosts: int) -> float:
 
 
 class SnapshotCoordinator:
-    def __init__(self, plan: Plan, *, say: Callable[[str], None], tell: Callable[[Event], None]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        *,
+        now: Callable[[], float],
+        say: Callable[[str], None],
+        tell: Callable[[Event], None],
+    ) -> None:
         """`say` is for the log, and `tell` for the supervisor."""
-        self._tell = tell
-        self._plan, self._hosts, self._say = plan, list(plan["addresses"]), say
-        self._motion = Motion({})
-        self._seen: dict[str, Stamps] = {}
-        self._judged: object = None  # What the folders offered when a snapshot was last tried.
-        self._again_at = math.inf  # The look at which to try again, even if they offer the same.
-        self._doubted_at: dict[str, int] = {}  # The look since which each family of saves is in doubt.
-        self._complaints: set[str] = set()
-        self._announced: dict[str, File] = {}
+        self._plan, self._hosts = plan, list(plan["addresses"])
+        self._now, self._say, self._tell = now, say, tell
+        self._held = Snapshot(id=[0], files={})  # By every node.
+        self._count = 0
+        self._judged: object = None  # What the nodes offered when a snapshot was last tried.
+        self._news_at = self._doubted_at = math.inf  # Since when they offer more than is held.
+        self._again_at = -math.inf  # After a failure.
+        self._complaint: str | None = None
 
-    def run(self, now: Callable[[], float], ending: Callable[[], Ending | None]) -> Steps[None]:
+    def run(self, ending: Callable[[], Ending | None]) -> Steps[None]:
         """A whole attempt. Raises ReplicaFailed if the checkpoint cannot be restored."""
-        deadline = now() + START_SECONDS
-        while not (yield from self._all_answer()) and now() < deadline:
-            yield Pause(poll_pause(len(self._hosts)))
+        deadline, pause = self._now() + START_SECONDS, poll_pause(len(self._hosts))
+        while not (yield from self._all_answer()) and self._now() < deadline:
+            yield Pause(pause)
         yield from self.restore()
-        looked_at = now()
         # It keeps watching while other nodes still save, as the grace of a stop may end before they do.
         while (end := ending()) is None or (yield from self._others_train()):
-            yield Pause(poll_pause(len(self._hosts)) if end else QUIET_SECONDS)
-            if now() - looked_at >= QUIET_SECONDS:
-                yield from self.watch()
-                looked_at = now()
+            yield Pause(pause if end else pause * WATCH_POLLS)
+            yield from self.watch()
         yield from self.finish(end)
 
     def restore(self) -> Steps[None]:
@@ -117,75 +125,149 @@ class SnapshotCoordinator:
         old, last = _newest(states), max(states.values(), key=lambda state: state["epoch"])
         # If the snapshot has come from hosts that trained later, these folders are behind it.
         is_behind = bool(last["epoch"]) and last["epoch"] < old["id"][:2]
+        members = last["members"] or self._hosts
         current = [
             host
-            for host, state in states.items()
-            if state["epoch"] == last["epoch"] and not (state["restoring"] or is_behind)
+            for host in members
+            if host in states and states[host]["epoch"] == last["epoch"]
+            if not (states[host]["restoring"] or is_behind)
         ]
-        changes = rules.unless_wiped((yield from self._ask(STAGE, Stage(skip=[]), current)))
-        if last["epoch"]:
-            cut_short = self._plan["cut_short"]
-            merged = rules.merge(old, changes, hosts=last["members"], busy=(), trusts=lambda _: not cut_short)
-        else:
-            merged = rules.adopt(old, changes)
-        for unit, doubt in merged.held.items():
-            self._say(f"leaving out {unit.path}: {doubt.reason}")
-        id = [*self._plan["epoch"], 0]
-        snapshot = _snapshot(id, merged.files, old.get("restless", []))
+        offers = yield from self._ask(OFFER, Asked(stored=True, present=True), current)
+        old = old if old["id"][:2] == last["epoch"] else {**old, "cuts": {}}
+        snapshot, gone = self._salvage(old, offers, members) if last["epoch"] else (_adopt(old, offers), {})
         if seed := next((state["seed"] for state in states.values() if "seed" in state), None):
-            if own := [
-                name for name in checkpoint_files(snapshot) if holds_weights(name) or name in seed["files"]
-            ]:
+            if own := [n for n in checkpoint_files(snapshot) if holds_weights(n) or n in seed["files"]]:
                 self._tell(Event(warning=f"job_resume_from is not used, as the nodes hold {listed(own)}."))
             else:
-                snapshot = _snapshot(id, merged.files | seed["files"], [])
-        yield from self._keep(snapshot, merged, changes, states)
-        yield from self._ask(RESTORE, Restore(current=current))
-        states = yield from self._ask(STATE, Empty())
-        self._seen = {host: state["seen"] for host, state in states.items()}
-        self._motion = Motion(self._seen)
+                snapshot = choices.with_files(snapshot, snapshot["files"] | seed["files"])
+        yield from self._keep({**snapshot, "cuts": {}})
+        yield from self._ask(RESTORE, Restore(current=current, gone=gone))
 
     def watch(self) -> Steps[None]:
-        """Call this every QUIET_SECONDS. It copies the saves that have not changed since the last call."""
-        motion = self._motion
+        if self._now() < self._again_at:
+            return
         try:
-            motion.note((yield from self._look()))
-            if names := motion.newly_endless():
-                self._say(f"not copied, as it never comes to rest: {listed(names)}")
-            offer = (motion.offer(self._seen), motion.restless())
-            if (offer != self._judged and any(offer)) or motion.looks >= self._again_at:
-                self._judged, self._again_at = offer, math.inf
-                yield from self._take(trusts=self._has_waited_for)
+            offers = yield from self._ask(OFFER, Asked(stored=False, present=False))
+            cuts = rules.between(offers, self._held["cuts"], rules.last_cuts(offers))
+            if not (news := [cut for each in cuts.values() for cut in each]):
+                return
+            self._news_at = min(self._news_at, self._now())
+            is_due = self._now() - self._news_at >= PATIENCE_SECONDS or any(
+                cut["deleted"] or cut["moves"] or any(is_of_a_save(*item) for item in cut["written"].items())
+                for cut in news
+            )
+            offer = (self._choices(offers), self._now() - self._doubted_at >= PATIENCE_SECONDS)
+            if is_due and offer[0] and offer != self._judged:
+                self._judged = offer
+                yield from self._take(trusts=offer[1])
         except ReplicaFailed as error:
-            self._again_at = motion.looks + RETRY_LOOKS
-            self._complain([f"cannot take a snapshot, so the last one stays: {error}"])
-
-    def _others_train(self) -> Steps[bool]:
-        """Whether workers on any node may still be saving. If a node does not answer, `finish` says so."""
-        with suppress(ReplicaFailed):
-            return any(state.get("trains") for state in (yield from self._ask(STATE, Empty())).values())
-        return False
+            self._judged, self._again_at = None, self._now() + RETRY_SECONDS
+            if self._news_at < math.inf:
+                self._complain(f"cannot take a snapshot, so the last one stays: {error}")
 
     def finish(self, ending: Ending) -> Steps[None]:
         """Copy the last save, now that the workers have ended."""
         try:
-            self._motion.settle((yield from self._look()))
-            if self._motion.offer(self._seen) or self._again_at < math.inf:
-                yield from self._take(trusts=lambda _: not ending.cut_short)
-            if self._plan["is_island"] and not ending.cut_short:
-                last = _newest((yield from self._ask(STATE, Empty())))
-                last["id"] = [self._plan["epoch"][0], RESULT_ATTEMPT, ending.term]
-                yield from self._ask(KEEP, Keep(snapshot=last, seen={}))
+            yield from self._take(trusts=not ending.cut_short)
+            if self._plan["islands"] is not None and not ending.cut_short:
+                result = [self._plan["epoch"][0], RESULT_ATTEMPT, ending.term]
+                yield from self._ask(KEEP, Keep(snapshot={**self._held, "id": result}))
+                yield from self._copy({**self._held, "id": result})
         except ReplicaFailed as error:
             if (yield from self._may_have_saved()):
                 warning = f"the last save may be only on the host that wrote it. It was not copied: {error}"
                 self._tell(Event(warning=warning))
 
-    def _may_have_saved(self) -> Steps[bool]:
-        """By the last look at all folders, and a new one at this node's."""
+    def _salvage(
+        self, old: Snapshot, offers: Offers, members: list[str]
+    ) -> tuple[Snapshot, dict[str, list[list[int]]]]:
+        """The last whole save of the attempt before. Each offer ends with a cut that has no evidence."""
+        rests = {host: offer["cuts"][-1] for host, offer in offers.items()}
+        cut: Offers = {host: {**offer, "cuts": offer["cuts"][:-1]} for host, offer in offers.items()}
+        has_ended = all(offer["cuts"][-1]["evidence"] == "end" for offer in cut.values())
+        trusts = has_ended or not self._plan["cut_short"]
+        has_stepped = choices.any_steps(offers) or old.get("has_stepped", False)
+        found = [Choice(rules.last_cuts(offers), has_ended)] * bool(offers and (has_ended or not has_stepped))
+        writers = [host for host, offer in cut.items() if any(each["written"] for each in offer["cuts"])]
+        found += islice(
+            choices.of_offers(old, cut, takes_last=not has_stepped and len(writers) < 2), MOST_CHOICES
+        )
+        taken, objection = _first(old, offers, found, members, trusts=trusts)
+        if objection:
+            self._say(f"leaving out the last save: {objection}")
+        snapshot = taken.snapshot if taken else {**old, "has_stepped": has_stepped}
+        whole = {n: e for rest in rests.values() for n, e in rest["written"].items() if e.get("stands_alone")}
+        snapshot = choices.with_files(snapshot, snapshot["files"] | whole)
+        if snapshot["newest"]:  # The job resumes from these, whatever it does later.
+            saved = {name: _not_early(snapshot["files"][name]) for name in checkpoint_files(snapshot)}
+            snapshot["files"] = snapshot["files"] | saved
+        return snapshot, taken.merged.gone if taken else {}
+
+    def _choices(self, offers: Offers) -> list[Choice]:
+        """Hosts that count their steps differently, or no longer at all, are judged as if none made steps."""
+        is_stepless = not (choices.any_steps(offers) or self._held.get("has_stepped"))
+        has_waited = self._now() - self._news_at >= UNEVEN_SECONDS
+        takes_last = (is_stepless or has_waited) and all(offer["is_at_cut"] for offer in offers.values())
+        return list(islice(choices.of_offers(self._held, offers, takes_last=takes_last), MOST_CHOICES))
+
+    def _take(self, *, trusts: bool) -> Steps[None]:
+        offers = yield from self._ask(OFFER, Asked(stored=True, present=False))
+        taken, objection = _first(self._held, offers, self._choices(offers), self._hosts, trusts=trusts)
+        if objection:
+            self._doubted_at = min(self._doubted_at, self._now())
+            self._complain(f"not copying the last save yet: {objection}")
+        if taken:
+            yield from self._keep(taken.snapshot)
+            self._news_at = self._doubted_at = math.inf
+            yield from self._ask(TIDY, Tidy(gone=taken.merged.gone))
+            if (
+                any(offer["trains"] for offer in offers.values())
+                or offers[self._hosts[0]]["cuts"][-1]["evidence"] != "end"
+            ):
+                yield from self._copy(self._held)
+
+    def _keep(self, snapshot: Snapshot) -> Steps[None]:
+        """After a failure some nodes may have kept it, so no id is used twice."""
+        snapshot, self._count = {**snapshot, "id": [*self._plan["epoch"], self._count]}, self._count + 1
+        yield from self._ask(KEEP, Keep(snapshot=snapshot))
+        before, self._held, files = self._held["files"], snapshot, snapshot["files"]
+        if any(before.get(name) != files[name] for name in checkpoint_files(snapshot)):
+            size = sum(entry["stamp"][0] for entry in files.values()) / 1e6
+            self._say(
+                f"every node holds {len(files)} file(s), {size:.1f} MB; the newest is {snapshot['newest']}"
+            )
+
+    def _copy(self, snapshot: Snapshot) -> Steps[None]:
+        """An island is a world of one host, so it gives its snapshots to the next island that answers."""
+        host, failure = self._plan["host"], None
+        request = Copy(snapshot=snapshot, host=host, address=self._plan["addresses"][host])
+        for other in (self._plan["islands"] or ()) if snapshot["newest"] else ():
+            try:
+                while not (yield from self._ask(COPY, request, [other]))[other]["is_done"]:
+                    pass
+            except ReplicaFailed as error:
+                failure = error
+            else:
+                self._say(f"{other} holds a copy of {snapshot['newest']}")
+                return
+        if failure and snapshot["id"][1] == RESULT_ATTEMPT:
+            raise failure
+        if failure:
+            self._complain(f"no other island has taken a copy: {failure}")
+
+    def _others_train(self) -> Steps[bool]:
+        """Whether workers on any node may still be saving. If a node does not answer, `finish` says so."""
         with suppress(ReplicaFailed):
-            looks = yield from self._ask(LOOK, Empty(), [self._plan["host"]])
-            return self._motion.has_files or any(look["stamps"] for look in looks.values())
+            offers = yield from self._ask(OFFER, Asked(stored=False, present=False))
+            return any(offer["trains"] for offer in offers.values())
+        return False
+
+    def _may_have_saved(self) -> Steps[bool]:
+        """By the last that all nodes have offered, and by this node's folder."""
+        host = self._plan["host"]
+        with suppress(ReplicaFailed):
+            cuts = (yield from self._ask(OFFER, Asked(stored=False, present=True), [host]))[host]["cuts"]
+            return bool(self._held["files"]) or self._news_at < math.inf or any(c["written"] for c in cuts)
         return True
 
     def _all_answer(self) -> Steps[bool]:
@@ -197,75 +279,44 @@ class SnapshotCoordinator:
         self._tell(Event(awaits=[]))
         return True
 
-    def _look(self) -> Steps[dict[str, Stamps]]:
-        return {host: look["stamps"] for host, look in (yield from self._ask(LOOK, Empty())).items()}
-
-    def _take(self, *, trusts: Callable[[Unit], bool]) -> Steps[None]:
-        motion = self._motion
-        # After a failure some nodes may have kept a snapshot, and the next one must build on it.
-        states = yield from self._ask(STATE, Empty())
-        old = _newest(states)
-        request = Stage(skip=sorted(motion.unfinished()))
-        changes = rules.unless_wiped((yield from self._ask(STAGE, request)))
-        if motion.note_again((yield from self._look())):
-            self._judged = None
-        changes = {host: rules.without(each, motion.restless()) for host, each in changes.items()}
-        merged = rules.merge(old, changes, hosts=self._hosts, busy=motion.unfinished(), trusts=trusts)
-        self._note_doubts(merged)
-        restless = motion.restless(old.get("restless", []))
-        snapshot = _snapshot([*old["id"][:-1], old["id"][-1] + 1], merged.files, restless)
-        is_everywhere = all(state["snapshots"][:1] == [old] for state in states.values())
-        if merged.taken or restless != old.get("restless", []) or not is_everywhere:
-            yield from self._keep(snapshot, merged, changes, states)
-
-    def _keep(
-        self,
-        snapshot: Snapshot,
-        merged: rules.Merged,
-        changes: Mapping[str, Changes],
-        states: Mapping[str, State],
-    ) -> Steps[None]:
-        seen = {host: rules.seen_after(merged, each, states[host]["seen"]) for host, each in changes.items()}
-        yield from self._ask(KEEP, Keep(snapshot=snapshot, seen=seen))
-        self._seen = {host: state["seen"] for host, state in states.items()} | seen
-        files = snapshot["files"]
-        if files != self._announced and (newest := snapshot["newest"]):
-            size = sum(entry["stamp"][0] for entry in files.values())
-            self._say(f"every node holds {len(files)} file(s), {size / 1e6:.1f} MB; the newest is {newest}")
-        self._announced = files
-
-    def _has_waited_for(self, unit: Unit) -> bool:
-        return self._motion.looks - self._doubted_at.get(unit.family, math.inf) >= PATIENCE_LOOKS
-
-    def _note_doubts(self, merged: rules.Merged) -> None:
-        """The wait for a family goes on while the script writes its next save, which may be as unusual."""
-        looks, busy = self._motion.looks, {unit_of(name).family for name in self._motion.unfinished()}
-        doubted = {unit.family for unit, doubt in merged.held.items() if not doubt.certain}
-        self._doubted_at = {
-            family: self._doubted_at.get(family, looks)
-            for family in doubted | (busy & self._doubted_at.keys())
-        }
-        self._again_at = min(
-            (self._doubted_at[family] + PATIENCE_LOOKS for family in doubted), default=math.inf
-        )
-        self._complain(
-            [f"not copying {unit.path} yet: {doubt.reason}" for unit, doubt in merged.held.items()]
-        )
-
-    def _complain(self, complaints: list[str]) -> None:
-        for complaint in complaints:
-            if complaint not in self._complaints:
-                self._say(complaint)
-        self._complaints = set(complaints)
+    def _complain(self, complaint: str) -> None:
+        if complaint != self._complaint:
+            self._say(complaint)
+        self._complaint = complaint
 
     def _ask(self, call: Call[Q, A], request: Q, hosts: list[str] | None = None) -> Steps[dict[str, A]]:
         answers: dict[str, A] = yield Round(call, request, self._hosts if hosts is None else hosts)
         return answers
 
 
-def _snapshot(id: list[int], files: dict[str, File], restless: list[str]) -> Snapshot:
-    snapshot = Snapshot(id=id, files=files, restless=restless)
-    return {**snapshot, "newest": choose_newest(snapshot)}
+def _first(
+    old: Snapshot, offers: Offers, found: Iterable[Choice], members: list[str], *, trusts: bool
+) -> tuple[Candidate | None, str | None]:
+    """The first choice against which nothing speaks, and what speaks against those before it."""
+    reason = None
+    for choice in found:
+        candidate = choices.weigh(old, offers, choice, members)
+        # No wait makes up for a step that some hosts have not reached.
+        is_trusted = trusts and (choice.is_proven or not choices.any_steps(offers))
+        if (objection := candidate.objection(trusts=is_trusted)) is None:
+            return candidate, reason
+        reason = reason or objection.reason
+    return None, reason
+
+
+def _adopt(old: Snapshot, offers: Offers) -> Snapshot:
+    """For nodes on which no attempt has run, so whatever is in their folders is as its owner wants it."""
+    written = (
+        item for offer in reversed(list(offers.values())) for item in offer["cuts"][-1]["written"].items()
+    )
+    files = {name: entry for name, entry in written if is_stored(entry) and not entry.get("is_broken")}
+    return choices.with_files(old, files | old["files"])
+
+
+def _not_early(entry: File) -> File:
+    entry = entry.copy()
+    entry.pop("is_early", None)
+    return entry
 
 
 def _newest(states: Mapping[str, State]) -> Snapshot:

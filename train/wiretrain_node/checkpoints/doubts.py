@@ -1,24 +1,30 @@
-"""Whether the new files of one save are all of it. Pure.
+"""Whether a save is whole where the workers' steps do not prove it. Pure.
 
-A save is held against the one before it: it should have the same kinds of files, from as many hosts.
+That is so for a save in the background, and for a script that steps no torch optimizer. Such a save is held
+against the ones before it: it should have the same kinds of files, from as many hosts.
 """
 
 from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import File
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import File, Habit, Snapshot
 
-from .layouts import SHARD, SHARDS_INDEX, TRAINER_STATE, Unit, by_unit, masked
+from .layouts import (
+    BY_RANK,
+    SECOND_COPY,
+    SHARD,
+    SHARDS_INDEX,
+    UNFINISHED,
+    holds_weights,
+    is_of_a_save,
+    masked,
+)
 
-ONE_SAVE_NANOSECONDS = 60 * 10**9  # Parts that were written further apart belong to different saves.
-# transformers' Trainer writes its state last, and resumes without a rank's random state.
-TRAINER_FOLDER = re.compile(r"(.*/)?checkpoint-\d+")
-RANDOM_STATE = re.compile(r"(.*/)?rng_state(_\d+)?\.pth")
-MODEL_SETTINGS = {"config.json", "adapter_config.json"}
+Written = Mapping[str, Mapping[str, File]]  # Since the last snapshot, by name and host.
 
 
 class Doubt(NamedTuple):
@@ -26,103 +32,89 @@ class Doubt(NamedTuple):
     certain: bool = False  # Otherwise the script may just have changed its habit, which time will tell.
 
 
-class Save(NamedTuple):
-    """What the hosts have written of one unit since the last snapshot."""
-
-    unit: Unit
-    whole: dict[str, File]
-    broken: dict[str, str]  # A half-written file's name -> its host.
-
-
-class Habit(NamedTuple):
-    """What earlier saves have had in common."""
-
-    patterns: set[str]
-    is_shared: bool  # Whether several hosts wrote them.
+def of_shards(written: Written, files: Collection[str]) -> Iterator[Doubt]:
+    """torch.distributed.checkpoint writes one index last, or else one for each rank."""
+    for name in written:
+        if name.endswith(SHARD):
+            folder, file = posixpath.split(name)
+            own = re.sub(r"_\d+$", "", file.removesuffix(SHARD)) + SHARDS_INDEX
+            indexes = [posixpath.join(folder, each) for each in (SHARDS_INDEX, own)]
+            if not any(_is_after(written.get(index, {}), written[name]) for index in indexes):
+                yield Doubt(
+                    f"{indexes[0]} has not been written", certain=not any(i in files for i in indexes)
+                )
 
 
-class Judge:
-    def __init__(self, kept: Mapping[str, File], *, hosts: Collection[str], gone: Collection[str]) -> None:
-        """`hosts` are those that have trained, and `gone` those of them whose files are out of reach."""
-        self._kept, self._hosts, self._gone = kept, hosts, sorted(gone)
-        self._units = by_unit(kept)
-        self._habits: dict[str, Habit] = {}
-        for unit, names in self._units.items():
-            if unit.kind == "step folder":
-                habit = self._habit_of(names)
-                other = self._habits.get(unit.family, habit)
-                shared = habit.is_shared and other.is_shared
-                self._habits[unit.family] = Habit(habit.patterns & other.patterns, shared)
-
-    def doubt(self, save: Save, deleted: Container[str]) -> Doubt | None:
-        unit, names = save.unit, [*save.whole, *save.broken]
-        kept = self._units.get(unit, [])
-        if unit.kind == "file":
-            return None
-        if unit.kind == "step folder" and all(name in deleted for name in kept):
-            habit = self._habits.get(unit.family)
-            return (
-                self._unfinished_shards(save) or _unfinished_trainer(save, habit) or self._short(save, habit)
-            )
-        if unit.kind == "step folder" and not any(name in self._kept for name in names):
-            return None  # Something was added to a finished save.
-        habit = self._habit_of(self._last_save(kept))
-        if habit.patterns.isdisjoint(map(masked, names)):
-            return self._unfinished_shards(save)
-        return self._unfinished_shards(save) or self._short(save, habit)
-
-    def _unfinished_shards(self, save: Save) -> Doubt | None:
-        """Every rank writes a shard, and then rank 0 writes the index."""
-        names = [*save.whole, *save.broken]
-        parts = [name for name in names if name.endswith((SHARD, f"/{SHARDS_INDEX}"))]
-        if not (folders := {posixpath.dirname(name) for name in names if name.endswith(SHARD)}):
-            return None
-        if broken := [name for name in parts if name in save.broken]:
-            return _half_written(save, broken[0], certain=True)
-        if self._gone:
-            return Doubt(f"what {self._gone[0]} wrote is lost", certain=True)
-        indexes = (posixpath.join(folder, SHARDS_INDEX) for folder in sorted(folders))
-        missing = (name for name in indexes if name not in save.whole or not save.whole[name]["stamp"][0])
-        return next((Doubt(f"{name} has not been written", certain=True) for name in missing), None)
-
-    def _short(self, save: Save, habit: Habit | None) -> Doubt | None:
-        broken = [name for name in save.broken if not RANDOM_STATE.fullmatch(name)]
-        if habit is None:
-            return _half_written(save, broken[0], certain=False) if broken else None
-        if needed := [name for name in broken if masked(name) in habit.patterns]:
-            return _half_written(save, needed[0], certain=True)
-        written = self._habit_of(save.whole, save.whole)
-        if missing := sorted(habit.patterns - written.patterns):
-            return Doubt(f"it lacks {posixpath.basename(missing[0])}, which the save before had")
-        writers = {entry["writer"] for entry in save.whole.values() if entry["stamp"][0]}
-        has_shards = any(name.endswith(SHARD) for name in save.whole)  # Then the index vouches for all.
-        if habit.is_shared and not has_shards and (late := [h for h in self._hosts if h not in writers]):
-            lost = late[0] in self._gone
-            return Doubt(f"what {late[0]} wrote is lost" if lost else f"{late[0]} has not written its part")
-        return None
-
-    def _last_save(self, names: list[str]) -> list[str]:
-        times = {name: self._kept[name]["stamp"][1] for name in names}
-        newest = max(times.values(), default=0)
-        return [name for name in names if newest - times[name] < ONE_SAVE_NANOSECONDS]
-
-    def _habit_of(self, names: Collection[str], files: Mapping[str, File] | None = None) -> Habit:
-        files = files or self._kept
-        filled = [name for name in names if files[name]["stamp"][0] and not RANDOM_STATE.fullmatch(name)]
-        return Habit(set(map(masked, filled)), len({files[name]["writer"] for name in filled}) > 1)
+def of_files(written: Written, old: Snapshot) -> Iterator[Doubt]:
+    expected = set(map(masked, old["files"]))
+    for name, versions in written.items():
+        before = old["files"][name]["stamp"][0] if name in old["files"] else 0
+        for host, entry in versions.items():
+            size = entry["stamp"][0]
+            if entry.get("is_log") or entry.get("is_restless"):
+                continue
+            if entry.get("is_broken") or (before and not size and holds_weights(name)):
+                yield Doubt(f"{name} on {host} is half-written", certain=masked(name) in expected)
+            elif name.endswith(UNFINISHED) or ("is_broken" not in entry and 0 < size < before * 0.9):
+                yield Doubt(f"{name} on {host} may be half-written")
 
 
-def _unfinished_trainer(save: Save, habit: Habit | None) -> Doubt | None:
-    state = save.whole.get(f"{save.unit.path}/{TRAINER_STATE}")
-    if not TRAINER_FOLDER.fullmatch(save.unit.path) or (state and state["stamp"][0]):
-        return None
-    names = {posixpath.basename(name) for name in (*save.whole, *save.broken)}
-    certain = "training_args.bin" in names or all(map(RANDOM_STATE.fullmatch, names))
-    # Other scripts use this folder's name too, and save a model in it with no Trainer.
-    if certain or (habit is None and names & MODEL_SETTINGS):
-        return Doubt(f"it lacks {TRAINER_STATE}", certain)
-    return None
+def of_habit(written: Written, habit: Habit | None, hosts: Collection[str]) -> Iterator[Doubt]:
+    times = _times(written)
+    if not habit or times.keys().isdisjoint(habit["patterns"]):
+        return
+    if missing := [pattern for pattern in habit["patterns"] if pattern not in times]:
+        yield Doubt(f"it lacks {posixpath.basename(missing[0])}, which the save before had")
+    elif any(times[pattern] > times[habit["patterns"][-1]] for pattern in habit["patterns"]):
+        yield Doubt(f"{posixpath.basename(habit['patterns'][-1])} is older than the rest")
+    if habit["is_shared"] and (late := [host for host in hosts if host not in _writers(written)]):
+        yield Doubt(f"{late[0]} has not written its part")
 
 
-def _half_written(save: Save, name: str, *, certain: bool) -> Doubt:
-    return Doubt(f"{name} on {save.broken[name]} is half-written", certain)
+def of_lost_hosts(
+    written: Written, habit: Habit | None, hosts: list[str], lost: list[str]
+) -> Iterator[Doubt]:
+    """They have had no part in a save that, like those before, the first host has written alone."""
+    writers, is_sharded = _writers(written), any(n.endswith(SHARD) or BY_RANK.search(n) for n in written)
+    is_known = not habit["is_shared"] if habit else len(hosts) - len(lost) > 1
+    if lost and writers and (is_sharded or writers != {hosts[0]} or not is_known):
+        yield Doubt(f"what {lost[0]} wrote is lost", certain=True)
+
+
+def habit_after(written: Written, habit: Habit | None) -> Habit | None:
+    """It leaves out what only some saves have, such as a best model."""
+    times, is_shared = _times(written), len(_writers(written)) > 1
+    patterns = sorted((each for each in times if not SECOND_COPY.search(each)), key=lambda p: (times[p], p))
+    if habit and set(patterns).isdisjoint(habit["patterns"]):
+        if not any(map(holds_weights, patterns)):
+            return habit
+        patterns = [*habit["patterns"], *patterns]  # It may be the rest of a save that had paused.
+    return Habit(patterns=patterns, is_shared=is_shared) if times else habit
+
+
+def _is_after(index: Mapping[str, File], shard: Mapping[str, File]) -> bool:
+    """Only the times of one host can be compared."""
+    return any(
+        entry["stamp"][0] and (host not in shard or entry["stamp"][1] >= shard[host]["stamp"][1])
+        for host, entry in index.items()
+    )
+
+
+def _times(written: Written) -> dict[str, int]:
+    """When each pattern was last written. Only the lowest rank's clock counts, and the others' come first."""
+    times: dict[str, int] = {}
+    saved = [(n, h, e) for n, versions in written.items() for h, e in versions.items() if is_of_a_save(n, e)]
+    for name, host, entry in saved:
+        time = entry["stamp"][1] if host == saved[0][1] else 0
+        times[masked(name)] = max(times.get(masked(name), 0), time)
+    return times
+
+
+def _writers(written: Written) -> set[str]:
+    """A rank with nothing to save leaves an empty shard."""
+    return {
+        host
+        for name, versions in written.items()
+        for host, entry in versions.items()
+        if is_of_a_save(name, entry) or name.endswith(SHARD)
+    }

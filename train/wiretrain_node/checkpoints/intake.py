@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import IO
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError, listed
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Empty
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors import NEWEST
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import parse
@@ -14,7 +14,8 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots
 
 from ..transport import blobs, calls
 from .coordinator import SILENT_SECONDS
-from .disk import IGNORED, RealDisk
+from .disk import RealDisk
+from .layouts import checkpoint_files
 from .replica import KEPT_SNAPSHOTS, state_for
 
 
@@ -26,10 +27,10 @@ def take_in(snapshot: Snapshot, disk: RealDisk, folder: str) -> None:
     if snapshot["id"]:
         others = (each for each in state["snapshots"] if each["id"] != snapshot["id"])
         state["snapshots"] = sorted((snapshot, *others), key=lambda each: each["id"])[::-1][:KEPT_SNAPSHOTS]
+    elif checkpoint_files(snapshot):
+        state["seed"] = snapshot
     else:
-        # The mirror does not see logs change, so it would put these back at every restart.
-        files = {name: entry for name, entry in snapshot["files"].items() if not IGNORED.fullmatch(name)}
-        state["seed"] = {**snapshot, "files": files}
+        raise WiretrainError(f"it holds no checkpoint, only {listed(snapshot['files'])}.")
     disk.save(state)
 
 

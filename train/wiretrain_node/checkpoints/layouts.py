@@ -1,87 +1,60 @@
-"""What the names in a checkpoint folder tell: which files make up one save, and which are none. Pure."""
+"""What the names in a checkpoint folder tell: which are no checkpoint, and where the newest is. Pure."""
 
 from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import Literal, NamedTuple
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import Snapshot
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import (
+    SINGLE_FILE,
+    File,
+    Snapshot,
+)
 
 SHARD, SHARDS_INDEX = ".distcp", ".metadata"  # Of torch.distributed.checkpoint.
-TRAINER_STATE = "trainer_state.json"
 WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", SHARD, ".npz", ".pkl", ".msgpack", ".h5", ".tar")
-STEP_FOLDER = re.compile(r"(checkpoint|ckpt|step|iter|iteration|epoch|snapshot)[-_=]?\d", re.I)
-ONLY_A_STEP = re.compile(r"(global_)?(step|iter|iteration|epoch|snapshot)[-_=]?\d+", re.I)
-ONLY_A_CHECKPOINT = re.compile(r"(checkpoint|ckpt)[-_=]?\d+", re.I)
-# model.pt needs the optimizer.pt beside it. ckpt.pt and epoch=3.ckpt stand alone.
-PART = re.compile(r"model|weights|optim|sched|scaler|state|shard|rank", re.I)
-VARIANT = re.compile(r"best|last|latest|final|init", re.I)
+TABLES = (".csv", ".tsv", ".jsonl", ".txt")
+UNFINISHED = (".tmp", ".partial")
+LOG = re.compile(r".*(\.(log|out|wandb)|tfevents[^/]*)", re.S)
 NO_CHECKPOINT = re.compile(
-    r"\..*|(readme|placeholder|config|hparams|args|training_args)(\..*)?|.*\.(ya?ml|toml|md|lock|pid)", re.I
+    r"\..*|(readme|placeholder|config|hparams|args|training_args|vocab|merges)(\..*)?|tokenizer.*"
+    r"|.*(_config|_tokens|_map|samples?|predictions|metrics|log|progress|status|heartbeat)[\d_-]*\.(json|txt)"
+    r"|.*\.(ya?ml|toml|md|jinja|lock|pid|tmp|partial|[ct]sv|jsonl|parquet|html|png|jpe?g|gif|svg|pdf|wav|mp4)",
+    re.I,
 )
 SAVED = re.compile(r"ckpt|checkpoint|snapshot|model|state", re.I)
+BY_RANK = re.compile(r"shard|rank", re.I)
+SECOND_COPY = re.compile(r"best|last|latest|final", re.I)
+STEP_FOLDERS = (  # The likeliest first, for a path like bert-epoch3/checkpoint-200/global_step200.
+    re.compile(r"(.*?/)??(checkpoint|ckpt)[-_=]?\d+(?=/)", re.I),
+    re.compile(r"(.*/)?(global_)?(step|iter|iteration|epoch|snapshot)[-_=]?\d+(?=/)", re.I),
+    re.compile(r"(.*/)?\d+(?=/[^/]*$)"),
+    re.compile(r".*(checkpoint|ckpt|step|iter|iteration|epoch|snapshot)[-_=]?\d[^/]*(?=/)", re.I),
+)
 LARGEST_NOTE_BYTES = 1 << 20
 NUMBER = re.compile(r"\d+")
 
 
-class Unit(NamedTuple):
-    """Files that are worth something only together."""
-
-    kind: Literal["step folder", "shards", "parts", "file"]
-    path: str
-
-    @property
-    def family(self) -> str:
-        """What this unit shares with the script's earlier and later saves."""
-        return masked(self.path)
-
-    @property
-    def numbers(self) -> list[int]:
-        return [int(number) for number in NUMBER.findall(self.path)]
-
-
-@lru_cache(maxsize=1 << 16)
-def unit_of(name: str) -> Unit:
-    *folders, file = name.split("/")
-    if depth := _step_depth(folders):
-        return Unit("step folder", "/".join(folders[:depth]))
-    if file.endswith(SHARD) or file == SHARDS_INDEX:
-        return Unit("shards", posixpath.join(*folders, f"*{SHARD}"))
-    if PART.search(file) and not STEP_FOLDER.search(file) and holds_weights(file):
-        return Unit("parts", posixpath.join(*folders, f"{''.join(VARIANT.findall(file))}*"))
-    # Hosts that each write a file of one pattern save together, whatever its format.
-    return Unit("parts", masked(name)) if re.search("shard|rank", file, re.I) else Unit("file", name)
-
-
-def _step_depth(folders: list[str]) -> int:
-    """Which folder is the step's, in a path like bert-epoch3/checkpoint-200/global_step200. 0 if none is."""
-    levels = list(enumerate(folders, 1))
-    candidates = (
-        *(depth for depth, name in levels if ONLY_A_CHECKPOINT.fullmatch(name)),
-        *(depth for depth, name in levels[::-1] if ONLY_A_STEP.fullmatch(name)),
-        *(depth for depth, name in levels[-1:] if name.isdecimal()),
-        *(depth for depth, name in levels[::-1] if STEP_FOLDER.search(name)),
-    )
-    return next(iter(candidates), 0)
-
-
-def by_unit(names: Iterable[str]) -> dict[Unit, list[str]]:
-    units: dict[Unit, list[str]] = {}
-    for name in names:
-        units.setdefault(unit_of(name), []).append(name)
-    return units
-
-
 @lru_cache(maxsize=1 << 16)
 def masked(name: str) -> str:
+    """What a name has in common with its like in the script's other saves."""
     return NUMBER.sub("#", name)
+
+
+def parents(name: str) -> Iterator[str]:
+    while name := posixpath.dirname(name):
+        yield name
 
 
 def holds_weights(name: str) -> bool:
     return name.lower().endswith(WEIGHTS)
+
+
+@lru_cache(maxsize=1 << 16)
+def is_no_checkpoint(name: str) -> bool:
+    return bool(LOG.fullmatch(name) or NO_CHECKPOINT.fullmatch(posixpath.basename(name)))
 
 
 def may_be_a_note(name: str, size: int) -> bool:
@@ -89,22 +62,60 @@ def may_be_a_note(name: str, size: int) -> bool:
     return size <= LARGEST_NOTE_BYTES and not (holds_weights(name) or SAVED.search(posixpath.basename(name)))
 
 
+def is_of_a_save(name: str, entry: File) -> bool:
+    is_aside = entry.get("is_log") or entry.get("is_restless") or entry["link"] is not None
+    return bool(entry["stamp"][0]) and not (is_aside or is_no_checkpoint(name))
+
+
 def checkpoint_files(snapshot: Snapshot) -> list[str]:
-    """The files from which a script could resume: no placeholder, setting, link or empty file."""
-    restless = set(snapshot.get("restless", ()))
+    """The files from which a script could resume."""
+    restless, has_stepped = set(snapshot.get("restless", ())), snapshot.get("has_stepped")
     return [
         name
         for name, entry in snapshot["files"].items()
-        if entry["digest"]
-        and entry["stamp"][0]
-        and name not in restless
-        and not NO_CHECKPOINT.fullmatch(posixpath.basename(name))
+        if is_of_a_save(name, entry) and name not in restless and not (has_stepped and entry.get("is_early"))
     ]
 
 
 def choose_newest(snapshot: Snapshot) -> str | None:
-    """The file that best names the snapshot's checkpoint, if it holds one."""
-    files = snapshot["files"]
-    return max(
-        checkpoint_files(snapshot), key=lambda n: (holds_weights(n), files[n]["stamp"][1]), default=None
-    )
+    """A file of the newest save. A best or final model comes second, as it seldom has the optimizer."""
+    files, names = snapshot["files"], checkpoint_files(snapshot)
+
+    def worth(name: str) -> tuple[bool, bool, bool, int]:
+        is_first_copy = not SECOND_COPY.search(name)
+        return holds_weights(name), is_first_copy, bool(_step_folder(name)), files[name]["stamp"][1]
+
+    if (newest := max(names, key=worth, default=None)) and (folder := _step_folder(newest)):
+        # The times can be from different hosts' clocks, or from a copy.
+        family = {
+            name: each for name in names if (each := _step_folder(name)) and masked(each) == masked(folder)
+        }
+        return max(
+            family, key=lambda name: ([*map(int, NUMBER.findall(family[name]))], files[name]["stamp"][0])
+        )
+    return newest
+
+
+def path_of_save(snapshot: Snapshot, newest: str) -> str:
+    """Within job_checkpoint_dir: the folder of the save with this file, or the file if it is all of it."""
+    if newest.startswith(SINGLE_FILE):
+        return ""
+    if folder := _step_folder(newest):
+        return folder
+    return posixpath.dirname(newest) if _has_mates(newest, snapshot["files"]) else newest
+
+
+def _step_folder(name: str) -> str | None:
+    return next((found[0] for pattern in STEP_FOLDERS if (found := pattern.match(name))), None)
+
+
+def _has_mates(newest: str, files: Mapping[str, File]) -> bool:
+    folder, own = posixpath.split(newest)
+    beside = {name: entry for name, entry in files.items() if posixpath.dirname(name) == folder}
+    writers = {(e["writer"], str(e.get("epoch"))) for name, e in beside.items() if is_of_a_save(name, e)}
+    if own.endswith(SHARD) or BY_RANK.search(own) or len(writers) > len({epoch for _, epoch in writers}):
+        return True
+    others = list(map(posixpath.basename, beside))
+    mates = (name for name in others if holds_weights(name) and not SECOND_COPY.search(name))
+    is_hugging_faces = own.endswith(".safetensors") and any(name.endswith("config.json") for name in others)
+    return is_hugging_faces or (not own.endswith(".ckpt") and any(masked(n) != masked(own) for n in mates))

@@ -1,177 +1,127 @@
-"""Which files make up the next snapshot. Pure.
-
-Each save is taken whole or not at all, and on its own merits, so doubt about one never costs another. A file
-that the script has deleted stays for as long as nothing whole has taken its place.
-"""
+"""Which of the nodes' cuts belong together, and what one shared disk would hold after them. Pure."""
 
 from __future__ import annotations
 
-import posixpath
-from collections.abc import Callable, Collection, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors import Changes
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import File, Snapshot, Stamps
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors import Cut, Move, Moved, Offer
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots import File, Snapshot
 
-from .doubts import Doubt, Judge, Save
-from .layouts import Unit, by_unit, checkpoint_files, holds_weights, unit_of
+Cuts = Mapping[str, list[Cut]]  # By host, in rank order.
+Versions = dict[str, dict[str, File]]  # By name and host. The first of a name is for hosts without their own.
 
 
 class Merged(NamedTuple):
     files: dict[str, File]
-    taken: set[str]  # The written and deleted names that `files` accounts for.
-    held: dict[Unit, Doubt]  # The saves that it leaves out.
+    own: dict[str, dict[str, File]]
+    written: Versions  # What the cuts have brought of it.
+    gone: dict[str, list[list[int]]]
 
 
-def merge(
-    old: Snapshot,
-    changes: Mapping[str, Changes],
-    *,
-    hosts: list[str],
-    busy: Collection[str],
-    trusts: Callable[[Unit], bool],
-) -> Merged:
-    """`hosts` have trained, in rank order. Those that are not in `changes` are lost.
-
-    `busy` files are still changing. `trusts` tells whether a save that is only unusual is to be taken.
-    """
-    present = {host: changes[host] for host in hosts if host in changes}
-    deleted = _deleted(old, present, first=hosts[0]) - set(busy)
-    files = {name: entry for name, entry in old["files"].items() if name not in deleted}
-    saves = _saves(old, present, busy)
-    judge = Judge(old["files"], hosts=hosts, gone=set(hosts) - present.keys())
-    held: dict[Unit, Doubt] = {}
-    taken: set[str] = set()
-    for unit, save in saves.items():
-        if (doubt := judge.doubt(save, deleted)) and (doubt.certain or not trusts(unit)):
-            held[unit] = doubt
-    unfinished = {*held, *map(unit_of, busy), *(unit for unit, save in saves.items() if save.broken)}
-    unwritten = {*held, *map(unit_of, busy)}
-    for unit, save in saves.items():
-        if unit not in unwritten and not _may_point_into(unwritten, save, saves, files):
-            files.update(save.whole)
-            taken.update(save.whole)
-        if unit not in unwritten and save.broken and not save.whole:
-            name, host = next(iter(save.broken.items()))
-            held[unit] = Doubt(f"{name} on {host} is half-written", certain=True)
-    spared = _spared(old, files, deleted - taken, unfinished)
-    files.update({name: old["files"][name] for name in spared})
-    known = {
-        name
-        for each in present.values()
-        for name, entry in each["written"].items()
-        if _is_in(old, name, entry)
-    }
-    return Merged(files, taken | known | (deleted - spared), held)
+def last_cuts(offers: Mapping[str, Offer]) -> dict[str, int]:
+    return {host: offer["cuts"][-1]["number"] for host, offer in offers.items()}
 
 
-def adopt(old: Snapshot, changes: Mapping[str, Changes]) -> Merged:
-    """For nodes on which no attempt has run, so whatever is in their folders is as its owner wants it."""
-    files = {
-        name: entry for each in reversed(list(changes.values())) for name, entry in each["written"].items()
-    }
-    return Merged(files | old["files"], set(files.keys() - old["files"].keys()), {})
+def at_common_steps(offers: Mapping[str, Offer]) -> Iterator[dict[str, int]]:
+    """Each host's cut at each step at which all have one, the newest first."""
+    stepping = {host: offer["cuts"] for host, offer in offers.items() if offer["has_stepped"]}
+    if not all(offer["is_at_cut"] for host, offer in offers.items() if host not in stepping):
+        return
+    spans = {host: [(c["steps"], c["number"]) for c in cuts if c["steps"]] for host, cuts in stepping.items()}
+    for step in sorted({steps[0] for each in spans.values() for steps, _ in each}, reverse=True):
+        for each in spans.values():
+            while each and each[-1][0][0] > step:
+                each.pop()
+        if all(each and each[-1][0][1] >= step for each in spans.values()):
+            yield last_cuts(offers) | {host: each[-1][1] for host, each in spans.items()}
 
 
-def without(changes: Changes, names: Collection[str]) -> Changes:
+def between(offers: Mapping[str, Offer], since: Mapping[str, int], until: Mapping[str, int]) -> Cuts:
     return {
-        **changes,
-        "written": {name: entry for name, entry in changes["written"].items() if name not in names},
-        "deleted": [name for name in changes["deleted"] if name not in names],
-        "broken": [name for name in changes["broken"] if name not in names],
+        host: [cut for cut in offer["cuts"] if since.get(host, 0) < cut["number"] <= until[host]]
+        for host, offer in offers.items()
     }
 
 
-def seen_after(merged: Merged, changes: Changes, seen: Stamps) -> Stamps:
-    """What a host need not offer again. It goes on offering the changes that were left out."""
-    gone = merged.taken.intersection(changes["deleted"])
-    written = {name: entry["stamp"] for name, entry in changes["written"].items() if name in merged.taken}
-    return {name: stamp for name, stamp in seen.items() if name not in gone} | written
+def merge(old: Snapshot, cuts: Cuts, *, first: str) -> Merged:
+    """Play the cuts in the order of their steps. The `first` host's deletions and renames count for all."""
+    disk = SharedDisk(old, list(cuts))
+    moves = [move for cut in cuts.get(first, ()) for move in cut["moves"]]
+    for host, cut in sorted(((h, cut) for h in cuts for cut in cuts[h]), key=lambda each: _step_of(each[1])):
+        while moves and moves[0]["step"] < _step_of(cut):
+            disk.move(moves.pop(0))
+        disk.play(host, cut, is_first=host == first)
+    return disk.result()
 
 
-def unless_wiped(changes: Mapping[str, Changes]) -> dict[str, Changes]:
-    """Leave out each host whose folder was emptied, unless the script deleted the same files elsewhere."""
-    meant = {name for each in changes.values() if each["stamps"] for name in each["deleted"]}
-    return {
-        host: each for host, each in changes.items() if each["stamps"] or meant.issuperset(each["deleted"])
-    }
+class SharedDisk:
+    def __init__(self, old: Snapshot, hosts: list[str]) -> None:
+        self._ranks = {host: rank for rank, host in enumerate(hosts)}
+        self._versions: Versions = {name: {entry["writer"]: entry} for name, entry in old["files"].items()}
+        for host, files in old.get("own", {}).items():
+            for name, entry in files.items():
+                self._versions[name][host] = entry
+        self._seen = [(name, entry) for name, each in self._versions.items() for entry in each.values()]
+        self._new: set[int] = set()  # The ids of the entries that cuts have brought.
+        self._moves: list[Move] = []
+        self._deleters: dict[tuple[str, int, int], str] = {}  # By name and stamp.
+
+    def move(self, move: Move) -> None:
+        self._moves.append(move)
+        moved = {name: new for name in self._versions if (new := renamed(name, move)) != name}
+        taken = {new: self._versions.pop(name) for name, new in moved.items() if new}
+        for name in [n for n in self._versions if n in moved or n.startswith(f"{move['target']}/")]:
+            del self._versions[name]
+        self._versions.update(taken)
+
+    def play(self, host: str, cut: Cut, *, is_first: bool) -> None:
+        for name, stamp in cut["deleted"].items():
+            self._deleters[name, stamp[0], stamp[1]] = host
+            versions = self._versions.get(name, {})
+            left = {writer: entry for writer, entry in versions.items() if entry["stamp"] != stamp}
+            self._versions[name] = {} if is_first and left != versions else left
+        # Another host's file goes with a folder that was moved at about its time, unless it is in a new one.
+        moves = [m for m in self._moves if m["step"] >= cut["after"] and not (is_first or m["is_back"])]
+        for name, entry in cut["written"].items():
+            self._seen.append((name, entry))
+            place: str | None = name
+            for move in moves:
+                place = place and renamed(place, move)
+            # Another host may have read and deleted it within the same step.
+            if place and self._deleters.get((place, entry["stamp"][0], entry["stamp"][1]), host) == host:
+                self._write(place, host, entry)
+
+    def result(self) -> Merged:
+        merged = Merged({}, {}, {}, {})
+        for name, versions in self._versions.items():
+            for host, entry in versions.items():
+                if merged.files.setdefault(name, entry) is not entry:
+                    merged.own.setdefault(host, {})[name] = entry
+                if id(entry) in self._new:
+                    merged.written.setdefault(name, {})[host] = entry
+        for name, entry in self._seen:
+            if all(each["stamp"] != entry["stamp"] for each in self._versions.get(name, {}).values()):
+                merged.gone.setdefault(name, []).append(entry["stamp"])
+        by_rank = sorted(merged.written.items(), key=lambda item: self._ranks[next(iter(item[1]))])
+        return merged._replace(written=dict(by_rank))
+
+    def _write(self, name: str, host: str, entry: File) -> None:
+        """Hosts that write one name in the same attempt each keep their own."""
+        others = {
+            h: e for h, e in self._versions.get(name, {}).items() if e.get("epoch") == entry.get("epoch")
+        }
+        versions = (others | {host: entry}).items()
+        self._versions[name] = dict(sorted(versions, key=lambda item: self._ranks.get(item[0], math.inf)))
+        self._new.add(id(entry))
 
 
-def writers(snapshot: Snapshot) -> set[str]:
-    return {entry["writer"] for entry in snapshot["files"].values()}
+def _step_of(cut: Cut) -> float:
+    return cut["steps"][0] if cut["steps"] else cut["after"] + 0.5
 
 
-def parents(name: str) -> Iterator[str]:
-    while name := posixpath.dirname(name):
-        yield name
-
-
-def _deleted(old: Snapshot, changes: Mapping[str, Changes], *, first: str) -> set[str]:
-    """A folder that rank 0 removes goes with all that other hosts have put in it, as on a shared disk."""
-    deleted = {name for each in changes.values() for name in each["deleted"]}
-    if removed := set(changes[first]["removed"] if first in changes else ()):
-        deleted.update(name for name in old["files"] if not removed.isdisjoint(parents(name)))
-    return deleted
-
-
-def _saves(old: Snapshot, changes: Mapping[str, Changes], busy: Collection[str]) -> dict[Unit, Save]:
-    """Where two hosts wrote one name, the lower rank's file wins."""
-    whole = {
-        name: entry
-        for each in reversed(list(changes.values()))
-        for name, entry in each["written"].items()
-        if not _is_in(old, name, entry)
-    }
-    broken = {name: host for host, each in changes.items() for name in each["broken"] if name not in whole}
-    return {
-        unit: Save(
-            unit, {n: whole[n] for n in names if n in whole}, {n: broken[n] for n in names if n in broken}
-        )
-        for unit, names in by_unit(name for name in (*whole, *broken) if name not in busy).items()
-    }
-
-
-def _is_in(old: Snapshot, name: str, entry: File) -> bool:
-    """A host offers a file again if it has missed the snapshot that took it."""
-    return old["files"].get(name) == entry
-
-
-def _may_point_into(
-    unwritten: Collection[Unit], save: Save, saves: Mapping[Unit, Save], files: Mapping[str, File]
-) -> bool:
-    """Whether this is a link, or a note like DeepSpeed's `latest`, that may name a save that is left out."""
-    if not unwritten or save.unit.kind != "file" or not (entry := save.whole.get(save.unit.path)):
-        return False
-    folder, name = posixpath.split(save.unit.path)
-    if entry["link"] is None and (holds_weights(name) or not name.startswith(("last", "latest"))):
-        return False
-    siblings = {*unwritten, *saves, *map(unit_of, files)}
-    steps = [
-        unit for unit in siblings if unit.kind == "step folder" and posixpath.dirname(unit.path) == folder
-    ]
-    return bool(steps) and max(steps, key=lambda unit: unit.numbers) in unwritten
-
-
-def _spared(old: Snapshot, files: dict[str, File], deleted: set[str], unfinished: set[Unit]) -> set[str]:
-    """The deleted files that stay, as they are all that is left of a checkpoint."""
-    deleted = deleted & old["files"].keys()
-    before, after = checkpoint_files(old), checkpoint_files({**old, "files": files})
-    if (before and not after) or (any(map(holds_weights, before)) and not any(map(holds_weights, after))):
-        return deleted
-    waiting = {unit.family for unit in unfinished}
-    newest: dict[str, tuple[list[int], int]] = {}
-    for name in after:
-        family = unit_of(name).family
-        newest[family] = max(newest.get(family, ([], 0)), _age(name, files))
-    return {
-        name
-        for name in deleted
-        if (family := unit_of(name).family) in waiting
-        and _age(name, old["files"]) >= newest.get(family, ([], 0))
-    }
-
-
-def _age(name: str, files: Mapping[str, File]) -> tuple[list[int], int]:
-    """Orders the saves of one family: step folders by their numbers, and other files by their times."""
-    unit = unit_of(name)
-    return (unit.numbers, 0) if unit.kind == "step folder" else ([], files[name]["stamp"][1])
+def renamed(name: str, move: Moved) -> str | None:
+    if not name.startswith(f"{move['source']}/"):
+        return name
+    return move["target"] and move["target"] + name[len(move["source"]) :]

@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Mapping
 from functools import partial
 
-from . import compression, diloco, launchers, outcomes, timing, vitals
+from . import compression, diloco, launchers, outcomes, saves, shared_folder, timing, vitals
 from .changes import Change, Feature, Patcher
 from .events import tell
 from .islands import hooks as islands
@@ -36,6 +36,8 @@ WORLD = Feature(
 )
 LAUNCHERS = Feature("the check of launchers", "a torchrun that leaves out other hosts is not refused")
 EXIT_BARRIER = Feature("torchrun's long exit barrier", "workers that outlast rank 0 by 300 s may be killed")
+SAVES = Feature("the watch on steps", "a save is told from half of one only by its files")
+NATIVE_FILES = Feature("the watch on native reads and writes", "they find only this host's checkpoint files")
 
 C10D = "torch.distributed.distributed_c10d"
 COMM_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
@@ -73,6 +75,10 @@ CHANGES = (
     Change(LENGTH_GROUPS, TRAINER, "DistributedLengthGroupedSampler.__iter__", samplers.reseed),
     Change(STEPS, OPTIMIZER, "register_optimizer_step_post_hook", hook=timing.count_step),
     Change(STEPS, "torch", "compiler.is_compiling"),
+    Change(SAVES, OPTIMIZER, "register_optimizer_step_post_hook", hook=saves.after_step),
+    Change(NATIVE_FILES, "torch.serialization", "save", shared_folder.write_second),
+    Change(NATIVE_FILES, "safetensors", "serialize_file", shared_folder.write_second),
+    Change(NATIVE_FILES, "safetensors", "safe_open", shared_folder.read_first),
     Change(WAITS, PARALLEL, f"{DDP}.__init__", timing.watch_model),
     Change(WAITS, PARALLEL, f"{DDP}._get_ddp_logging_data"),
     Change(WAITS, PARALLEL, f"{DDP}._set_ddp_runtime_logging_sample_rate"),
@@ -94,6 +100,8 @@ def features_of(env: Mapping[str, str]) -> set[Feature]:
         features |= {COMPRESSION, {"fp16": FP16, "bf16": BF16, "powersgd": POWERSGD}[method]}
     if "WIRETRAIN_ROUNDS" in env:
         features |= {ISLANDS, LENGTH_GROUPS}
+    if saves.FOLDER in env:
+        features |= {SAVES, NATIVE_FILES}
     return features
 
 
@@ -107,6 +115,8 @@ def start() -> None:
     apply(features_of(os.environ))
     launchers.note_start()
     outcomes.start()
+    if saves.FOLDER in os.environ:
+        shared_folder.start()
     if os.environ.get(compression.METHOD):
         atexit.register(_let_gloo_finish)
     own = str(os.getpid())

@@ -60,7 +60,7 @@ def _watch(thread: int, busy: _thread.LockType) -> None:
         time.sleep(SAMPLE_SECONDS)
         now = time.monotonic()
         with busy:
-            frame = _frame_of(thread)
+            frame = frame_of(thread)
             if CLOCK.began and _where(frame) == "collective":
                 CLOCK.collectives += now - max(sampled_at, CLOCK.began)
             if now - told_at >= TELL_SECONDS:
@@ -70,7 +70,7 @@ def _watch(thread: int, busy: _thread.LockType) -> None:
         sampled_at = now
 
 
-def _frame_of(thread: int) -> FrameType | None:
+def frame_of(thread: int) -> FrameType | None:
     """Python 3.11 before 3.11.9 can deadlock if it collects garbage inside _current_frames."""
     if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
         return sys._current_frames().get(thread)
@@ -124,6 +124,16 @@ def _from_torch() -> tuple[int, int, int]:
         rank = default.rank()
         counts = {group: group._get_sequence_number_for_group() for group in list(world.pg_map)}
     return rank, counts.get(default, 0), sum(counts.values())
+
+
+def collectives_across_hosts() -> int | None:
+    """How many have begun in the groups that are larger than this host. None if there is no such group."""
+    with suppress(AttributeError, KeyError, RuntimeError, ValueError):
+        groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
+        own = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        counts = [group._get_sequence_number_for_group() for group in groups if group.size() > own]
+        return sum(counts) if counts else None
+    return None
 
 
 def _stack(frame: FrameType | None) -> list[str]:

@@ -117,7 +117,10 @@ def island_environment(launch: Launch, verdict: Verdict, host: str) -> dict[str,
     }
 
 
-def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> list[Program]:
+def services(
+    launch: Launch, nodes: world.Nodes, host: str, *, attempt: int, everyone: world.Nodes
+) -> list[Program]:
+    """`nodes` form a world with this host. With islands, `everyone` has the others too."""
     node, found = nodes[host], []
     if host == world.store_host(launch, nodes) and "shell" not in launch:
         if launch["rendezvous"] == "etcd":
@@ -126,12 +129,15 @@ def services(launch: Launch, nodes: world.Nodes, host: str, *, attempt: int) -> 
             store = [sys.executable, "-c", BARE_STORE, node["address"], str(launch["store_port"])]
             found.append(Program("store", store))
     if launch["checkpoint_dir"] and node["procs"]:
+        ring = world.trainers(everyone)
+        others = [*ring[ring.index(host) + 1 :], *ring[: ring.index(host)]]
         plan = Plan(
             host=host,
             addresses={name: nodes[name]["address"] for name in world.trainers(nodes)},
             epoch=[launch["number"], attempt],
             cut_short=attempt > 1 or not launch["follows_success"],
-            is_island="islands" in launch,
+            islands={name: everyone[name]["address"] for name in others} if "islands" in launch else None,
+            procs=node["procs"],
             folder=launch["checkpoint_dir"],
             store=str(NODE_DATA.snapshots(run_of(launch))),
             channels=str(CHANNELS.root),

@@ -32,6 +32,8 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state imp
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
     MIRROR_FINISHES,
     MIRROR_IS_CUT_SHORT,
+    MIRROR_IS_WARNED,
+    MIRROR_QUITS,
     Brief,
     Event,
 )
@@ -124,7 +126,9 @@ class Runner:
             nodes = order["launch"]["nodes"]
         self._attempt, self._nodes, self._seat = attempt, nodes, nodes[self._host]
         workspace.activate(NODE_DATA, self._run, self._account)
-        services = commands.services(order["launch"], nodes, self._host, attempt=attempt)
+        services = commands.services(
+            order["launch"], nodes, self._host, attempt=attempt, everyone=verdict["nodes"]
+        )
         steps = [s._replace(env={**s.env, **env}) for s in commands.training(order, nodes, attempt=attempt)]
         if not self._seat["procs"]:
             self._start("running", services=services)
@@ -254,12 +258,15 @@ class Runner:
                 f"{launch['checkpoint_dir']} holds a checkpoint, and job_resume_args is not set. "
                 "A script that does not resume by itself will overwrite it."
             )
+        save = self._told.restored.get("save", "") if self._told.restored else ""
+        resume_args = [each.replace("{checkpoint}", save) for each in launch["resume_args"]]
         brief = Brief(
-            command=launch["command"] + (launch["resume_args"] if resumes else []),
+            command=launch["command"] + (resume_args if resumes else []),
             folder=str(NODE_DATA.current_src),
             first_rank=None if launch["rendezvous"] == "etcd" else self._nodes[self._host]["first_rank"],
             world_size=world.size(self._nodes),
             resumes=resumes,
+            checkpoint_dir=launch["checkpoint_dir"],
         )
         if "shell" in launch:
             brief["command"] = ["/bin/sh", "-c", launch["shell"], "job_command", *brief["command"]]
@@ -339,7 +346,10 @@ class Runner:
         """With `copies`, the mirror stays until it has copied the last save."""
         self.phase, self._after_stop = "stopping", then
         self._kill_at = time.monotonic() + self._launch["stop_grace"]
-        if copies and self._told.restored and MIRROR in self._children:
+        if self._told.restored and MIRROR in self._children:
+            _signal([self._children[MIRROR].pid], MIRROR_IS_WARNED)
+            self._mirror_signal = MIRROR_QUITS
+        if copies and self._mirror_signal:
             is_result = then == "finished" and (self._told.in_step or "islands" not in self._launch)
             self._mirror_signal = MIRROR_FINISHES if is_result else MIRROR_IS_CUT_SHORT
             if self._told.term:

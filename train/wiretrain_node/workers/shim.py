@@ -28,10 +28,12 @@ NEEDS_PYTHONPATH = (
 
 
 def script_environment(channels: Channels) -> dict[str, str]:
+    brief = channels.brief.require()
     return {
         **os.environ,
+        **({"WIRETRAIN_CHECKPOINT_DIR": folder} if (folder := brief["checkpoint_dir"]) else {}),
         "WIRETRAIN_EVENTS_PIPE": str(channels.events),
-        "WIRETRAIN_RESUMES": str(int(channels.brief.require()["resumes"])),
+        "WIRETRAIN_RESUMES": str(int(brief["resumes"])),
     }
 
 

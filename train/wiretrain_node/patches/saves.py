@@ -1,0 +1,117 @@
+"""Tells this node's mirror when a worker is between two saves. It waits only for a look at the folder."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from .events import fail
+from .vitals import frame_of
+
+FOLDER = "WIRETRAIN_CHECKPOINT_DIR"
+# Looks may take this share of the time, once those of the first steps have taken so many seconds.
+SHARE, FREE_SECONDS = 0.01, 0.5
+IDLE_FILES = ("/queue.py", "/concurrent/futures/thread.py")  # Where a pool's thread waits for its next task.
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.steps = 0
+        self.writers: set[int] = set()  # The threads that have written in the folder.
+        self._stepped: set[int] = set()
+        self._costs = deque([0.0], maxlen=5)
+        self._spent = self._left_at = 0.0
+        self._is_blind = False
+
+    def after_step(self, optimizer: object) -> None:
+        """With several optimizers, the first of each round counts.
+
+        Short steps are looked at only if a high power of two divides their number, so all workers share some.
+        """
+        is_next = not self._stepped or id(optimizer) in self._stepped
+        self._stepped = {id(optimizer)} if is_next else self._stepped | {id(optimizer)}
+        if not is_next or self._is_blind:
+            return
+        self.steps, began, cuda = self.steps + 1, time.monotonic(), sys.modules["torch"].cuda
+        if self.steps == 1:
+            self._leave_at_exit()
+        self._is_blind = cuda.is_initialized() and cuda.is_current_stream_capturing()
+        affordable = (self.steps & -self.steps) * (began - self._left_at) * SHARE
+        if (
+            self._spent < FREE_SECONDS
+            or affordable >= sorted(self._costs)[len(self._costs) // 2]
+            or self._is_blind
+        ):
+            ask(
+                "STEP",
+                worker=os.getpid(),
+                step=self.steps,
+                is_writing=self._is_writing(),
+                is_last=self._is_blind,
+            )
+            self._costs.append(time.monotonic() - began)
+            self._spent += self._costs[-1] * (self.steps > 1)  # The first has imports to wait for.
+        self._left_at = time.monotonic()
+
+    def _is_writing(self) -> bool:
+        self.writers.discard(_thread.get_ident())
+        if not self.writers:
+            return False
+        for thread in list(self.writers):
+            if _is_idle(frame_of(thread)):
+                self.writers.discard(thread)
+        return bool(self.writers)
+
+    def _leave_at_exit(self) -> None:
+        pid, exit_now = os.getpid(), os._exit
+
+        def leave() -> None:
+            if os.getpid() == pid and not hasattr(sys, "last_value") and not self._is_writing():
+                ask("LEFT", worker=pid)
+
+        def leave_now(status: int) -> None:
+            leave()
+            exit_now(status)
+
+        atexit.register(leave)
+        os._exit = leave_now  # type: ignore[assignment]
+
+
+WORKER = Worker()
+os.register_at_fork(after_in_child=partial(Worker.__init__, WORKER))
+
+
+def after_step(optimizer: object, *_: object) -> None:
+    if not sys.modules["torch"].compiler.is_compiling():
+        WORKER.after_step(optimizer)
+
+
+def ask(name: str, /, **request: object) -> Any:
+    """None if the mirror has gone, as the attempt is over."""
+    # Not at the top, as it would delay the start of each Python.
+    from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import messages, mirrors
+
+    from ..transport.dial import dial_local
+
+    call = getattr(mirrors, name)
+    with suppress(OSError), dial_local("mirror", None) as connection, connection.makefile("rb") as reader:
+        connection.sendall(call.encode(request))
+        try:
+            return call.read_answer(reader)
+        except messages.Refused as error:  # The script might take an OSError for a file that is not there.
+            fail(f"cannot share {os.environ[FOLDER]} with the other hosts: {error}")
+    return None
+
+
+def _is_idle(frame: FrameType | None) -> bool:
+    while frame and frame.f_code.co_filename.endswith("/threading.py"):
+        frame = frame.f_back
+    return frame is None or frame.f_code.co_filename.endswith(IDLE_FILES)
