@@ -13,7 +13,8 @@ def duration(fleet):
 def kill_worker(fleet, host):
     if host.runs:
         fleet.checks.excuse(host.name)
-        host.workers.fail("was killed by signal 9")
+        with host.power:  # Its mirror writes as it quits.
+            host.workers.fail("was killed by signal 9")
 
 
 def crash(fleet, host):

@@ -28,7 +28,7 @@ class Schedule:
         self.network, self.checks = Network(self.timeline, random), self.checks_for(self)
         self.trainers = "abcde"[: random.choice(self.sizes)]
         self.script = random.choice((None, None, *SCRIPTS))
-        self.has_optimizer = self.script and (self.script.needs_steps or random.random() < 0.6)
+        self.has_optimizer = self.script and (self.script.needs_steps or seed % 5 < 3)
         self.untidy = self.script and random.random() < 0.3
         self.launch = self._plan_launch()
         self.hosts = {name: StandInHost(name, self) for name in self.launch["nodes"]}

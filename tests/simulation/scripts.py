@@ -178,6 +178,7 @@ class RenamedShards(Script):
 
 
 SCRIPTS = (
-    *(NanoGpt(), ModelAndOptimizer(), FileForEachRank(), Lightning(), Pickles(), RenamedShards()),
+    *(NanoGpt(), ModelAndOptimizer(), FileForEachRank(), Lightning()),
     *(Trainer(limit=1), Trainer(limit=2), Distributed(numbered=True), Distributed(numbered=False)),
+    *(Pickles(), RenamedShards()),
 )

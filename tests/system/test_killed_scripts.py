@@ -1,9 +1,10 @@
 """Other people's scripts under real supervisors and torchrun, killed at random moments."""
 
-import json
 import os
 import re
 import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
 from importlib.util import find_spec
@@ -33,19 +34,7 @@ def own(script, place="out", **settings):
 
 
 def trls_sft(code):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(100)}, unk_token="0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="2").save_pretrained(
-        code / "model"
-    )
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    LlamaForCausalLM(LlamaConfig(vocab_size=100, **sizes)).save_pretrained(code / "model")
-    texts = ({"text": " ".join(str(3 + (start + n) % 90) for n in range(16))} for start in range(500))
-    (code / "texts").mkdir()
-    (code / "texts/train.jsonl").write_text("\n".join(map(json.dumps, texts)))
+    subprocess.run([sys.executable, PROGRAMS / "tiny_llama.py"], cwd=code, check=True)
     script = Path(find_spec("trl").origin).with_name("scripts") / "sft.py"
     resume_args = ["--resume_from_checkpoint", "{checkpoint}"]
     return script.read_text(), "out", {"command": ["train.py", *SFT.split()], "resume_args": resume_args}
@@ -85,7 +74,7 @@ def await_writing(place):
 
 def starts(node):
     """TRL's script says only where it resumes."""
-    return [int(step) for step in re.findall(r"(?:starts at|training from global) step (\d+)", node.log)]
+    return [int(step) for step in re.findall(r"(?:starts at|and global) step (\d+)", node.log)]
 
 
 def held(node):
@@ -105,6 +94,8 @@ def test_a_killed_script_resumes_from_a_whole_save_and_ends_alike_on_all_hosts(t
         wait_for(lambda: held(pair.a), "the first save", 300)
         for kill in range(1, KILLS + 1):
             victim, begun = worker_of(random.choice([pair.a, pair.b])), len(starts(pair.a))
+            saves = len(held(pair.a)) + random.randrange(2)
+            wait_for(lambda saves=saves: len(held(pair.a)) >= saves, "another save", 300)
             await_writing(pair.a.data.current_src / place)
             time.sleep(random.uniform(0, 0.01 if kill % 2 else 0.3))  # The random moment.
             safe = held(pair.a)[-1]

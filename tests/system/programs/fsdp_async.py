@@ -19,7 +19,7 @@ if sys.argv[1:]:
     dcp.load(state, checkpoint_id=sys.argv[1])
     assert (model.weight.full_tensor() == state["step"]).all()
 print(f"starts at step {state['step']}")
-for step in range(state["step"] + 1, 601):
+for step in range(state["step"] + 1, 751):
     time.sleep(0.05)
     (-model(torch.ones(1024)).sum()).backward()
     optimizer.step()

@@ -33,11 +33,11 @@ trainer = lightning.Trainer(
     accelerator="cpu",
     strategy="ddp",
     num_nodes=2,
-    max_epochs=80,
+    max_epochs=300,
     callbacks=[saves],
     default_root_dir="out",
     enable_progress_bar=False,
 )
 model, rows = Model(), torch.randn(640, 512)
-trainer.fit(model, DataLoader(rows, batch_size=64), ckpt_path="out/last.ckpt" if sys.argv[1:] else None)
+trainer.fit(model, DataLoader(rows, batch_size=64), ckpt_path="last" if sys.argv[1:] else None)
 trainer.test(dataloaders=DataLoader(rows[:2]), ckpt_path="best")

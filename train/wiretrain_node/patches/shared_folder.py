@@ -12,7 +12,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial, update_wrapper
 from typing import Any
@@ -194,7 +194,7 @@ def _before_writing(name: str, *, is_save: bool = True) -> None:
         _need(folder, "read")
 
 
-def _absent(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def _absent(args: tuple[Any, ...], kwargs: Mapping[str, object]) -> list[Any]:
     path = _path_in(args, kwargs) or "."
     names = [] if (name := _name_of((path,), {})) is None else _need(name, "list")
     return [os.fsencode(name) for name in names] if isinstance(path, bytes) else names
@@ -210,13 +210,13 @@ def _need(name: str, purpose: str) -> list[str]:
     return answer["names"] if answer else []
 
 
-def _path_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _path_in(args: tuple[Any, ...], kwargs: Mapping[str, object]) -> Any:
     return (
         args[0] if args else next((kwargs[k] for k in ("path", "file", "filename", "f") if k in kwargs), None)
     )
 
 
-def _name_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+def _name_of(args: tuple[Any, ...], kwargs: Mapping[str, object]) -> str | None:
     """The call's path within the folder, if it lies there."""
     if kwargs and any(value is not None for key, value in kwargs.items() if key.endswith("dir_fd")):
         return None
