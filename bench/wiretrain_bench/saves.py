@@ -13,7 +13,8 @@ SMALL, LARGE = 200, 2000
 
 
 def part(lab: Lab, repeats: int) -> Iterator[Row]:
-    rig, memory = Rig(lab, 3), {}
+    rig = Rig(lab, 3)
+    memory: dict[str, list[float]] = {}
     with rig.provisioned():
         for megabytes in (SMALL, LARGE):
             arguments = (str(megabytes), str(repeats))

@@ -47,7 +47,8 @@ def test_the_page_leads_through_a_crash_to_a_better_model(fleet):
             continue
         if "kill" in text:
             wait_for(lambda: "every node holds" in fleet.log("node1"), "a safe save", 600)
-        said.append(fleet.run(["bash", "-ec", text.replace("b.example", "node2")], timeout=1200))
+        for_the_lab = text.replace("b.example", "node2").replace("finetune.py", "finetune.py --use_cpu")
+        said.append(fleet.run(["bash", "-ec", for_the_lab], timeout=1200))
 
     assert fleet.job()["state"] == "succeeded"
     assert fleet.job()["attempt"] == 2
@@ -55,5 +56,6 @@ def test_the_page_leads_through_a_crash_to_a_better_model(fleet):
     assert said[-1].stdout.startswith("The for statement")
     saves = fleet.folder / "results/default/checkpoint"
     assert sorted(path.name for path in saves.glob("[!.]*")) == ["checkpoint-50", "checkpoint-60", "final"]
+    assert (saves / "checkpoint-60/rng_state_1.pth").exists()
     tuned, base = json.loads(fleet.run(["python", "-c", textwrap.dedent(LOSSES)]).stdout.splitlines()[-1])
     assert tuned < base - 0.1

@@ -24,7 +24,7 @@ def test_what_one_host_saves_before_a_barrier_all_read_after_it(real):
 
 def test_a_crash_in_mid_save_goes_back_to_the_save_before_and_a_sigterms_save_counts(real):
     script = (PROGRAMS / "crashes_in_mid_save.py").read_text()
-    real.launch(script, checkpoint_dir="/job/src/out", resume_args=["--from={checkpoint}"], max_restarts=4)
+    real.launch(script, checkpoint_dir="/job/src/out", resume_args=["--from={checkpoint}"], max_restarts=5)
 
     assert real.outcome()["state"] == "succeeded"
     for each in real:
@@ -32,5 +32,5 @@ def test_a_crash_in_mid_save_goes_back_to_the_save_before_and_a_sigterms_save_co
         assert starts == [
             "at 0 from []",
             "at 0 from []",
-            *(f"at {n} from ['--from=/job/src/out']" for n in (5, 10, 18)),
+            *(f"at {n} from ['--from=/job/src/out']" for n in (5, 10, 10, 18)),
         ]

@@ -108,3 +108,21 @@ def test_the_one_file_is_read_too(tmp_path):
             trainers.need("b", "")
 
             assert trainers.files("b") == {"snapshot.pt": content}
+
+
+def test_removing_a_file_leaves_its_folder(trainers):
+    trainers.write("a", "gpt2/ckpt.pt", b"1")
+    trainers.restart("abc")
+
+    trainers.need("a", "gpt2/ckpt.pt", "remove")
+
+    assert list(trainers.path("a", "gpt2").iterdir()) == []
+
+
+def test_a_handler_of_sigterm_reads_too_but_does_not_wait_for_a_lost_host(trainers):
+    trainers.write("a", "step-1/a.pt", b"1")
+    trainers.mirrors["b"].replica.watcher.stop()
+    assert read(trainers, "b", "step-1/a.pt") == b"1"
+
+    trainers.cut_off("c")
+    assert read(trainers, "b", "step-1/c.pt") is None

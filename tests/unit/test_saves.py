@@ -2,14 +2,17 @@
 
 import os
 import pickle
+import threading
 
 import pytest
+import torch
 
 from wiretrain_node.checkpoints.coordinator import PATIENCE_SECONDS
 from wiretrain_node.checkpoints.journal import MOST_CUTS
-from wiretrain_node.checkpoints.watcher import EXIT_SECONDS, UNEVEN_SECONDS
+from wiretrain_node.checkpoints.watcher import EXIT_SECONDS, OPEN_WEIGHTS_SECONDS, UNEVEN_SECONDS
+from wiretrain_node.patches import saves
 
-from .mirrors import archive, folders, save_as_trainer
+from .mirrors import Trainers, archive, folders, save_as_trainer
 
 copied = pytest.mark.parametrize("seconds", [0, 1], ids=["not yet copied", "copied"])
 
@@ -122,19 +125,36 @@ def test_no_name_keeps_a_file_out_of_a_save(trainers):
     assert trainers.restart("ac") == files | {"5/model": b"1"}
 
 
-@pytest.mark.parametrize("name", ["tokenizer.json", "samples.csv", "samples/step-5.png", "samples_5.json"])
-def test_a_tokenizer_or_a_table_is_no_checkpoint(trainers, name):
-    trainers.write("a", name, b"{}")
-    trainers.step()
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tokenizer.json",
+        "spiece.model",
+        "samples.csv",
+        "samples/step-5.png",
+        "samples_5.json",
+        "run_args.json",
+        "generated_100.txt",
+        "losses.npy",
+    ],
+)
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_tokenizer_or_a_table_is_no_checkpoint(tmp_path, name, steps):
+    trainers = Trainers(tmp_path / "new")
+    with trainers.running:
+        trainers.restart("abc")
+        trainers.step(steps)
+        trainers.write("a", name, b"{}")
+        trainers.step(steps)
 
-    assert trainers.restart("abc") == {name: b"{}"}
+        assert trainers.restart("abc") == {name: b"{}"}
     assert not trainers.resumes
 
 
 @pytest.mark.parametrize("seconds", [0, 3])
 def test_nor_is_anything_from_before_the_first_step_unless_the_job_has_resumed(trainers, seconds):
     trainers.restart("abc")
-    trainers.write("a", "spiece.model", b"words")
+    trainers.write("a", "words.bin", b"words")
     trainers.snapshot(seconds)
     trainers.step(2)
     trainers.restart("abc")
@@ -299,6 +319,7 @@ def test_a_large_file_that_is_overwritten_before_its_copy_is_never_taken(trainer
     [
         ("on a stop", "abc", True),
         ("on a stop", "ab", False),
+        ("on torchrun's signal", "abc", True),
         ("long before", "abc", True),
         ("just before", "abc", False),
     ],
@@ -308,10 +329,65 @@ def test_a_last_save_counts_if_all_workers_have_ended_well(trainers, ending, hos
     for watcher in (trainers.mirrors[host].replica.watcher for host in hosts):
         if ending == "on a stop":
             watcher.stop()
-        watcher.left({"worker": os.getpid()})
+        watcher.left({"worker": os.getpid(), "is_told": ending == "on torchrun's signal", "interrupted": []})
     trainers.snapshot(EXIT_SECONDS + 1 if ending == "long before" else 1)
 
     assert trainers.restart("abc") == ({"state": b"last"} if is_whole else {})
+
+
+@pytest.mark.parametrize(("interrupted", "kept"), [("g.pt", "1"), ("status.json", "2"), ("renamed.tmp", "2")])
+def test_a_save_that_a_handler_of_sigterm_has_cut_short_does_not_count(trainers, interrupted, kept):
+    save(trainers, {"g.pt": archive("1"), "status.json": b"{}"})
+    trainers.step()
+    save(trainers, {"g.pt": archive("2"), "status.json": b"{}"})
+    for host, mirror in trainers.mirrors.items():
+        mirror.replica.watcher.stop()
+        mirror.replica.watcher.left(
+            {"worker": os.getpid(), "is_told": True, "interrupted": [interrupted] * (host == "a")}
+        )
+
+    assert trainers.restart("abc")["g.pt"] == archive(kept)
+
+
+def test_a_stream_that_is_named_like_weights_holds_saves_up_only_at_first(trainers):
+    trainers.write("a", "activations.h5", b"1")
+    with trainers.path("a", "activations.h5").open("ab"):
+        trainers.write("a", "ckpt.pt", archive("1"))
+        for _ in range(OPEN_WEIGHTS_SECONDS + 5):
+            trainers.step()
+            trainers.snapshot(1)
+    trainers.lose("a")
+
+    assert trainers.restart("bc")["ckpt.pt"] == archive("1")
+    assert trainers.resumes == "ckpt.pt"
+
+
+def test_so_does_a_thread_that_never_ends(monkeypatch):
+    worker, has_written, asked, over = saves.Worker(), threading.Event(), [], threading.Lock()
+    monkeypatch.setattr(saves, "ask", lambda _, **request: asked.append(request["is_writing"]))
+    monkeypatch.setattr(worker, "_leave_at_exit", lambda: None)
+
+    def monitor():
+        worker.note_write("status.json")
+        has_written.set()
+        over.acquire()
+
+    with over:
+        threading.Thread(target=monitor).start()
+        has_written.wait()
+        worker.after_step(torch)
+        monkeypatch.setattr(saves, "LONGEST_WRITE_SECONDS", 0)
+        worker.after_step(torch)
+
+    assert asked == [True, False]
+
+
+def test_a_last_model_without_its_optimizer_is_not_resumed_from(trainers):
+    save(trainers, {"ckpt-5.pt": archive("both" * 5), "last.pt": archive("1")})
+    trainers.step()
+    trainers.restart("abc")
+
+    assert trainers.resumes == "ckpt-5.pt"
 
 
 def test_a_file_of_the_helper_is_whole_by_itself(trainers):
@@ -331,8 +407,12 @@ def test_a_file_of_the_helper_is_whole_by_itself(trainers):
         ("adapter/adapter_config.json adapter/adapter_model.safetensors", "adapter"),
         (
             "version_0/checkpoints/epoch=0-step=5.ckpt version_0/checkpoints/last.ckpt",
-            "version_0/checkpoints/epoch=0-step=5.ckpt",
+            "version_0/checkpoints/last.ckpt",
         ),
+        ("last.ckpt epoch=0-step=5.ckpt", "epoch=0-step=5.ckpt"),
+        ("epoch_10.pt latest.pt", "latest.pt"),
+        ("latest_g.pt latest_d.pt", "."),
+        ("checkpoint-100/model.pt latest/model.pt", "latest"),
         ("state/__0_0.distcp state/.metadata", "state"),
         ("bert-epoch3/checkpoint-200/model.pt", "bert-epoch3/checkpoint-200"),
         ("checkpoint-20/global_step20/model.pt", "checkpoint-20"),

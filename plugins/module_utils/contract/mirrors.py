@@ -112,6 +112,8 @@ class Left(TypedDict):
     """A worker is exiting, and not for an uncaught exception."""
 
     worker: int
+    is_told: bool  # By SIGTERM, which torchrun may send before the supervisor does.
+    interrupted: list[str]  # Its files of a save to which its handler of SIGTERM has not returned.
 
 
 class Name(TypedDict):

@@ -32,6 +32,13 @@ def save(between=lambda: None):
         (out / "critic.pkl").write_bytes(pickle.dumps(step))
 
 
+def await_sigterm():
+    from wiretrain_node.patches.events import tell
+
+    tell(problem="planted", reason="worker_failed")
+    time.sleep(600)
+
+
 def save_and_exit(*_):
     save()
     sys.exit(143)
@@ -56,14 +63,15 @@ while step < 20:
             time.sleep(0.1)
             optimizer.step()
         os.abort()
-    elif (attempt, step) == (4, 18):  # As when a host is taken back.
+    elif (attempt, step) == (4, 13):  # SIGTERM comes between two files, and the handler only exits.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        dist.barrier()
+        save(between=await_sigterm)
+        time.sleep(600)
+    elif (attempt, step) == (5, 18):  # As when a host is taken back.
         signal.signal(signal.SIGTERM, save_and_exit)
         dist.barrier()
-        if rank == 0:
-            from wiretrain_node.patches.events import tell
-
-            tell(problem="planted", reason="worker_failed")
-        time.sleep(600)
+        time.sleep(600) if rank else await_sigterm()
     elif step % 5 == 0:
         save()
 dist.destroy_process_group()

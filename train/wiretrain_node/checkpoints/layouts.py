@@ -19,12 +19,16 @@ TABLES = (".csv", ".tsv", ".jsonl", ".txt")
 UNFINISHED = (".tmp", ".partial")
 LOG = re.compile(r".*(\.(log|out|wandb)|tfevents[^/]*)", re.S)
 NO_CHECKPOINT = re.compile(
-    r"\..*|(readme|placeholder|config|hparams|args|training_args|vocab|merges)(\..*)?|tokenizer.*"
+    r"\..*|(readme|placeholder|config|hparams|args|training_args|vocab|merges|spiece|sentencepiece)(\..*)?|tokenizer.*"
     r"|.*(_config|_tokens|_map|samples?|predictions|metrics|log|progress|status|heartbeat)[\d_-]*\.(json|txt)"
     r"|.*\.(ya?ml|toml|md|jinja|lock|pid|tmp|partial|[ct]sv|jsonl|parquet|html|png|jpe?g|gif|svg|pdf|wav|mp4)",
     re.I,
 )
 SAVED = re.compile(r"ckpt|checkpoint|snapshot|model|state", re.I)
+# A script could resume from these, if their names suggest that. Otherwise they are results.
+NUMBERS = (".json", ".txt", ".npy")
+RESUMABLE = re.compile(rf"{SAVED.pattern}|step|weight|param|optim", re.I)
+LATEST = re.compile(r"(?<![a-z])(last|latest)(?![a-z])", re.I)
 BY_RANK = re.compile(r"shard|rank", re.I)
 SECOND_COPY = re.compile(r"best|last|latest|final", re.I)
 STEP_FOLDERS = (  # The likeliest first, for a path like bert-epoch3/checkpoint-200/global_step200.
@@ -74,12 +78,31 @@ def checkpoint_files(snapshot: Snapshot) -> list[str]:
         name
         for name, entry in snapshot["files"].items()
         if is_of_a_save(name, entry) and name not in restless and not (has_stepped and entry.get("is_early"))
+        if not _is_a_result(name, entry)
     ]
 
 
 def choose_newest(snapshot: Snapshot) -> str | None:
-    """A file of the newest save. A best or final model comes second, as it seldom has the optimizer."""
+    """A file of the newest save. One called `last` must be about as large as the save that it follows."""
     files, names = snapshot["files"], checkpoint_files(snapshot)
+    if (newest := _newest_numbered(files, names)) is None or LATEST.search(newest):
+        return newest
+    size, time = files[newest]["stamp"]
+    later = (n for n in names if LATEST.search(n) and files[n]["stamp"][1] > time and holds_weights(n))
+    return max(
+        (n for n in later if files[n]["stamp"][0] > 0.9 * size),
+        key=lambda n: files[n]["stamp"][1],
+        default=newest,
+    )
+
+
+def _is_a_result(name: str, entry: File) -> bool:
+    is_small = name.endswith(NUMBERS) and entry["stamp"][0] <= LARGEST_NOTE_BYTES
+    return is_small and not (name.startswith(SINGLE_FILE) or RESUMABLE.search(name) or _step_folder(name))
+
+
+def _newest_numbered(files: Mapping[str, File], names: list[str]) -> str | None:
+    """A best or final model comes second, as it seldom has the optimizer."""
 
     def worth(name: str) -> tuple[bool, bool, bool, int]:
         is_first_copy = not SECOND_COPY.search(name)
@@ -102,7 +125,9 @@ def path_of_save(snapshot: Snapshot, newest: str) -> str:
         return ""
     if folder := _step_folder(newest):
         return folder
-    return posixpath.dirname(newest) if _has_mates(newest, snapshot["files"]) else newest
+    folder, saved = posixpath.dirname(newest), set(checkpoint_files(snapshot))
+    files = {name: e for name, e in snapshot["files"].items() if name in saved or not holds_weights(name)}
+    return folder if LATEST.search(posixpath.basename(folder)) or _has_mates(newest, files) else newest
 
 
 def _step_folder(name: str) -> str | None:
@@ -117,5 +142,7 @@ def _has_mates(newest: str, files: Mapping[str, File]) -> bool:
         return True
     others = list(map(posixpath.basename, beside))
     mates = (name for name in others if holds_weights(name) and not SECOND_COPY.search(name))
+    if LATEST.search(own):
+        mates = (name for name in others if holds_weights(name) and LATEST.search(name))
     is_hugging_faces = own.endswith(".safetensors") and any(name.endswith("config.json") for name in others)
     return is_hugging_faces or (not own.endswith(".ckpt") and any(masked(n) != masked(own) for n in mates))

@@ -61,6 +61,7 @@ class Reader:
         self._lock = threading.Lock()
         self._offers: dict[str, Offer] | None = None
         self._view: View | None = None
+        self._has_given_up = False
 
     def need(self, request: Need) -> Absent:
         """A silent host is asked until the attempt ends, as the script must not miss its files."""
@@ -68,7 +69,7 @@ class Reader:
             failures = 0
             if request["is_synchronised"]:
                 self._offers = None
-            while not self._replica.watcher.is_stopping:
+            while not self._has_given_up:
                 try:
                     return self._bring(request["name"], request["purpose"])
                 except (ReplicaFailed, ConnectionError):
@@ -76,7 +77,7 @@ class Reader:
                 except WiretrainError:  # The file has changed meanwhile.
                     if (failures := failures + 1) == TRIES:
                         raise
-                self._offers = None
+                self._offers, self._has_given_up = None, self._replica.watcher.is_stopping
                 time.sleep(RETRY_SECONDS)
         return Absent(names=[])
 
@@ -94,6 +95,7 @@ class Reader:
         if purpose == "remove" and name in self._current().files and not self._is_own(name):
             if self._disk.stamp(name):
                 self._journal.take_away(name)
+                self._disk.make_folder(posixpath.dirname(name))  # The script has removed only the file.
             self._journal.note_removal(name, self._current().files[name]["stamp"])
             self._view = None
             return Absent(names=[name])

@@ -26,6 +26,7 @@ from .journal import END, Journal
 from .layouts import (
     LARGEST_NOTE_BYTES,
     LOG,
+    SHARD,
     SHARDS_INDEX,
     TABLES,
     UNFINISHED,
@@ -43,6 +44,8 @@ EXIT_SECONDS = (
 LOG_SECONDS = 60  # Between two cuts that only logs call for.
 # A file that stays open for so long, and grows so slowly, is a log.
 OPEN_SECONDS, SLOWEST_SAVE = 10, 100_000
+# The same for one that is named like weights, such as a stream of activations, while the workers make steps.
+OPEN_WEIGHTS_SECONDS, SLOWEST_WEIGHTS = 60, 10_000_000
 
 Differences = dict[str, Optional[list[int]]]  # From the last cut. None for a deleted file.
 
@@ -108,9 +111,12 @@ class Watcher:
 
     def left(self, request: Left) -> Empty:
         with self._journal.lock:
-            self._left[request["worker"]] = self._now() + (0 if self.is_stopping else EXIT_SECONDS)
+            if any(map(self._may_be_torn, request["interrupted"])):
+                return {}
+            is_told = self.is_stopping or request["is_told"]
+            self._left[request["worker"]] = self._now() + (0 if is_told else EXIT_SECONDS)
             self._writing.discard(request["worker"])
-            if self.is_stopping and self._have_ended_well():
+            if is_told and self._have_ended_well():
                 self._observe()
                 self._cut("stop", [self._base | END] * 2)
         return {}
@@ -167,6 +173,12 @@ class Watcher:
             self._observe()
             cut = self._journal.changes(self.look, "rest", without=self._opened.keys() - self._logs)
             return self._marked(cut)
+
+    def _may_be_torn(self, name: str) -> bool:
+        """A status file that the script keeps rewriting is of no save."""
+        is_note = is_no_checkpoint(name) and name in self._journal.record["known"]
+        look = self._journal.look()
+        return not is_note and (not name or name in look.stamps or name in look.folders)
 
     def _enrol(self, worker: int) -> None:
         """The workers of a later program count their steps from 1 again."""
@@ -233,9 +245,11 @@ class Watcher:
             self._changed_at = self._changed_at if all(map(self._is_restless, changed)) else now
 
     def _is_held_as_log(self, name: str, size: int) -> bool:
-        if holds_weights(name) or name.endswith((*UNFINISHED, SHARDS_INDEX)):
+        if name.endswith((*UNFINISHED, SHARD, SHARDS_INDEX)):
             return False
         seconds, grown = self._now() - self._opened[name][0], size - self._opened[name][1]
+        if holds_weights(name):
+            return bool(self._spans) and seconds >= OPEN_WEIGHTS_SECONDS and grown < seconds * SLOWEST_WEIGHTS
         return name.endswith(TABLES) or (seconds >= OPEN_SECONDS and grown < seconds * SLOWEST_SAVE)
 
     def _cut(self, evidence: Evidence, steps: list[int] | None, *, has_logs: bool = False) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import math
 import os
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import FrameType
@@ -20,16 +22,32 @@ FOLDER = "WIRETRAIN_CHECKPOINT_DIR"
 # Looks may take this share of the time, once those of the first steps have taken so many seconds.
 SHARE, FREE_SECONDS = 0.01, 0.5
 IDLE_FILES = ("/queue.py", "/concurrent/futures/thread.py")  # Where a pool's thread waits for its next task.
+# A thread that is busy for longer may never end, as one that writes a status file. Then only its files tell.
+LONGEST_WRITE_SECONDS = 60
 
 
 class Worker:
     def __init__(self) -> None:
         self.steps = 0
-        self.writers: set[int] = set()  # The threads that have written in the folder.
+        self._writers: dict[int, float] = {}  # Since when each thread has written in the folder.
+        self._written: set[str] = set()  # Since the last step.
+        self._interrupted: set[str] = set()
         self._stepped: set[int] = set()
         self._costs = deque([0.0], maxlen=5)
         self._spent = self._left_at = 0.0
-        self._is_blind = False
+        self._is_blind = self._is_told = False
+
+    def note_write(self, name: str) -> None:
+        self._writers.setdefault(_thread.get_ident(), time.monotonic())
+        self._written.add(name)
+        self._interrupted.discard(name)
+
+    def handle_sigterm(self, handler: Callable[..., object], *args: object) -> None:
+        """A handler that exits may have come between two files of a save, or into one."""
+        self._is_told = True
+        self._interrupted |= self._written
+        handler(*args)
+        self._interrupted.clear()
 
     def after_step(self, optimizer: object) -> None:
         """With several optimizers, the first of each round counts.
@@ -41,6 +59,7 @@ class Worker:
         if not is_next or self._is_blind:
             return
         self.steps, began, cuda = self.steps + 1, time.monotonic(), sys.modules["torch"].cuda
+        self._written, self._interrupted = set(), set()
         if self.steps == 1:
             self._leave_at_exit()
         self._is_blind = cuda.is_initialized() and cuda.is_current_stream_capturing()
@@ -62,20 +81,18 @@ class Worker:
         self._left_at = time.monotonic()
 
     def _is_writing(self) -> bool:
-        self.writers.discard(_thread.get_ident())
-        if not self.writers:
-            return False
-        for thread in list(self.writers):
+        self._writers.pop(_thread.get_ident(), None)
+        for thread in list(self._writers):
             if _is_idle(frame_of(thread)):
-                self.writers.discard(thread)
-        return bool(self.writers)
+                del self._writers[thread]
+        return time.monotonic() - max(self._writers.values(), default=-math.inf) < LONGEST_WRITE_SECONDS
 
     def _leave_at_exit(self) -> None:
         pid, exit_now = os.getpid(), os._exit
 
         def leave() -> None:
             if os.getpid() == pid and not hasattr(sys, "last_value") and not self._is_writing():
-                ask("LEFT", worker=pid)
+                ask("LEFT", worker=pid, is_told=self._is_told, interrupted=sorted(self._interrupted))
 
         def leave_now(status: int) -> None:
             leave()

@@ -5,10 +5,10 @@ Each call on a path in that folder first asks the mirror for it. Any other passe
 
 from __future__ import annotations
 
-import _thread
 import builtins
 import io
 import os
+import signal
 import stat
 import sys
 import time
@@ -110,6 +110,7 @@ def start() -> None:
             able.update([wrapper] * (original in able))
     builtins.open = io.open = wrapper = Wrapper(io, "open", _open)
     wrapper.__module__ = "io"
+    signal.signal = Wrapper(signal, "signal", _set_handler)
 
 
 def read_first(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -122,6 +123,11 @@ def write_second(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if (name := _name_of(args[1:], kwargs)) is not None:
         _before_writing(name)
     return call(*args, **kwargs)
+
+
+def _set_handler(call: Callable[..., Any], signalnum: int, handler: Any) -> Any:
+    is_watched = signalnum == signal.SIGTERM and callable(handler)
+    return call(signalnum, partial(WORKER.handle_sigterm, handler) if is_watched else handler)
 
 
 def _open(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -176,6 +182,8 @@ def _rename(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _need(source, "read")
     is_folder = source and _is_folder(source)
     call(*args, **kwargs)
+    if target:
+        WORKER.note_write(target)
     if is_folder:
         ask("MOVED", source=source, target=target or None, step=WORKER.steps)
 
@@ -189,7 +197,7 @@ def _remove_folder(call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
 def _before_writing(name: str, *, is_save: bool = True) -> None:
     """Another host may have made the folder."""
     if is_save:
-        WORKER.writers.add(_thread.get_ident())
+        WORKER.note_write(name)
     if name and not _is_folder(folder := os.path.dirname(name)):
         _need(folder, "read")
 
