@@ -134,8 +134,6 @@ def test_no_name_keeps_a_file_out_of_a_save(trainers):
         "samples/step-5.png",
         "samples_5.json",
         "run_args.json",
-        "generated_100.txt",
-        "losses.npy",
     ],
 )
 @pytest.mark.parametrize("steps", [0, 1])
@@ -149,6 +147,26 @@ def test_a_tokenizer_or_a_table_is_no_checkpoint(tmp_path, name, steps):
 
         assert trainers.restart("abc") == {name: b"{}"}
     assert not trainers.resumes
+
+
+@pytest.mark.parametrize("name", ["eval_results.json", "generated_100.txt", "losses.npy"])
+def test_nor_are_the_results_of_an_evaluation(trainers, name):
+    trainers.write("a", name, b"{}")
+    trainers.step()
+
+    assert trainers.restart("abc") == {name: b"{}"}
+    assert not trainers.resumes
+
+
+def test_a_script_without_steps_may_resume_from_json(tmp_path):
+    trainers = Trainers(tmp_path / "new")
+    with trainers.running:
+        trainers.restart("ab")
+        trainers.write("a", "count.json", b"1")
+        trainers.finish()
+        trainers.restart("ab")
+
+    assert trainers.resumes == "count.json"
 
 
 @pytest.mark.parametrize("seconds", [0, 3])

@@ -20,12 +20,12 @@ UNFINISHED = (".tmp", ".partial")
 LOG = re.compile(r".*(\.(log|out|wandb)|tfevents[^/]*)", re.S)
 NO_CHECKPOINT = re.compile(
     r"\..*|(readme|placeholder|config|hparams|args|training_args|vocab|merges|spiece|sentencepiece)(\..*)?|tokenizer.*"
-    r"|.*(_config|_tokens|_map|samples?|predictions|metrics|log|progress|status|heartbeat)[\d_-]*\.(json|txt)"
+    r"|.*(_config|_args|_tokens|_map|samples?|predictions|metrics|log|progress|status|heartbeat)[\d_-]*\.(json|txt)"
     r"|.*\.(ya?ml|toml|md|jinja|lock|pid|tmp|partial|[ct]sv|jsonl|parquet|html|png|jpe?g|gif|svg|pdf|wav|mp4)",
     re.I,
 )
 SAVED = re.compile(r"ckpt|checkpoint|snapshot|model|state", re.I)
-# A script could resume from these, if their names suggest that. Otherwise they are results.
+# For a script with a torch optimizer these are results, unless their names say otherwise.
 NUMBERS = (".json", ".txt", ".npy")
 RESUMABLE = re.compile(rf"{SAVED.pattern}|step|weight|param|optim", re.I)
 LATEST = re.compile(r"(?<![a-z])(last|latest)(?![a-z])", re.I)
@@ -77,8 +77,8 @@ def checkpoint_files(snapshot: Snapshot) -> list[str]:
     return [
         name
         for name, entry in snapshot["files"].items()
-        if is_of_a_save(name, entry) and name not in restless and not (has_stepped and entry.get("is_early"))
-        if not _is_a_result(name, entry)
+        if is_of_a_save(name, entry) and name not in restless
+        if not (has_stepped and (entry.get("is_early") or _is_a_result(name, entry)))
     ]
 
 
