@@ -27,13 +27,14 @@ def test_the_example_outlives_a_lost_host_and_has_one_result(fleet):
     job = {"job_islands": True, "job_args": GPT, "job_checkpoint_dir": "/job/output/checkpoints"}
     fleet.play("site", **job, job_wait=False, job_peer_timeout=5)
     await_round(fleet, "node1", "node3")
+    wait_for(lambda: "every node holds" in fleet.log("node3"), "node3's first save")
     with ExitStack() as paused:
         with faults.killed_container(fleet, "node3"):
             lost_in = await_round(fleet, "node1", "node3")
             await_round(fleet, "node1", "node2", after=lost_in + 2)
             for host in ("node1", "node2"):  # Or on a busy machine they might finish before node3 is back.
                 paused.enter_context(faults.paused_workers(fleet, host, "gpt_islands"))
-        wait_for(lambda: "resumed from step" in fleet.log("node3", "default"), "node3's return", 180)
+        wait_for(lambda: "resumed from step" in fleet.log("node3"), "node3's return", 180)
     assert "Last round" in fleet.cli("status").stdout
     summary = fleet.cli("train", **job, job_peer_timeout=5).text
 
