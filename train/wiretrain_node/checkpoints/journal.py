@@ -35,6 +35,7 @@ class Journal:
         self._host, self._disk = host, disk
         stored = disk.load_record()
         self.record = stored if stored and stored["epoch"] == state["epoch"] else _blank(state)
+        self.is_lost = self.record is not stored
         self.placed: Stamps = {}  # The files that the mirror has put into the folder.
         self._arriving: Stamps = {}
         self._moves: list[Moved] = []

@@ -203,6 +203,8 @@ class Replica:
         rest, look = self.watcher.present(), self.watcher.look
         is_at_cut, rest["steps"], rest["after"] = self.watcher.is_at_cut, None, rest["after"] | END
         is_cut_short = journal.record["has_stepped"] and journal.last["evidence"] != "end"
+        # A full disk takes neither the journal, which would tell of the steps, nor the bytes of a save.
+        is_cut_short |= journal.is_lost and not any(entry["stamp"][0] for entry in rest["written"].values())
         if is_cut_short or not look.stamps:  # An empty folder has been wiped.
             written = {name: entry for name, entry in rest["written"].items() if HELPERS_NAME.fullmatch(name)}
             rest = {**rest, "written": written, "deleted": {}, "moves": []}
