@@ -57,7 +57,7 @@ def test_nor_does_one_of_another_kind(kind, batch):
 
 
 @pytest.mark.parametrize(
-    "seed", [1334, 6517, 14714, 23724, 24243, 31709, 32327, 37851, 43362, 45127, 65901, 80581, 97815]
+    "seed", [1334, 6517, 14714, 23724, 24243, 31709, 32327, 37851, 43362, 45127, 65901, 80581, 96755, 97815]
 )
 def test_a_rare_schedule_that_has_shown_a_bug_passes(seed):
     assert Schedule(seed).play()

@@ -78,11 +78,14 @@ class Quorum:
     def absent(self, now: float) -> list[str]:
         """The voters that have not confirmed this leader for the length of a lease, though they could."""
         since = now - self._lease_seconds
-        absent = [host for host in self._everyone() if self._confirmed.get(host, -math.inf) < since]
-        return [host for host in absent if host not in self._dissenters] or absent
+        return self._at_fault([h for h in self._everyone() if self._confirmed.get(h, -math.inf) < since])
 
     def lagging(self, revision: int) -> list[str]:
-        return [host for host in self._everyone() if self._stored.get(host, 0) < revision]
+        """The voters that have not confirmed that they have stored it, though they could."""
+        return self._at_fault([host for host in self._everyone() if self._stored.get(host, 0) < revision])
+
+    def _at_fault(self, hosts: list[str]) -> list[str]:
+        return [host for host in hosts if host not in self._dissenters] or hosts
 
     def _everyone(self) -> Collection[str]:
         return dict.fromkeys(host for group in self._voters for host in group)
