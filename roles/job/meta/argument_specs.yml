@@ -38,7 +38,9 @@ argument_specs:
         description: The script's arguments, as a list or a shell-style string. Nothing in them is expanded.
       job_setup:
         type: str
-        description: A shell command that runs on each trainer before each launch trains, for as long as it works. It runs in bash, and ends at the first command that fails.
+        description: >-
+          A shell command that runs on each trainer before each launch trains, for as long as it works. It
+          runs in bash, and ends at the first command that fails.
       job_env:
         type: dict
         default: {}
