@@ -22,6 +22,7 @@ def test_the_script_runs_only_in_the_planned_world(tmp_path, world_size, status,
         "first_rank": 2,
         "world_size": 4,
         "resumes": False,
+        "checkpoint_dir": None,
     }
     Channels(tmp_path).brief.write(brief)
     environment = os.environ | {"RANK": "2", "LOCAL_RANK": "0", "WORLD_SIZE": world_size}

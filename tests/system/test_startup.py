@@ -99,7 +99,7 @@ def changed_torch(folder, *, renamed=(), moved=()):
 def through_the_shim(folder, script, variables, *, expected=0):
     (folder / "supervisor.pyz").write_bytes(supervisor_archive())
     brief = {"command": ["-c", script], "folder": "/", "first_rank": 0, "world_size": 1, "resumes": False}
-    Channels(folder).brief.write(brief)
+    Channels(folder).brief.write(brief | {"checkpoint_dir": None})
     environment = os.environ | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     environment |= with_startup({"PYTHONPATH": str(folder), **variables}, folder / "supervisor.pyz")
 
