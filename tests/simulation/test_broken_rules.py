@@ -19,7 +19,7 @@ from .schedule import Schedule
 
 SEEDS = 2000
 # These take long to find, so a seed that has shown each is tried first.
-HINTS = {"_may_train": [1773], "_has_saved": [1345]}
+HINTS = {"_may_train": [2237], "_has_saved": [1345]}
 BUGS = {
     "the leader does not wait for a lost node to stop": (Leader, "_may_train", False, "two groups train"),
     "a follower keeps its lease for ever": (Follower, "_has_lease", True, "two groups train|neither ends"),
