@@ -98,7 +98,7 @@ def test_a_killed_script_resumes_from_a_whole_save_and_ends_alike_on_all_hosts(t
             wait_for(lambda saves=saves: len(held(pair.a)) >= saves, "another save", 300)
             await_writing(pair.a.data.current_src / place)
             time.sleep(random.uniform(0, 0.01 if kill % 2 else 0.3))  # The random moment.
-            safe = held(pair.a)[-1]
+            safe = max([held(pair.a)[-1], *starts(pair.a)])
             os.kill(victim, signal.SIGKILL)
 
             wait_for(lambda begun=begun: all(len(starts(each)) > begun for each in pair), "a restart", 300)
