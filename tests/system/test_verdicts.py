@@ -8,6 +8,7 @@ from .pair import supervised
 
 JOINS = "import os, torch.distributed as dist\n{}\ndist.init_process_group('gloo'{})\ndist.barrier()\n"
 CRASHES = JOINS.format("", "") + "raise ValueError('planted')"
+WITHOUT_A_GPU = "import accelerate, torch\naccelerate.Accelerator().prepare(torch.nn.Linear(1, 1))"
 LOOPBACK = "os.environ.update(MASTER_ADDR='localhost')"
 
 
@@ -68,10 +69,11 @@ def test_so_does_one_under_torchrun(real):
                 (JOINS.format("os.environ['MASTER_PORT'] = '12355'", ""), None, ":12355"),
                 (JOINS.format("", ", rank=0, world_size=2"), None, "b: the script joins as rank 0 of 2"),
                 (JOINS.format(LOOPBACK, ", rank=0, world_size=1"), "python train.py", "within this host"),
+                (WITHOUT_A_GPU, None, "a model of its own in each of the 2 workers"),
             ]
         ),
     ],
-    ids=["node rank", "address", "hosts", "port", "rank", "own group"],
+    ids=["node rank", "address", "hosts", "port", "rank", "own group", "accelerate"],
 )
 def test_a_world_that_cannot_form_is_refused_and_not_restarted(real, script, shell, words):
     real.launch(script, max_restarts=3, **({"shell": shell} if shell else {}))

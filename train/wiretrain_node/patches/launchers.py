@@ -36,6 +36,10 @@ OTHER_SEAT = (
     "the script joins as rank {} of {}, and torchrun has started it as rank {} of {}, so the world would "
     "never form. Leave rank and world_size out of init_process_group, and RANK and WORLD_SIZE as they are."
 )
+UNUSED_WORLD = (
+    "Accelerate has found no GPU, and so would train a model of its own in each of the {} workers. To train "
+    "on CPUs, give Trainer --use_cpu, or Accelerator cpu=True."
+)
 # What torchrun has told a worker, before the script could change it. Its children inherit this.
 AS_STARTED = "WIRETRAIN_AS_STARTED"
 TORCHRUNS_WORDS = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
@@ -86,6 +90,20 @@ def watch_world(init_process_group: Callable[..., Any], *args: Any, **kwargs: An
     elif size != share:  # A group of just this host's size proves neither.
         tell(joined=True)
     return result
+
+
+def check_accelerator(
+    prepare_model: Callable[..., Any], accelerator: Any, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Without a GPU, Accelerate joins the world and then ignores it, unless it was told to use the CPU."""
+    torch = sys.modules["torch"]
+    size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    trains = not kwargs.get("evaluation_mode") and not isinstance(
+        model, torch.nn.parallel.DistributedDataParallel
+    )
+    if trains and accelerator.num_processes == 1 < size and os.getenv("WIRETRAIN_SEPARATE_WORLDS") != "1":
+        refuse(UNUSED_WORLD.format(size))
+    return prepare_model(accelerator, model, *args, **kwargs)
 
 
 def _mistake_in(config: Any) -> str | None:

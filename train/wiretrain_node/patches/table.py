@@ -35,6 +35,7 @@ WORLD = Feature(
     on_loss=partial(tell, joined=True),  # Or the summary would claim that they had not.
 )
 LAUNCHERS = Feature("the check of launchers", "a torchrun that leaves out other hosts is not refused")
+ACCELERATE = Feature("the check of Accelerate", "without a GPU, each worker may train a model of its own")
 EXIT_BARRIER = Feature("torchrun's long exit barrier", "workers that outlast rank 0 by 300 s may be killed")
 SAVES = Feature("the watch on steps", "a save is told from half of one only by its files")
 NATIVE_FILES = Feature("the watch on native reads and writes", "they find only this host's checkpoint files")
@@ -88,12 +89,13 @@ CHANGES = (
     Change(WORLD, C10D, "get_world_size"),
     Change(LAUNCHERS, LAUNCHER, "launch_agent", launchers.check_launch),
     Change(LAUNCHERS, LAUNCHER, "LaunchConfig", takes=("max_nodes", "rdzv_endpoint", "rdzv_configs")),
+    Change(ACCELERATE, "accelerate.accelerator", "Accelerator.prepare_model", launchers.check_accelerator),
     Change(EXIT_BARRIER, LAUNCHER, "LocalElasticAgent", launchers.wait_long, takes=("exit_barrier_timeout",)),
 )
 
 
 def features_of(env: Mapping[str, str]) -> set[Feature]:
-    features = {STEPS, WAITS, COLLECTIVES, WORLD, LAUNCHERS, EXIT_BARRIER}
+    features = {STEPS, WAITS, COLLECTIVES, WORLD, LAUNCHERS, ACCELERATE, EXIT_BARRIER}
     if (method := env.get(compression.METHOD)) == "diloco":
         features.add(DILOCO)
     elif method:
