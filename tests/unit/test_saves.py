@@ -223,6 +223,22 @@ def test_a_folder_that_rank_0_alone_renames_takes_all_shards_along(trainers, nam
     assert trainers.resumes == target
 
 
+@pytest.mark.parametrize(("name", "purpose"), [("step-1/b.dat", "read"), ("", "list")])
+def test_what_a_host_has_looked_at_goes_too_if_no_snapshot_ever_had_that_name(trainers, name, purpose):
+    for step in "12":
+        save_shards(trainers, "tmp", step)
+        trainers.move("a", "tmp", f"step-{step}")
+        trainers.need("b", name, purpose)
+        trainers.step()
+    assert trainers.path("b", "step-1").exists()
+    trainers.move("a", "step-1")
+    trainers.step()
+
+    trainers.snapshot()
+
+    assert not trainers.path("b", "step-1").exists()
+
+
 @pytest.mark.parametrize("target", [None, "previous"])
 def test_a_folder_that_is_made_anew_keeps_what_is_then_written_in_it(trainers, target):
     save_shards(trainers, "latest", "1")

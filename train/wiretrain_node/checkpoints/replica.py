@@ -34,7 +34,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers i
 
 from .disk import Disk
 from .journal import END, Journal
-from .layouts import LOG, checkpoint_files, path_of_save
+from .layouts import LOG, checkpoint_files, parents, path_of_save
 from .watcher import Watcher
 
 KEPT_SNAPSHOTS = 2
@@ -111,6 +111,8 @@ class Replica:
                 stamp = self.journal.record["known"].get(name)
                 if stamp in stamps and self._disk.stamp(name) == stamp and not self._disk.is_open(name):
                     self.journal.take_away(name)
+        in_use = {folder for name in self.snapshot["files"] for folder in parents(name)}
+        self._disk.remove_empty({folder for name in request["gone"] for folder in parents(name)} - in_use)
         self.journal.trim(self.snapshot["cuts"][self._plan["host"]])
         self._offered = set()
         self.drop_unused_blobs()

@@ -75,6 +75,8 @@ class SharedDisk:
         for name in [n for n in self._versions if n in moved or n.startswith(f"{move['target']}/")]:
             del self._versions[name]
         self._versions.update(taken)
+        # A reader may have been given them under these names.
+        self._seen += [(name, entry) for name, versions in taken.items() for entry in versions.values()]
 
     def play(self, host: str, cut: Cut, *, is_first: bool) -> None:
         for name, stamp in cut["deleted"].items():
@@ -88,7 +90,8 @@ class SharedDisk:
             self._seen.append((name, entry))
             place: str | None = name
             for move in moves:
-                place = place and renamed(place, move)
+                if place := place and renamed(place, move):
+                    self._seen.append((place, entry))
             # Another host may have read and deleted it within the same step.
             if place and self._deleters.get((place, entry["stamp"][0], entry["stamp"][1]), host) == host:
                 self._write(place, host, entry)
