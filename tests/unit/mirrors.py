@@ -141,6 +141,10 @@ class Trainers:
     def need(self, host, name, purpose="read"):
         return self._ask(host, NEED, {"name": name, "purpose": purpose, "is_synchronised": True})["names"]
 
+    def listing(self, host, folder=""):
+        told = self._ask(host, NEED, {"name": folder, "purpose": "list", "is_synchronised": True})
+        return sorted({*os.listdir(self.path(host, folder)), *told["names"]} - {*told["stale"]})
+
     def snapshot(self, seconds=2):
         """In one second a change is seen, and in the next it rests."""
         for _ in range(seconds):

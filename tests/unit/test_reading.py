@@ -126,3 +126,17 @@ def test_a_handler_of_sigterm_reads_too_but_does_not_wait_for_a_lost_host(traine
 
     trainers.cut_off("c")
     assert read(trainers, "b", "step-1/c.pt") is None
+
+
+@pytest.mark.parametrize("target", [None, "step-2"])
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_folder_that_rank_0_has_removed_or_renamed_is_listed_nowhere(trainers, target, steps):
+    trainers.step()
+    for host in "abc":
+        trainers.write(host, f"step-1/{host}.pt", b"old")
+        trainers.write(host, f"kept/{host}.pt", b"new")
+    trainers.step(steps)
+
+    trainers.move("a", "step-1", target)
+
+    assert [trainers.listing(host) for host in "abc"] == [["kept", *filter(None, [target])]] * 3

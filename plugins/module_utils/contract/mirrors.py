@@ -127,6 +127,7 @@ class Need(Name):
 
 class Absent(TypedDict):
     names: list[str]  # Of the files that are listed or removed, those that lie only on other hosts.
+    stale: list[str]  # Of those that are listed, the ones that another host has removed or renamed.
 
 
 RECORD = Format(Record)

@@ -33,6 +33,7 @@ for step in range(1, 6):
     shards = [torch.load(path, mmap=True)[0].item() for path in sorted((out / "latest").glob("*.pt"))]
     assert shards == [10 * step, 10 * step + 1], shards
     assert sorted(entry.name for entry in os.scandir(out / f"step-{step}")) == ["shard-0.pt", "shard-1.pt"]
+    assert sorted(glob.glob("shared/step-*")) == [f"shared/step-{n}" for n in (step - 1, step) if n]
     assert not (out / "absent").exists()
     dist.barrier()
 dist.destroy_process_group()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -43,6 +43,7 @@ class View(NamedTuple):
     files: dict[str, File]
     folders: set[str]
     local: Stamps  # What this node's folder held of it.
+    gone: set[str]  # Those of these that are no longer on the shared disk.
 
 
 class Reader:
@@ -79,7 +80,7 @@ class Reader:
                         raise
                 self._offers, self._has_given_up = None, self._replica.watcher.is_stopping
                 time.sleep(RETRY_SECONDS)
-        return Absent(names=[])
+        return Absent(names=[], stale=[])
 
     def forget(self) -> None:
         """The script has moved a folder."""
@@ -87,7 +88,7 @@ class Reader:
 
     def _bring(self, name: str, purpose: str) -> Absent:
         if purpose != "list" and self._is_own(name) and not any(map(self._disk.link, (name, *parents(name)))):
-            return Absent(names=[])
+            return Absent(names=[], stale=[])
         for _ in range(MOST_LINKS):
             if (further := self._walk(name, follows=purpose != "remove")) is None:
                 break
@@ -98,8 +99,10 @@ class Reader:
                 self._disk.make_folder(posixpath.dirname(name))  # The script has removed only the file.
             self._journal.note_removal(name, self._current().files[name]["stamp"])
             self._view = None
-            return Absent(names=[name])
-        return Absent(names=self._list(name) if purpose == "list" else [])
+            return Absent(names=[name], stale=[])
+        if purpose == "list":
+            return Absent(names=self._list(name), stale=self._stale(name))
+        return Absent(names=[], stale=[])
 
     def _walk(self, name: str, *, follows: bool) -> str | None:
         """Bring each part of the path, and return where a link on it leads."""
@@ -131,6 +134,17 @@ class Reader:
                 self._settle(name, fetches=bool(entry and entry["link"] is not None))
                 absent += [posixpath.basename(name)] * bool(entry and not self._disk.stamp(name))
         return absent
+
+    def _stale(self, folder: str) -> list[str]:
+        """This node's own files stay on its disk until every node holds a snapshot without them."""
+        view, prefix = self._current(), f"{folder}/" if folder else ""
+
+        def children(names: Iterable[str]) -> set[str]:
+            return {name[len(prefix) :].partition("/")[0] for name in names if name.startswith(prefix)}
+
+        return sorted(
+            children(view.gone) - children([*view.files, *view.folders, *view.local.keys() - view.gone])
+        )
 
     def _settle(self, name: str, *, fetches: bool = True) -> None:
         """Make this node's file that of the view, unless the script has written it here."""
@@ -177,5 +191,6 @@ class Reader:
                 for folder in ("", *parents(name))
             }
             folders.update(offers[hosts[0]]["folders"] if hosts[0] in offers else ())
-            view = self._view = View(files, folders, local)
+            gone = {name for name, stamps in merged.gone.items() if local.get(name) in stamps}
+            view = self._view = View(files, folders, local, gone)
         return view

@@ -160,20 +160,22 @@ def _make_folder(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _list(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    absent = _absent(args, kwargs)
-    return list(dict.fromkeys([*call(*args, **kwargs), *absent]))
+    absent, stale = _differences(args, kwargs)
+    return [name for name in dict.fromkeys([*call(*args, **kwargs), *absent]) if name not in stale]
 
 
 def _scan(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not (absent := _absent(args, kwargs)):
+    absent, stale = _differences(args, kwargs)
+    if not (absent or stale):
         return call(*args, **kwargs)
-    folder, entries = os.fspath(_path_in(args, kwargs) or "."), list(call(*args, **kwargs))
+    folder = os.fspath(_path_in(args, kwargs) or ".")
+    entries = [entry for entry in call(*args, **kwargs) if entry.name not in stale]
     present = {entry.name for entry in entries}
     return Entries([*entries, *(Elsewhere(folder, name) for name in absent if name not in present)])
 
 
 def _remove(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return None if (name := _name_of(args, kwargs)) and _need(name, "remove") else call(*args, **kwargs)
+    return None if (name := _name_of(args, kwargs)) and _need(name, "remove")[0] else call(*args, **kwargs)
 
 
 def _rename(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -202,20 +204,21 @@ def _before_writing(name: str, *, is_save: bool = True) -> None:
         _need(folder, "read")
 
 
-def _absent(args: tuple[Any, ...], kwargs: Mapping[str, object]) -> list[Any]:
+def _differences(args: tuple[Any, ...], kwargs: Mapping[str, object]) -> list[list[Any]]:
+    """What a listing on this host lacks, and what it has too much."""
     path = _path_in(args, kwargs) or "."
-    names = [] if (name := _name_of((path,), {})) is None else _need(name, "list")
-    return [os.fsencode(name) for name in names] if isinstance(path, bytes) else names
+    found = ([], []) if (name := _name_of((path,), {})) is None else _need(name, "list")
+    return [list(map(os.fsencode, names)) if isinstance(path, bytes) else names for names in found]
 
 
-def _need(name: str, purpose: str) -> list[str]:
+def _need(name: str, purpose: str) -> tuple[list[str], list[str]]:
     global _asked  # noqa: PLW0603
     began, collectives = time.monotonic(), vitals.collectives_across_hosts()
     is_synchronised = collectives is None or collectives != _asked[0] or began > _asked[1]
     answer = ask("NEED", name=name, purpose=purpose, is_synchronised=is_synchronised)
     if is_synchronised:
         _asked = collectives, began + min(LONGEST_TRUST_SECONDS, (time.monotonic() - began) * ASKING_FACTOR)
-    return answer["names"] if answer else []
+    return (answer["names"], answer["stale"]) if answer else ([], [])
 
 
 def _path_in(args: tuple[Any, ...], kwargs: Mapping[str, object]) -> Any:
