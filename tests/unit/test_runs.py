@@ -42,6 +42,14 @@ def test_a_changed_job_asks_before_it_takes_or_leaves_a_checkpoint(shared, ada, 
     assert (found_by(shared, fresh), found_by(shared, resumed)) == ({}, {CHECKPOINT: "ada --lr=2"})
 
 
+def test_the_question_says_if_the_checkpoint_is_another_folders(shared, ada, bob):
+    ada.train("--lr=1")
+    shared.end("failed")
+
+    with pytest.raises(WiretrainError, match=r"which was launched from \S*ada, "):
+        bob.train("--lr=2")
+
+
 def test_a_replacement_asks_before_it_stops_anything(shared, ada):
     running = ada.train("--lr=1")
 

@@ -48,8 +48,10 @@ def require_no_doubt(launch: Launch, surveys: Mapping[str, Survey], *, displaced
     if is_running and last.job["launch"] not in displaced:
         return
     ending = "is running" if is_running else ENDINGS.get(last.job["state"], "has not finished")
+    is_foreign = last.folders and launch.get("folder") not in last.folders
+    origin = f"was launched from {listed(sorted(last.folders))}, " if is_foreign else ""
     raise WiretrainError(
-        f"This job differs from {describe_job(last.job)}, which {ending} and has a checkpoint: "
+        f"This job differs from {describe_job(last.job)}, which {origin}{ending} and has a checkpoint: "
         f"{_changes(last, launch)}. To go on from that checkpoint, {wording.give('job_resume=always')}. "
         f"To begin a new run and leave that one whole, {wording.give('job_resume=never')}."
     )
