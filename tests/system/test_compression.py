@@ -57,6 +57,22 @@ def test_gradients_arrive_in_16_bits_and_the_model_can_still_be_copied(tmp_path,
     assert (found - exact).norm() < 0.01 * exact.norm()
 
 
+def test_powersgd_leaves_each_rank_its_own_random_numbers_on_the_gpu(tmp_path):
+    def draw(rank):
+        os.environ.update(ranks.compression(settings(job_compression="powersgd", job_powersgd_start=2)))
+        table.apply({table.COMPRESSION})
+        model, stand_in_gpu = DistributedDataParallel(new_model()), torch.Generator().manual_seed(rank)
+        torch.cuda.is_initialized, torch.cuda.current_device = lambda: True, lambda: 0
+        torch.cuda.manual_seed_all = stand_in_gpu.manual_seed
+        torch.cuda.get_rng_state = lambda _: stand_in_gpu.get_state()
+        torch.cuda.set_rng_state = lambda state, _: stand_in_gpu.set_state(state)
+        for _ in range(4):
+            loss_of(model, 0, rank).backward()
+        return stand_in_gpu.initial_seed()
+
+    assert gather("aa", tmp_path, draw) == [0, 1]
+
+
 def test_powersgd_sends_a_low_rank_from_its_start_on(tmp_path, exact):
     torch.testing.assert_close(gradients(tmp_path, "powersgd", steps=2), exact)
 

@@ -61,7 +61,7 @@ def _hooks() -> Any:
 def _torchs_hook(method: str, group: Any) -> tuple[Any, Hook]:
     if method != "powersgd":
         return group, getattr(_hooks().default_hooks, f"{method}_compress_hook")
-    powersgd = _hooks().powerSGD_hook
+    powersgd, torch = _hooks().powerSGD_hook, sys.modules["torch"]
     state = powersgd.PowerSGDState(
         group,
         matrix_approximation_rank=int(os.environ[POWERSGD_RANK]),
@@ -78,7 +78,10 @@ def _torchs_hook(method: str, group: Any) -> tuple[Any, Hook]:
 
     def hook(state: Any, bucket: Any) -> Any:
         has_begun = state.iter >= state.start_powerSGD_iter
-        future = powersgd.powerSGD_hook(state, WithoutScalars(bucket))
+        # It seeds every device alike on all ranks, and restores only the CPU's generator.
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            future = powersgd.powerSGD_hook(state, WithoutScalars(bucket))
         if has_begun:
             future = future.then(functools.partial(forget_overflow, bucket.index()))
         # On Gloo, the callbacks of two buckets would start their collectives in no fixed order.
