@@ -2,11 +2,14 @@
 
 import ast
 import re
+import subprocess
 from pathlib import Path
 
 import click
 
 from wiretrain.main import main
+
+from ..pythons import OLDEST_ON_HOSTS, python
 
 ROOT = Path(__file__).parents[2]
 SOURCES = [path for top in ("plugins", "train", "cli") for path in (ROOT / top).rglob("*.py")]
@@ -55,6 +58,12 @@ def test_only_the_adapter_touches_ansibles_private_attributes():
 
 def test_no_source_file_is_a_link_or_passes_untyped_mappings():
     assert [path for path in SOURCES if path.is_symlink() or "dict[str, Any]" in path.read_text()] == []
+
+
+def test_all_that_runs_on_a_node_compiles_with_its_oldest_python():
+    program = "import sys; [compile(open(path).read(), path, 'exec') for path in sys.argv[1:]]"
+
+    subprocess.run([python(OLDEST_ON_HOSTS), "-c", program, *(ROOT / "train").rglob("*.py")], check=True)
 
 
 def test_one_range_of_ansible_is_declared_everywhere():
