@@ -3,10 +3,7 @@
 from pathlib import Path
 
 import pytest
-import torch
 
-from tests.system.plans import Plan
-from tests.system.rig import rig_for
 from tests.system.training import (
     assert_gradients_crossed_the_tunnel,
     check_compression,
@@ -19,20 +16,6 @@ from tests.system.training import (
 
 HARD_CODED = Path(__file__).with_name("hard_coded_nccl.py")
 HARD_CODED_STEPS = 10
-
-
-@pytest.fixture
-def rig(tmp_path, request):
-    if not torch.cuda.is_available():
-        # A skip would let `make test-gpu` pass without having tested anything.
-        pytest.fail(
-            f"No GPU: torch {torch.__version__} finds no CUDA device. "
-            "These tests need an NVIDIA GPU, its driver and a CUDA build of torch.",
-            pytrace=False,
-        )
-    variables = {"job_env": {"NCCL_DEBUG": "INFO"}, **getattr(request, "param", {})}
-    with rig_for(Plan.of_linked_nodes(node_gpus=1, **variables), tmp_path) as rig:
-        yield rig
 
 
 def test_the_minimal_example_trains_through_the_tunnel(rig):

@@ -23,16 +23,13 @@ STEPS = 300  # The fastest island outlasts the faults.
 
 class StandInOuterState:
     def __init__(self, name, checks):
-        self._name, self._checks = name, checks
-        self.state, self.replaces, self.has_just_joined = None, False, False
-
-    def initialise(self):
-        self.state = (f"initialised by {self._name}",)
+        self._checks = checks
+        self.state, self.replaces, self.has_just_joined = (f"initialised by {name}",), False, False
 
     def take(self, state):
         self.state, self.replaces, self.has_just_joined = state, True, True
 
-    def step(self, deltas, weights, own, progress):
+    def step(self, deltas, weights, own):
         used = {host: deltas[host] for host in weights}
         self._checks.applies(self.state, used)
         self.state = (*self.state, tuple((host, delta["round"]) for host, delta in used.items()))
@@ -77,7 +74,8 @@ class StandInIsland:
         host, network = self._host, self._fleet.network
         leader = self._fleet.hosts[host.job.leaders_address]
         if leader.runs and network.carries(host, leader):
-            training = {"model": "m", "batches": None, "has_resumed": False, "progress": self.steps}
+            training = {"model": "m", "first_model": "m", "batches": None, "progress": self.steps}
+            training |= {"has_resumed": False, "is_ending": False}
             with suppress(Refused):
                 response = leader.job.sync(
                     self.replica.request(training | {"step_seconds": 0.25 / self._speed})
@@ -124,8 +122,9 @@ class StandInIslandWorkers(StandInWorkers):
         self.island = self.last = StandInIsland(self._host, verdict["attempt"])
 
     def halt(self, halt):
-        job = self._host.job
-        if halt.for_good and job.leads and not job.has_majority:  # It gives up, and may yet be taken back.
+        job = self._fleet.hosts[self._host.job.leaders_address].job
+        # A side without a majority gives up, and may yet be taken back.
+        if halt.for_good and job and job.leads and not job.has_majority:
             self._fleet.checks.strikes(self._host.name)
         super().halt(halt)
 
@@ -197,6 +196,8 @@ class IslandChecks(Checks):
         if record["state"] == "succeeded":
             lag, limit = self._lags[record["result"]], self._fleet.launch["peer_timeout"]
             require(lag < limit + 3, "a diverged model is the result", f"{lag:.0f} s behind")
+            others = [each["share"] for name, each in record["islands"].items() if name != record["result"]]
+            require(any(others) or not others, "one host's model is the result", record["result"])
 
     def _can_do_without(self, host):
         return len(set(self._fleet.trainers) - {host.name}) >= self._fleet.launch["min_nodes"]

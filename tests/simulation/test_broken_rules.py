@@ -46,7 +46,7 @@ OTHER_BUGS = {
     "no leader is elected": ("loss", election.Election, "advance", None, "lost host stops"),
     "a dead launch blocks the queue": ("queue", Holder, "_blocks", True, "waits for ever"),
     "no update is an outlier": ("islands", updates, "outliers", [], "an outlier is"),
-    "no round is committed": ("islands", RoundCoordinator, "_conclude", None, "never used|no round has"),
+    "no round is committed": ("islands", RoundCoordinator, "_conclude", None, "never used|before any round"),
     "an island is never behind": ("islands", Replica, "_is_behind", False, "diverged"),
     "no one takes over": ("islands", election.Election, "advance", None, "lost host stops"),
     "no stall is noticed": ("sickness", stalls, "in_training", None, "neither ends"),

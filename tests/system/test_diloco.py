@@ -1,6 +1,7 @@
 """DiLoCo on forked ranks with Gloo, against a reference in one process that rounds nothing."""
 
 import copy
+import math
 import os
 import sys
 import threading
@@ -11,10 +12,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from examples import gpt
 from wiretrain_torch import DiLoCo
+from wiretrain_torch.diloco import layout
 
 from .test_checkpoint import DEADLINE, FORK, World
 from .test_examples import before_call, digests, read_metrics
@@ -64,48 +67,77 @@ def flat(model):
     return parameters_to_vector(model.parameters()).detach()
 
 
+class Plain(nn.Module):
+    """It has no hidden matrix, whose polar factor would magnify the rounding."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.tensors = nn.ParameterList(new_model(seed).parameters())
+
+    def forward(self, inputs):
+        first, bias, *last = self.tensors
+        return F.linear(F.linear(inputs, first, bias).tanh(), *last)
+
+
+def parts_of(model, lanes):
+    """For each part, the ranges of the flat weights that are stretched each by itself."""
+    tensors, parts = list(model.parameters()), {}
+    for piece in layout.pack(tensors, (), layout.PARTS * lanes):
+        for (shape, *_), _, members in piece.stacks:
+            for index, row in members:
+                start = sum(each.numel() for each in tensors[:index]) + row * math.prod(shape[1:])
+                parts.setdefault(piece.number % layout.PARTS, []).append(
+                    slice(start, start + math.prod(shape))
+                )
+    return [parts[part] for part in sorted(parts)]
+
+
 def reference(hosts, overlap):
     """Each host's weights before finish(), and the weights after it."""
     ranks = {host: [rank for rank, name in enumerate(hosts) if name == host] for host in hosts}
-    models = {host: new_model() for host in ranks}
-    shared = nn.Parameter(flat(new_model()))
-    outer = torch.optim.SGD([shared], lr=OUTER["outer_lr"], momentum=OUTER["outer_momentum"], nesterov=True)
-    pending = None
-
-    def mean(weights):
-        return sum(weights[host] for host in hosts) / len(hosts)
+    models, shares = (
+        {host: Plain() for host in ranks},
+        torch.tensor([len(each) / len(hosts) for each in ranks.values()]),
+    )
+    parts, shared, pending = parts_of(Plain(), max(map(len, ranks.values()))), flat(Plain()), []
+    velocity = torch.zeros_like(shared)
 
     def now():
-        return {host: flat(model) for host, model in models.items()}
+        return torch.stack([flat(model) for model in models.values()])
 
-    def land(began, then):
-        if began <= OUTER["warmup"]:
-            shared.data = mean(then)
-        else:
-            shared.grad = shared.data - mean(then)
-            outer.step()
-        for host, model in models.items():
-            vector_to_parameters(shared.data + (flat(model) - then[host]) / 2, model.parameters())
+    def land(began, spans, then):
+        weights = now()
+        for span in spans:
+            moves = then[:, span] - shared[span]
+            change, lengths = shares @ moves, shares * moves.norm(dim=1)
+            if began > OUTER["warmup"]:
+                change *= lengths.sum() / max(change.norm(), lengths.norm())
+                velocity[span] = OUTER["outer_momentum"] * velocity[span] + change
+                change = OUTER["outer_lr"] * (change + OUTER["outer_momentum"] * velocity[span])
+            shared[span] += change
+            weights[:, span] += shared[span] - then[:, span]
+        for own, model in zip(weights, models.values(), strict=True):
+            vector_to_parameters(own, model.parameters())
 
     for step in range(1, STEPS + 1):
         for host, model in models.items():
             (sum(loss_of(model, step, rank) for rank in ranks[host]) / len(ranks[host])).backward()
             torch.optim.SGD(model.parameters(), lr=0.01).step()
             model.zero_grad()
-        if step % OUTER["every"] == 0:
-            pending = step, now()
-        if pending and step == pending[0] + overlap:
-            pending = land(*pending)
-    before = now()
-    if pending:
-        land(*pending)
-    return before, mean(now())
+        turns = range(*(n * len(parts) // OUTER["every"] for n in (step - 1, step)))
+        pending += [(step, parts[turn % len(parts)], now()) for turn in turns]
+        while pending and pending[0][0] + overlap <= step:
+            land(*pending.pop(0))
+    before = dict(zip(models, now(), strict=True))
+    for each in pending:
+        land(*each)
+    return before, shares @ now()
 
 
 @pytest.mark.parametrize(("hosts", "overlap"), [("ab", 0), ("aab", 1), ("abcb", 3), ("aa", 2)])
 def test_it_takes_the_steps_of_the_reference(tmp_path, hosts, overlap):
     def train(rank):
-        model = DiLoCo(new_model(seed=rank), overlap=overlap, **OUTER)
+        model = DiLoCo(Plain(seed=rank), overlap=overlap, **OUTER)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for step in range(1, STEPS + 1):
             loss_of(model, step, rank).backward()
@@ -155,7 +187,7 @@ def test_a_host_trains_on_while_its_exchange_waits_for_a_peer(tmp_path):
                 assert ahead.wait(DEADLINE / 2)
             loss_of(model, step, rank).backward()
             model.step()
-            if (rank, step) == (0, 13):
+            if (rank, step) == (0, 9):
                 ahead.set()
         return step
 
@@ -194,6 +226,45 @@ def test_the_state_carries_the_outer_optimizer_to_another_number_of_hosts(tmp_pa
 
     assert halfway["_extra_state"]["velocity"].abs().max() > 0.01
     torch.testing.assert_close(resumed, whole, rtol=0, atol=1e-3)
+
+
+def test_the_state_of_release_0_4_0_opens_whole(tmp_path):
+    count = len(flat(new_model()))
+    stored = {"steps": 160, "shared": torch.randn(count), "velocity": torch.randn(count)}
+
+    def train(rank):
+        model = DiLoCo(new_model(), every=1, outer_lr=1, outer_momentum=0.5)
+        vector_to_parameters(stored["shared"].clone(), model.parameters())
+        model.set_extra_state(stored)
+        saved = model.state_dict()["_extra_state"]
+        model.step()
+        return saved, flat(model)
+
+    for saved, weights in gather("aab", tmp_path, train):
+        torch.testing.assert_close({key: saved[key] for key in stored}, stored, rtol=0, atol=0)
+        torch.testing.assert_close(weights, stored["shared"] - 0.25 * stored["velocity"])
+
+
+def test_a_layer_that_is_unfrozen_later_is_shared_and_saved_too(tmp_path):
+    def frozen():
+        (module := new_model())[0].requires_grad_(False)
+        return DiLoCo(module, every=2)
+
+    def train(rank):
+        model, resumed = frozen(), frozen()
+        for step in range(20):
+            model.module[0].requires_grad_(step >= 5)
+            loss_of(model, step, rank).backward()
+            torch.optim.SGD(model.parameters(), lr=0.01).step()
+            model.zero_grad()
+            model.step()
+        resumed.load_state_dict(model.state_dict())
+        return resumed.state_dict()["_extra_state"]["shared"]
+
+    first, second = gather("ab", tmp_path, train)
+
+    assert torch.equal(first, second)
+    assert (first - flat(new_model()))[:3600].norm() > 0.01
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from ..waiting import wait_for
 from .pair import PROGRAMS, supervised
 
 SCRIPT = (PROGRAMS / "island.py").read_text()
+FEATURES = (PROGRAMS / "island_features.py").read_text()
 ADAM = "torch.optim.AdamW(model.parameters(),"
 ZERO = "ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW,"
 ISLANDS = {
@@ -113,6 +114,73 @@ def with_two_workers_on_b(pair):
     return ISLANDS | {"nodes": world.seat(nodes, nodes)}
 
 
+def await_both(pair, words):
+    def is_said():
+        assert not (job := pair.a.status()["job"] or {}).get("ended_at"), job
+        return all(words in each.log for each in pair)
+
+    wait_for(is_said, words, 240)
+
+
+def test_islands_begin_alike_and_share_a_layer_that_is_unfrozen_and_a_second_model(real):
+    real.launch(FEATURES, command=["train.py", "frozen"], **with_two_workers_on_b(real))
+
+    for name in ("head", "body"):
+        await_both(real, f"has learnt {name}")
+        for each in real:
+            tell(each, name)
+    await_both(real, "has learnt second")
+    tell(real.b, "second")
+
+    assert real.outcome()["state"] == "succeeded"
+    first, *others = re.findall("holds (.*)", real.a.log + real.b.log)
+    assert others == [first] * 2
+
+
+@pytest.mark.long
+def test_islands_of_unlike_numbers_of_workers_learn_one_model_under_fsdp2(real):
+    real.launch(FEATURES, command=["train.py", "sharded"], **with_two_workers_on_b(real))
+
+    await_both(real, "has learnt shards")
+    tell(real.b, "shards")
+
+    assert real.outcome()["state"] == "succeeded"
+
+
+@pytest.mark.long
+def test_a_gan_trains_with_other_noise_on_each_island(real):
+    real.launch(FEATURES, command=["train.py", "gan"], **ISLANDS)
+
+    await_both(real, "draws")
+    await_rounds(real, 2)
+    tell(real.a, "gan")
+
+    assert real.outcome()["state"] == "succeeded"
+    assert len(set(re.findall("draws (.*)", real.a.log + real.b.log))) == 2
+
+
+@pytest.mark.long
+def test_an_island_that_ends_before_it_has_met_another_does_not_succeed(real):
+    real.launch(
+        SCRIPT.replace("10**5", "30"), **ISLANDS | {"islands": {"every": 10**4, "bits": 8, "lead": None}}
+    )
+
+    job = real.outcome()
+
+    assert job["state"] == "failed"
+    assert "its model is one host's" in job["detail"]
+
+
+@pytest.mark.long
+def test_a_worker_that_exits_with_an_error_does_not_wait_for_the_others(real):
+    script = SCRIPT.replace(
+        "    if step == 0:", "    if (step, dist.get_rank()) == (5, 1):\n        exit(3)\n    if step == 0:"
+    )
+    real.launch(script, **with_two_workers_on_b(real) | {"min_nodes": 2, "max_restarts": 0})
+
+    assert "exited with status" in real.outcome()["detail"]
+
+
 @pytest.mark.long
 def test_workers_with_parts_of_one_model_are_refused(real):
     script = SCRIPT.replace(
@@ -120,7 +188,7 @@ def test_workers_with_parts_of_one_model_are_refused(real):
     )
     real.launch(script, **with_two_workers_on_b(real) | {"min_nodes": 2, "max_restarts": 0})
 
-    assert "b: job_islands needs the whole model on each worker" in real.outcome()["detail"]
+    assert "b: job_islands needs each worker to have the whole model" in real.outcome()["detail"]
 
 
 @pytest.mark.long

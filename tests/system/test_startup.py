@@ -144,7 +144,7 @@ def test_this_torch_has_every_target_and_each_is_wrapped_once(tmp_path):
     script = """
 import importlib.util
 importlib.util.find_spec("torch")  # As libraries probe for it.
-import torch.distributed.run
+import torch.distributed.run, torch.distributed.checkpoint.state_dict
 from wiretrain_node.patches import changes, table
 print([fault for c in table.CHANGES if c.module.startswith("torch") and (fault := changes._fault(c))])
 print(hasattr(torch.nn.parallel.DistributedDataParallel.__init__.__wrapped__, "__wrapped__"))

@@ -2,9 +2,14 @@
 
 import copy
 import io
+import math
 import os
+import sys
 import time
 from contextlib import nullcontext
+from datetime import timedelta
+from functools import cache, partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,17 +18,48 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import ranks
-from wiretrain_node.patches import table
-from wiretrain_torch import rounds
+from wiretrain_node.patches import endings, table
+from wiretrain_torch.diloco import rounds, rule
+from wiretrain_torch.diloco.shards import whole
 
 from ..unit.factories import settings
 from .test_diloco import _dynamo_is_imported, flat, gather, loss_of, new_model  # noqa: F401
 
+NEW_GROUP = dist.distributed_c10d._new_process_group_helper
+
+
+@cache
+def patch():
+    table.apply({table.DILOCO, table.SHARDS, table.ONE_MODEL, table.BARRIERS})
+
 
 def wrapped(module, **variables):
     os.environ.update(ranks.compression(settings(job_compression="diloco", **variables)))
-    table.apply({table.DILOCO})
+    patch()
     return DistributedDataParallel(module)
+
+
+def sharded(module, **variables):
+    from torch.distributed.fsdp._fully_shard import (
+        _fully_shard,
+    )  # The other names were bound before the patch.
+
+    os.environ.update(ranks.compression(settings(job_compression="diloco", **variables)))
+    patch()
+    _fully_shard.fully_shard(module[0], reshard_after_forward=False)
+    return _fully_shard.fully_shard(module)
+
+
+def rounds_of(model):
+    return sys.modules["wiretrain_node.patches.diloco_model"].MODELS[model].rounds
+
+
+def run(model, rank, steps, optimizer=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(steps):
+        loss_of(model, step, rank).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 class Tally(nn.Module):
@@ -42,6 +78,7 @@ def test_a_save_on_rank_0_holds_all_hosts_work_up_to_the_bound(tmp_path, hosts, 
     steps = 120
 
     def train(rank):
+        rounds.rule_for = lambda *_: rule.MEAN  # So that each step's mark has a known size.
         model = wrapped(Tally(len(hosts), steps), job_diloco_every=every, job_diloco_bits=bits)
         optimizer = torch.optim.SGD(model.parameters(), lr=1)
         for step in range(steps):
@@ -99,19 +136,19 @@ def test_accumulation_two_forward_passes_and_a_skipped_step_keep_the_hosts_in_st
     assert (weights - others).norm() < 0.5 * (weights - flat(new_model())).norm()
 
 
-def test_auto_hides_a_slow_link_and_the_hosts_agree(tmp_path):
+def test_auto_hides_a_slow_link_and_all_workers_agree(tmp_path):
     def train(rank):
-        mean = rounds.Exchange._mean
-        slow = lambda *arguments: mean(*arguments)._replace(seconds=1 + rank)  # noqa: E731
-        rounds.Exchange._mean, rounds.median = slow, lambda _: 0.25 * (1 + rank)  # Stand-ins for the clocks.
-        model, counted = wrapped(new_model()), counting_steps()
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        for step in range(60):
-            loss_of(model, step, rank).backward()
-            optimizer.step()
-        return counted[0].schedule.every, counted[0].schedule.parts
+        exchange = rounds.Rounds._exchange
 
-    assert gather("ab", tmp_path, train) == [(10, 4)] * 2
+        def slow(self, lane, report, *others):  # With stand-ins for the clocks.
+            self._links[lane] = 0.5 + rank % 2, 0.5 if rank == 2 else 9  # The others wait for rank 2.
+            return exchange(self, lane, report._replace(step=0.25 * (1 + rank), work=0), *others)
+
+        rounds.Rounds._exchange = slow
+        run(model := wrapped(new_model()), rank, 90)
+        return rounds_of(model).schedule.every
+
+    assert gather("aab", tmp_path, train) == [math.ceil(1.2 * 8 * 2 / 0.75)] * 3
 
 
 @pytest.mark.parametrize("loads_at", [0, 1, 220])
@@ -172,6 +209,172 @@ def test_a_host_that_ends_first_does_not_cut_off_one_that_is_behind(tmp_path):
     assert gather("ab", tmp_path, train) == [29, 29]
 
 
+@pytest.mark.parametrize("hosts", ["aabb", "aaabb"])
+def test_fsdp2_takes_the_steps_of_ddp_and_each_worker_holds_only_its_share(tmp_path, hosts):
+    def train(rank, wrap):
+        torch.manual_seed(0)
+        layers = [nn.Linear(30, 63), *(nn.Linear(63, 63) for _ in range(15)), nn.Linear(63, 1)]
+        model = wrap(nn.Sequential(*layers), job_diloco_every=4)
+        run(model, rank, 12)
+        outer = rounds_of(model).outer
+        share = sum(state.size(1) for state in outer.states.values()) / sum(
+            each.size for each in outer.pieces
+        )
+        return share, torch.cat([whole(each).flatten() for each in model.parameters()])
+
+    replicas, shards = (gather(hosts, tmp_path, partial(train, wrap=wrap)) for wrap in (wrapped, sharded))
+
+    for host, (share, weights), (shards_share, shards_weights) in zip(hosts, replicas, shards, strict=True):
+        assert share == shards_share < 0.75
+        assert torch.equal(shards_weights, shards[hosts.index(host)][1])
+        assert (shards_weights - weights).norm() < 0.1 * (replicas[0][1] - replicas[-1][1]).norm()
+
+
+def test_sharded_hosts_start_alike_and_their_checkpoint_loads_whole(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    def train(rank):
+        module = new_model(seed=rank // 2)
+        module[2].requires_grad_(False)
+        model = sharded(module, job_diloco_every=4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with torch.no_grad():
+            loss_of(model, 0, rank)
+        loss_of(sharded(new_model().requires_grad_(False)), 0, rank)  # A teacher.
+        run(model, rank, 6, optimizer)
+        loss_of(model, 0, rank)  # As a GAN's other half calls it.
+        endings.merge()
+        dcp.save(model.state_dict(), checkpoint_id=tmp_path / "saved")
+        return {name: each.full_tensor() for name, each in model.state_dict().items()}
+
+    first, *_, last = gather("aabb", tmp_path, train)
+    dcp.load(loaded := new_model(seed=5).state_dict(), checkpoint_id=tmp_path / "saved", no_dist=True)
+
+    torch.testing.assert_close([last, dict(loaded)], [first] * 2, rtol=0, atol=0)
+    assert torch.equal(first["2.weight"], new_model()[2].weight)
+    assert not torch.equal(first["0.weight"], new_model()[0].weight)
+
+
+@pytest.mark.parametrize(("hosts", "wrap"), [("ab", wrapped), ("aabbb", sharded)])
+def test_a_distributed_checkpoint_between_two_rounds_holds_the_first_hosts_model(tmp_path, hosts, wrap):
+    import torch.distributed.checkpoint as dcp
+
+    def train(rank):
+        run(model := wrap(new_model(), job_diloco_every=100), rank, 3)
+        dcp.save({**model.state_dict(), f"own {rank}": torch.ones(1)}, checkpoint_id=tmp_path / "saved")
+        return {name: whole(each) for name, each in model.state_dict().items()}
+
+    first, *_, last = gather(hosts, tmp_path, train)
+    loaded = {name: torch.zeros_like(each) for name, each in last.items()} | {
+        f"own {len(hosts) - 1}": torch.zeros(1)
+    }
+    dcp.load(loaded, checkpoint_id=tmp_path / "saved", no_dist=True)
+
+    torch.testing.assert_close(loaded, first | {f"own {len(hosts) - 1}": torch.ones(1)}, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wraps_again", [False, True])
+def test_a_layer_that_is_unfrozen_later_is_shared_too(tmp_path, wraps_again):
+    def train(rank):
+        (module := new_model())[0].requires_grad_(False)
+        run(model := wrapped(module, job_diloco_every=2), rank, 5)
+        module.requires_grad_(True)
+        run(wrapped(module, job_diloco_every=2) if wraps_again else model, rank, 5)
+        endings.merge()
+        return module[0].weight.detach()
+
+    first, second = gather("ab", tmp_path, train)
+
+    assert torch.equal(first, second)
+    assert not torch.equal(first, new_model()[0].weight)
+
+
+def test_two_models_that_share_a_parameter_are_refused(tmp_path):
+    def train(rank):
+        body = new_model()
+        first, _ = (wrapped(nn.Sequential(body, nn.Linear(1, 1))) for _ in "ab")
+        with pytest.raises(RuntimeError, match="share a parameter"):
+            run(first, rank, 1)
+
+    gather("ab", tmp_path, train)
+
+
+class MasterWeights(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self._own = flat_of(self.param_groups[0]["params"])
+
+    def step(self):
+        held = self.param_groups[0]["params"]
+        self._own -= 0.01 * flat_of(each.grad for each in held)
+        nn.utils.vector_to_parameters(self._own.clone(), held)
+
+
+def flat_of(tensors):
+    return nn.utils.parameters_to_vector(tensors).detach()
+
+
+def test_an_optimizer_that_undoes_the_outer_steps_is_known_by_that(tmp_path):
+    def train(rank):
+        model = wrapped(new_model(), job_diloco_every=8)
+        with pytest.raises(RuntimeError, match="takes back what DiLoCo has brought"):
+            run(model, rank, 60, MasterWeights(model.parameters()))
+        dist.barrier()
+
+    gather("ab", tmp_path, train)
+
+
+@pytest.mark.parametrize(("leave", "doing"), [("barrier", "waits at a barrier"), ("exit", "has ended")])
+def test_a_host_that_leaves_its_loop_early_is_named(tmp_path, leave, doing):
+    def train(rank):
+        model, rounds.GRACE_SECONDS = wrapped(new_model(), job_diloco_every=8), 0
+        if rank == 0:
+            with pytest.raises(
+                RuntimeError, match=f"rank 0 trains on after step 10, and rank 1 {doing} after step 9"
+            ):
+                run(model, rank, 30)
+        else:
+            run(model, rank, 10)
+            if leave == "barrier":
+                return dist.distributed_c10d.barrier()
+            rounds_of(model).close()
+        return dist.group.WORLD.barrier().wait()
+
+    gather("ab", tmp_path, train)
+
+
+def test_the_groups_have_the_scripts_timeout_and_no_rank_waits_in_one_that_it_is_not_in(tmp_path):
+    """With a device_id, torch has ranks outside a new group wait in NCCL's split, which Gloo never calls."""
+
+    def train(rank):
+        dist.distributed_c10d._set_pg_timeout(timedelta(hours=3))
+        with mock.patch.object(
+            dist.distributed_c10d, "_new_process_group_helper", wraps=NEW_GROUP
+        ) as new_group:
+            model = wrapped(new_model(), job_diloco_every=2)
+        run(model, rank, 4)
+        engine = rounds_of(model)
+        groups = [
+            model.process_group._get_backend(torch.device("cpu")),
+            *(each._group for each in engine._lanes.values()),
+        ]
+        return [call.args[2] for call in new_group.call_args_list], {
+            g.options._timeout.seconds for g in groups
+        }
+
+    assert gather("aabb", tmp_path, train) == [([[0, 1], [2, 3]], {3 * 3600})] * 4
+
+
+def test_a_step_inside_a_cuda_graph_is_refused(tmp_path):
+    def train(rank):
+        model = wrapped(new_model())
+        torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: True  # Stand-ins.
+        with pytest.raises(RuntimeError, match="inside a CUDA graph"):
+            run(model, rank, 1)
+
+    gather("ab", tmp_path, train)
+
+
 def zero(model):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -182,7 +385,6 @@ def zero(model):
     ("use", "named"),
     [
         (zero, "ZeroRedundancyOptimizer"),
-        (lambda model: torch.optim.SGD([p.detach().clone() for p in model.parameters()]).step(), "copies"),
         (lambda model: model.join(), "join"),
         (lambda model: model.register_comm_hook(None, print), "hook"),
     ],

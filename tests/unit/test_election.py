@@ -275,14 +275,16 @@ def test_a_node_that_returns_after_the_end_takes_a_leaders_word_and_not_a_follow
     assert (a.run(1)["state"], a.saved["leader"], a.job.leads) == ("failed", "b", False)
 
 
-def successor():
+def successor(credits="bc", **own):
     """b, which has led for some rounds."""
     launch = LAUNCH | {"islands": {"every": None, "lead": None}}
     leader = Leader(launch, record("bc", office=term("b")), RestartIsland, 0, clock=0)
     leader.note_election("a", 0)
     leader.decide(0)
-    version = {"term": 1, "round": 9, "round_id": "ninth", "credits": {}}
+    version = {"term": 1, "round": 9, "round_id": "ninth"}
+    version["credits"] = {host: {"work": 1, "round": 9, "progress": 1} for host in credits}
     facts = {"host": "b", "incarnation": 1, "model": "m", "batches": None, "progress": 1, "step_seconds": 1}
+    facts |= {"first_model": "m", "has_resumed": False, "is_ending": False, **own}
     leader.policy.sync(replica.empty() | facts | {"model_version": version, "rests": False}, 0)
     return leader
 
@@ -304,10 +306,18 @@ def test_an_island_that_has_finished_under_the_old_leader_is_not_the_new_ones_re
     assert leader.policy.islands()["a"]["state"] == state
 
 
-def test_a_result_without_any_other_islands_work_says_so():
-    verdict = finishes(successor(), "c", in_step=True, term=1)
+def test_an_island_without_any_other_islands_work_does_not_succeed():
+    verdict = finishes(leader := successor(credits="c"), "c", in_step=True, term=1)
 
-    assert verdict["detail"].endswith("no round has brought it the work of another")
+    assert leader.outcome == "failed"
+    assert "its model is one host's" in verdict["detail"]
+
+
+def test_unless_it_has_resumed_and_then_the_summary_says_so():
+    verdict = finishes(successor(credits="b", has_resumed=True), "b", in_step=True, term=1)
+
+    assert verdict["outcome"] == "succeeded"
+    assert verdict["detail"].endswith("has brought it the work of another")
 
 
 def test_a_finished_job_that_is_run_again_keeps_its_result():

@@ -26,7 +26,7 @@ frame #1: <unknown function> + 0x5ffd531 (0x7f in /torch/lib/libtorch_cpu.so)
         ([], False, False),
         (["stepped"], False, True),
         (["stepped", "compressing"], False, False),
-        (["stepped", "compressing"], True, True),
+        (["compressing"], True, True),
         (["stepped", "compressed"], True, False),
     ],
 )
@@ -34,6 +34,13 @@ def test_compression_that_does_nothing_is_said_at_the_first_step(seen, has_ended
     found = remarks.judge(["joined", *seen], NODES, {"WIRETRAIN_COMPRESSION": "diloco"}, has_ended=has_ended)
 
     assert (found.remarks.get("compression") == remarks.UNCOMPRESSED) == is_said
+
+
+@pytest.mark.parametrize(("more", "refusal"), [([], remarks.UNMET), (["compressed"], None)])
+def test_a_job_that_ends_before_its_hosts_have_met_does_not_succeed(more, refusal):
+    seen = ["joined", "stepped", "compressing", *more]
+
+    assert remarks.judge(seen, NODES, {"WIRETRAIN_COMPRESSION": "diloco"}, has_ended=True).refusal == refusal
 
 
 @pytest.mark.parametrize(

@@ -5,46 +5,64 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from wiretrain_node.patches import copies
+from wiretrain_node.patches import optimizers
 from wiretrain_node.patches.islands import batches, hooks, island, sharing
-from wiretrain_torch.weights import Weights
 
 
 @pytest.fixture
 def warnings(monkeypatch):
     told = []
-    for module in (copies, batches, sharing):
+    for module in (optimizers, batches, sharing):
         monkeypatch.setattr(module, "tell", lambda **event: told.extend(event.values()))
     monkeypatch.setenv("WIRETRAIN_ISLAND", "1")
     return told
 
 
-def stepped(kind, **options):
-    model = torch.nn.Linear(8, 8)
+def stepped(kind, width=8, **options):
+    model = torch.nn.Linear(width, width)
     optimizer = kind(model.parameters(), **options)
-    model(torch.ones(8)).sum().backward()
+    model(torch.ones(width)).sum().backward()
     optimizer.step()
     return optimizer
 
 
 @pytest.mark.parametrize("kind", ["AdamW", "SGD", "RMSprop", "Adafactor", "Adagrad"])
 def test_torchs_optimizers_keep_no_copy_of_the_weights(warnings, kind):
-    copies.check_for_copies(stepped(getattr(torch.optim, kind)), "job_islands")
+    optimizers.warn_of_copies(stepped(getattr(torch.optim, kind)), "job_islands")
 
     assert warnings == []
 
 
-def test_an_optimizer_with_a_copy_is_warned_of_and_one_with_master_weights_is_refused(warnings):
+def test_an_optimizer_with_a_copy_is_warned_of(warnings):
     optimizer = stepped(torch.optim.AdamW)
     for parameter, state in optimizer.state.items():
         state["slow"] = parameter.detach().clone()
 
-    copies.check_for_copies(optimizer, "job_islands")
-    optimizer.master_weights = True
+    optimizers.warn_of_copies(optimizer, "job_islands")
 
     assert "a copy of the weights as `slow`" in warnings[0]
-    with pytest.raises(RuntimeError, match="master_weights=False"):
-        copies.check_for_copies(optimizer, "job_islands")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["AdamW8bit", "AdamW4bit"])
+def test_a_quantised_state_is_no_copy(warnings, kind):
+    import torchao.optim
+
+    with torch.compiler.set_stance("force_eager"):
+        optimizers.warn_of_copies(stepped(getattr(torchao.optim, kind), width=128), "job_islands")
+
+    assert warnings == []
+
+
+def test_an_optimizers_model_is_found_with_what_other_optimizers_hold_of_it_and_what_none_does():
+    model, other = (torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in "abc")) for _ in "ab")
+    model.append(torch.nn.BatchNorm1d(2, affine=False))
+    last, first, unrelated = (torch.optim.SGD(each.parameters()) for each in (model[2], model[0], other))
+
+    found = sharing.find(last, [unrelated, last, first])
+
+    assert list(map(id, found.tensors)) == [id(model[0].weight), id(model[2].weight)]
+    assert list(map(id, found.frozen())) == list(map(id, [model[1].weight, *model[3].buffers()]))
 
 
 def test_a_first_step_that_was_skipped_does_not_pass_for_a_checkpoint():
@@ -52,14 +70,16 @@ def test_a_first_step_that_was_skipped_does_not_pass_for_a_checkpoint():
     for state in adam.state.values():
         state["step"].zero_()
 
-    assert island._steps_before([adam]) == 0
-    assert island._steps_before([stepped(torch.optim.SGD, momentum=0.9)]) is None
+    assert optimizers.steps_before([adam]) == 0
+    assert optimizers.steps_before([stepped(torch.optim.SGD, momentum=0.9)]) is None
 
 
 def test_only_the_whole_step_of_an_optimizer_that_shards_its_state_counts(monkeypatch):
     inner, counted = stepped(torch.optim.SGD), []
     stand_in_zero = SimpleNamespace(optim=inner)
-    monkeypatch.setattr(island, "Island", lambda _: SimpleNamespace(after_step=counted.append))
+    monkeypatch.setattr(
+        island, "Island", lambda: SimpleNamespace(after_step=lambda each, _: counted.append(each))
+    )
     step = hooks._stepper({0: stand_in_zero, 1: inner})
 
     step(inner)
@@ -69,7 +89,7 @@ def test_only_the_whole_step_of_an_optimizer_that_shards_its_state_counts(monkey
 
 
 def test_a_frozen_base_in_the_optimizer_is_warned_of(warnings):
-    sharing.check(Weights([torch.ones(1000), torch.ones(10, requires_grad=True)]))
+    sharing.check([torch.ones(1000), torch.ones(10, requires_grad=True)])
 
     assert "is frozen" in warnings[0]
 

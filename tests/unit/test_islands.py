@@ -4,26 +4,23 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from wiretrain_node.control import updates
+from wiretrain_node.control import models, updates
 from wiretrain_node.control.rounds import RoundCoordinator
 from wiretrain_node.patches.islands import replica
-from wiretrain_node.patches.islands.outer_state import OuterState
-from wiretrain_torch.weights import Weights
 
 
 def offer(steps=8, size=1.0, lr=1.0, progress=100, trained=1):
     return {"trained": trained, "progress": progress, "steps": steps, "size": size, "lr": lr, "seconds": 0}
 
 
-def test_updates_are_weighed_by_steps_and_workers():
-    weights = updates.weights(
-        {"a": offer(8), "b": offer(2), "c": offer(2)}, {"a": 1, "b": 1, "c": 4}, offer(8)
-    )
+def test_the_mean_stands_for_the_steps_of_the_fastest_island_and_counts_no_work_twice():
+    steps, workers = {"a": 8, "b": 2, "c": 2}, {"a": 1, "b": 1, "c": 4}
 
-    assert weights["a"] == pytest.approx(4 * weights["b"]) == pytest.approx(weights["c"])
-    assert 1 < sum(weights.values()) <= updates.LONGEST_STRETCH + 1e-9
+    weights = updates.weights({host: offer(each) for host, each in steps.items()}, workers, offer(8))
+
+    assert weights["a"] == pytest.approx(weights["b"]) == pytest.approx(weights["c"] / 4)
+    assert sum(weights[host] * steps[host] for host in steps) == pytest.approx(8)
 
 
 def test_an_island_whose_learning_rate_has_not_fallen_yet_counts_for_less():
@@ -58,56 +55,20 @@ def test_what_is_an_outlier(offers, usual, outliers):
     assert updates.outliers(offers, usual, peak_lr=bool(usual)) == outliers
 
 
-@pytest.mark.parametrize("bits", [8, 2])
-def test_rounds_lose_no_work_and_keep_the_steps_that_were_made_meanwhile(bits):
-    torch.manual_seed(0)
-    models = {host: torch.zeros(3000) for host in "ab"}
-    outers = {host: OuterState(Weights([model]), bits) for host, model in models.items()}
-    moves = {host: torch.randn(2, 3000) for host in "ab"}
-    for host, model in models.items():
-        model.add_(moves[host][0])
-    for number in range(40):
-        deltas = {host: outer.update()[0] for host, outer in outers.items()}
-        assert deltas["a"].shape == outers["b"].blank_delta().shape
-        for host, outer in outers.items():
-            models[host] += moves[host][1] * (number == 0)
-            outer.step(deltas, {"a": 0.75, "b": 0.25}, host, progress=0)
-            outer.settle()
-
-    assert torch.equal(outers["a"].state, outers["b"].state)
-    made = 0.75 * moves["a"].sum(0) + 0.25 * moves["b"].sum(0)
-    torch.testing.assert_close(0.75 * models["a"] + 0.25 * models["b"], made, atol=1e-4, rtol=0)
-    assert (models["b"] - made).norm() < {8: 1e-4, 2: 0.1}[bits] * made.norm()
-
-
-def test_a_model_of_16_bits_keeps_changes_that_are_too_small_for_it_in_any_one_round():
-    models = {host: torch.ones(8, dtype=torch.bfloat16) for host in "abcd"}
-    outers = {host: OuterState(Weights([model]), 8) for host, model in models.items()}
-    for outer in outers.values():
-        outer.initialise()
-    for _ in range(40):
-        models["a"] += 2**-7  # The least that it can.
-        deltas = {host: outer.update()[0] for host, outer in outers.items()}
-        for host, outer in outers.items():
-            outer.step(deltas, dict.fromkeys(models, 0.25), host, progress=0)
-            outer.settle()
-
-    assert [model[0].item() for model in models.values()] == [1 + 10 * 2**-7] * 4
-
-
 def version(term, number):
     credit = {"work": 10, "round": number, "progress": 7}
     return {"term": term, "round": number, "round_id": f"{term}-{number}", "credits": {"c": credit}}
 
 
-def coordinator_of_three(*, lead=None, term=0):
+def coordinator_of_three(*, lead=None, term=0, kind=RoundCoordinator):
     nodes = {host: {"address": host, "procs": 1} for host in "abc"}
     terms = {"peer_timeout": 20, "join_timeout": 90, "min_nodes": 1, "islands": {"every": None, "lead": lead}}
-    return RoundCoordinator({"nodes": nodes, **terms}, "test", 0, term=term)
+    return kind({"nodes": nodes, **terms}, "test", 0, term=term)
 
 
 def request(host, **facts):
     quiet = {"incarnation": 1, "rests": False, "step_seconds": 0, "progress": 1, "has_resumed": False}
+    quiet |= {"model": "first", "first_model": "first", "batches": None, "is_ending": False}
     return {**replica.empty(), **quiet, "host": host, **facts}
 
 
@@ -162,6 +123,50 @@ def test_fresh_weights_never_initialise_the_rounds_before_a_slow_island_has_load
 
 def test_the_last_result_initialises_them_before_an_island_with_more_steps():
     assert initialiser({"a": 900, "b": 400, "c": 500}, lead="b") == ["b"]
+
+
+def at_the_first_model(**facts):
+    leader = coordinator_of_three(kind=models.Models)
+    for host in "abc":
+        leader.hear(request(host, **facts), 0)
+    return leader
+
+
+def test_the_first_island_to_reach_a_second_model_waits_for_no_other():
+    leader = at_the_first_model()
+
+    assert leader.hear(request("b", model="second"), 1)["initialises"]
+    assert not leader.hear(request("c", model="second"), 2)["initialises"]
+    assert leader.problem() is None
+
+
+def test_unless_that_may_bring_a_checkpoint():
+    leader = at_the_first_model(has_resumed=True)
+
+    assert [leader.hear(request("b", model="second"), at)["initialises"] for at in (1, 100)] == [False, True]
+
+
+@pytest.mark.parametrize("has_resumed", [False, True])
+def test_only_an_island_that_has_resumed_may_begin_with_another_model(has_resumed):
+    leader = at_the_first_model()
+
+    leader.hear(request("b", model="second", first_model="second", has_resumed=has_resumed, incarnation=2), 1)
+
+    assert (leader.problem() is None) == has_resumed
+
+
+def test_an_automatic_round_is_short_at_first_whatever_the_first_update_has_cost():
+    def lasts(progress):
+        coordinator = coordinator_of_three()
+        coordinator._usual["a"] = offer() | {"seconds": 5}
+        return coordinator._due_at({"a": request("a", progress=progress, step_seconds=0.01)}) / 0.01
+
+    assert [round(lasts(progress)) for progress in (10, 100, 10_000)] == [8, 50, 256]
+
+
+def test_no_island_is_advised_to_read_only_a_shard():
+    """The job ends with the fastest island, so most of a slow one's shard would go unread."""
+    assert "shard" not in models.SAME_BATCHES
 
 
 ORDERS = """

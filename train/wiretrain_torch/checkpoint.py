@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .weights import gather
+from .world import gather, worlds_device
 
 NAME = re.compile(r"step-(\d+)\.pt")
 CHECKSUM_BYTES = 64
@@ -58,7 +58,7 @@ class Checkpoints:
 
     def _agree(self, step: int, content: bytes) -> tuple[int, bytes]:
         mine = [step, len(content), *content[-CHECKSUM_BYTES:].ljust(CHECKSUM_BYTES)]
-        offers = gather(mine, _device())
+        offers = gather(mine)
         best = max(offers, key=lambda offer: offer[0])
         step, size = best[:2]
         if any(offer != best for offer in offers):
@@ -153,17 +153,10 @@ def _sync(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _device() -> torch.device:
-    """NCCL carries only what lies on the GPU."""
-    if "gloo" in dist.get_backend() or not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())
-
-
 def _broadcast(content: bytes, *, size: int, source: int) -> bytes:
     buffer = bytearray(content) if dist.get_rank() == source else bytearray(size)
     for chunk in torch.frombuffer(buffer, dtype=torch.uint8).chunk(math.ceil(size / CHUNK_BYTES)):
-        carried = chunk.to(_device())
+        carried = chunk.to(worlds_device())
         dist.broadcast(carried, source)
         chunk.copy_(carried)
     return bytes(buffer)

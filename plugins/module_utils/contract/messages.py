@@ -24,7 +24,7 @@ MAX_MESSAGE_BYTES = 256 << 20  # A snapshot of a million files.
 
 # Who answers a call: a supervisor, its store of one job's snapshots, the leader's round coordinator, a node's
 # checkpoint mirror, or an island.
-Service = Literal["supervisor", "store", "rounds", "mirror", "tensors"]
+Service = Literal["supervisor", "store", "rounds", "mirror", "tensors", "share"]
 
 Q = TypeVar("Q", bound=Mapping[str, object])
 A = TypeVar("A", bound=Mapping[str, object])

@@ -58,9 +58,11 @@ class LocalState(TypedDict):
 class Training(TypedDict):
     """What only the thread that trains knows."""
 
-    model: str  # Digest of the shapes of what it trains.
+    model: str  # Names one of the models that it trains, by its shapes.
+    first_model: str
     batches: Optional[str]  # Digest of its first batches.
     has_resumed: bool
+    is_ending: bool  # It has made its last step, and waits for one more round.
     progress: int  # Its script's steps, with those before its checkpoint.
     step_seconds: float  # 0 until it is known.
 
@@ -77,7 +79,6 @@ class Commit(TypedDict):
     parent: ModelVersion
     weights: dict[str, float]  # Of each update.
     outliers: list[str]  # These islands drop their work and return to the shared weights.
-    progress: int  # Of the island that is furthest.
 
 
 class SyncResponse(TypedDict):

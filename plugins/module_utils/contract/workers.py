@@ -59,8 +59,8 @@ class Event(TypedDict, total=False):
     warning: str
     launcher: int  # The process id of a torchrun that job_command has started.
     joined: bool  # Whether the default group that a process has formed reaches beyond its host.
-    compressing: bool  # job_compression has taken charge of a model.
-    compressed: bool  # job_compression has taken effect on a model.
+    compressing: bool  # job_compression=diloco has kept a model within its host.
+    compressed: bool  # job_compression has taken effect: for diloco, the hosts have exchanged a model.
     in_step: bool  # Whether the island's weights follow the others'.
     term: int  # With that, of the shared weights that it has.
     problem: str  # Why the program that tells this is about to fail.

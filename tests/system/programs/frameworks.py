@@ -66,7 +66,7 @@ def accelerate():
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
-    if accelerator.is_main_process:
+    if accelerator.is_main_process or accelerator.is_fsdp2:
         accelerator.save_model(wrapped, "out")
 
 

@@ -26,21 +26,25 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds im
 from ..health import stalls
 from .heartbeats import Fault
 from .leader import Leader, RestartPolicy
-from .rounds import RoundCoordinator
+from .models import Models
 from .verdicts import ADVICE, IDLE_PHASES, NODE_RESTARTED
 
 STARTING, TRAINING, FINISHED = "starting", "training", "finished"
 SILENT, UNFIT, LEFT_OUT = "silent", "unfit", "left out"
 ASTRAY, STEPLESS = "ended out of touch", "ended without a step"
 NO_STEPS = "all workers finished, but none stepped a torch optimizer, so job_islands did nothing"
-NO_ROUND = ", but no round has brought it the work of another"
+NO_ROUND = ", but no round of its last model in this launch has brought it the work of another"
+ALONE = (
+    "this island has finished before any round had brought it the work of another, so its model is one "
+    "host's. Train for longer, lower job_diloco_every, or see why the other islands did not take part."
+)
 
 
 class RestartIsland(RestartPolicy):
     def __init__(self, leader: Leader, now: float) -> None:
         super().__init__(leader, now)
         verdict, name = leader.verdict, f"{leader.host}-{leader.epoch + now:.3f}"
-        self._rounds = RoundCoordinator(self.launch, name, now, term=term_of(verdict))
+        self._rounds = Models(self.launch, name, now, term=term_of(verdict))
         self._rounds.expected = [h for h in world.trainers(verdict["nodes"]) if h in verdict["voters"][-1]]
         self._states: dict[str, str] = {}
         self._fetched_at: dict[str, float] = {}
@@ -85,7 +89,7 @@ class RestartIsland(RestartPolicy):
         return self._rounds.hear(request, now)
 
     def islands(self) -> dict[str, Island]:
-        return {host: self._rounds.standing(host, state) for host, state in self._states.items()}
+        return {host: self._rounds.of(host).standing(host, state) for host, state in self._states.items()}
 
     def _judge(self, now: float) -> None:
         leader, verdict = self.leader, self.verdict
@@ -99,11 +103,7 @@ class RestartIsland(RestartPolicy):
             leader.cause = self._refusal
             leader.end("failed", describe(self._refusal))
         elif finished := self._in(FINISHED):
-            verdict["result"] = finished[0]
-            is_alone = (
-                len(self._states) > 1 and self._rounds.version and not self._rounds.has_merged(finished[0])
-            )
-            leader.end("succeeded", f"the island {finished[0]} has finished{NO_ROUND if is_alone else ''}")
+            self._end_with(finished[0])
         elif last := self._done_before():
             verdict["result"] = last  # The others would train on, as they had been stopped midway.
             leader.end("succeeded", f"the island {last} had finished before, and found nothing left to do")
@@ -124,10 +124,18 @@ class RestartIsland(RestartPolicy):
             parts += [f"stalled: {describe(leader.stall)}"] if leader.stall else []
             verdict["detail"] = "; ".join(parts)
 
+    def _end_with(self, host: str) -> None:
+        self.verdict["result"], has_company = host, len(self._states) > 1
+        if has_company and not self._rounds.has_merged(host):
+            self.leader.fail(Fault([host], "refused", ALONE))
+        else:
+            remark = NO_ROUND * (has_company and not self._rounds.of(host).has_merged(host))
+            self.leader.end("succeeded", f"the island {host} has finished{remark}")
+
     def _sum_up(self) -> None:
         verdict = self.verdict
         if "islands" not in verdict and self._states:
-            if "result" not in verdict and (furthest := self._rounds.furthest()):
+            if "result" not in verdict and (furthest := self._rounds.of(None).furthest()):
                 verdict["result"] = furthest
             self._states = {h: "stopped" if s in (STARTING, TRAINING) else s for h, s in self._states.items()}
             verdict["islands"] = self.islands()
@@ -142,7 +150,9 @@ class RestartIsland(RestartPolicy):
     def _done_before(self) -> str | None:
         """The last launch's result, if it has resumed at its end while the others make steps."""
         last = self.launch["islands"]["lead"]
-        is_done = last in self._in(STEPLESS) and self._rounds.furthest() and self.launch["follows_success"]
+        is_done = (
+            last in self._in(STEPLESS) and self._rounds.of(None).furthest() and self.launch["follows_success"]
+        )
         return last if is_done else None
 
     def _tend(self, host: str, now: float) -> str:
@@ -163,7 +173,7 @@ class RestartIsland(RestartPolicy):
             pass
         elif phase == "finished":
             self._rounds.forget(host)
-            return self._judge_end(report["activity"])
+            return self._judge_end(host, report["activity"])
         elif suspect and suspect["failure"]["reason"] in INCURABLE:
             self._refusal = suspect["failure"]
         elif phase == "ready":
@@ -176,11 +186,11 @@ class RestartIsland(RestartPolicy):
             return TRAINING
         return LEFT_OUT if host in self.leader.strikes.left_out else STARTING
 
-    def _judge_end(self, activity: Activity) -> str:
+    def _judge_end(self, host: str, activity: Activity) -> str:
         """An island that was in step with an earlier leader lacks the rounds that this one has committed."""
         if "in_step" not in activity:
             return STEPLESS
-        term = self._rounds.version["term"] if self._rounds.version else 0
+        term = version["term"] if (version := self._rounds.of(host).version) else 0
         return FINISHED if activity["in_step"] and activity["term"] >= term else ASTRAY
 
     def _restart(self, failure: Failure, now: float) -> None:
@@ -209,7 +219,7 @@ class RestartIsland(RestartPolicy):
             if not is_current or report["phase"] in (*IDLE_PHASES, "preparing", "stopping"):
                 continue
             nodes = self.heartbeats.activities([host], now, steady_for=0)
-            if self._rounds.is_fetching(host) or not leader.quorum.holds(now):
+            if self._rounds.of(host).is_fetching(host) or not leader.quorum.holds(now):
                 self._fetched_at[host] = now
             if not nodes or now - self._fetched_at.get(host, -math.inf) < (timeout or stalls.WARNING_SECONDS):
                 continue

@@ -30,17 +30,12 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds im
 )
 
 from . import updates
-from .heartbeats import Fault
 
-FEWEST_STEPS = 8
+FEWEST_STEPS, MOST_STEPS = 8, 256  # In an automatic round.
 EXCHANGES_A_ROUND = 3  # An update is out of date by the time that its exchange takes.
 WORK_SHARE = 0.03
 BUSY_PAUSE, LONGEST_PAUSE = 0.05, 1.0
 NO_CREDIT = Credit(work=0, round=0, progress=0)
-SAME_BATCHES = (
-    "these islands read the same batches, as the script is rank 0 on each. Put $WIRETRAIN_ISLAND into its "
-    "batches' seed or its shard. If that is meant, set WIRETRAIN_SAME_BATCHES=1 in job_env."
-)
 
 
 @dataclass
@@ -89,20 +84,6 @@ class RoundCoordinator:
     def forget(self, host: str) -> None:
         """The island has ended, so no one need wait for it to fall silent."""
         self._heard.pop(host, None)
-
-    def problem(self) -> Fault | None:
-        """A mistake in the job that more rounds would not mend."""
-        models: dict[str, str] = {}
-        batches: dict[str, list[str]] = {}
-        for host, request in self._last.items():
-            models.setdefault(request["model"], host)
-            if request["batches"]:
-                batches.setdefault(request["batches"], []).append(host)
-        if len(models) > 1:
-            first, other, *_ = models.values()
-            return Fault([other], "refused", f"its model has other shapes or types than that of {first}.")
-        same = next((sorted(hosts) for hosts in batches.values() if len(hosts) > 1), None)
-        return Fault(same, "refused", SAME_BATCHES) if same else None
 
     def furthest(self) -> str | None:
         """Of the islands that hold the shared weights, or held them last."""
@@ -236,7 +217,6 @@ class RoundCoordinator:
             parent=self.version,
             weights=updates.weights(used, workers, used[furthest]) if used else {},
             outliers=current.outliers,
-            progress=current.offers[furthest]["progress"],
         )
         number, credits = self.version["round"] + 1, dict(self.version["credits"])
         for host, offer in used.items():
@@ -254,11 +234,16 @@ class RoundCoordinator:
 
     def _due_at(self, live: dict[str, SyncRequest]) -> float:
         step = min(filter(None, (each["step_seconds"] for each in live.values())), default=LONGEST_PAUSE)
+        if any(each["is_ending"] for each in live.values()):
+            return self._opened_at + step
         if every := self._launch["islands"]["every"]:
             return self._opened_at + every * step
         work = max((self._usual[host]["seconds"] for host in live if host in self._usual), default=0)
         exchange = median(self._exchanges or [0])
-        return self._opened_at + max(FEWEST_STEPS * step, EXCHANGES_A_ROUND * exchange, work / WORK_SHARE)
+        # Short at first, when a GPU's warm-up would pass for the usual work, and the job may be short too.
+        most = min(MOST_STEPS, max(each["progress"] for each in live.values()) // 2 if live else 0)
+        needed = min(most * step, max(EXCHANGES_A_ROUND * exchange, work / WORK_SHARE))
+        return self._opened_at + max(FEWEST_STEPS * step, needed)
 
     def _is_quorate(self, live: dict[str, SyncRequest]) -> bool:
         return sum(map(self._holds, live.values())) >= (self._launch["min_nodes"] or 1)

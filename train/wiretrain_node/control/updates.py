@@ -9,9 +9,6 @@ from statistics import median
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import Offer
 
 JUMP = 5  # An update is an outlier if it is so many times both the island's usual one and its peers'.
-# A mean by work has fewer steps than the fastest island has made. It is stretched to make up for that, but no
-# further than the outer step stays stable with.
-LONGEST_STRETCH = 1.4
 
 
 def outliers(offers: Mapping[str, Offer], usual: Mapping[str, Offer], peak_lr: float) -> list[str]:
@@ -43,12 +40,14 @@ def outliers(offers: Mapping[str, Offer], usual: Mapping[str, Offer], peak_lr: f
 
 
 def weights(offers: Mapping[str, Offer], workers: Mapping[str, int], lead: Offer) -> dict[str, float]:
-    """By the work done. One whose learning rate has not fallen as far as the `lead`'s counts for less."""
-    work = {host: workers[host] * offer["steps"] for host, offer in offers.items()}
-    shares = {host: each / sum(work.values()) for host, each in work.items()}
-    steps = {host: offer["steps"] for host, offer in offers.items()}
-    stretch = min(LONGEST_STRETCH, max(steps.values()) / sum(shares[host] * steps[host] for host in steps))
+    """Such that the mean stands for the steps of the fastest island.
+
+    A slow island's move is shorter already, so its weight is not. One whose learning rate has not fallen as
+    far as the `lead`'s counts for less.
+    """
+    most = max(offer["steps"] for offer in offers.values())
+    work = sum(workers[host] * offer["steps"] / most for host, offer in offers.items())
     return {
-        host: stretch * shares[host] * (lead["lr"] / offer["lr"] if offer["lr"] > lead["lr"] else 1)
+        host: workers[host] / work * (lead["lr"] / offer["lr"] if offer["lr"] > lead["lr"] else 1)
         for host, offer in offers.items()
     }

@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Mapping
 from functools import partial
 
-from . import compression, diloco, launchers, outcomes, saves, shared_folder, timing, vitals
+from . import compression, diloco, endings, launchers, outcomes, saves, shared_folder, timing, vitals
 from .changes import Change, Feature, Patcher
 from .events import tell
 from .islands import hooks as islands
@@ -25,6 +25,11 @@ BF16 = COMPRESSION._replace(name="job_compression=bf16")
 POWERSGD = COMPRESSION._replace(name="job_compression=powersgd")
 DILOCO = Feature("job_compression=diloco", "the hosts would not train by DiLoCo", is_required=True)
 ISLANDS = Feature("job_islands", "the islands would not train one model", is_required=True)
+SHARDS = Feature("DiLoCo under FSDP2", "a sharded model's weights and gradients cross the link in each step")
+ONE_MODEL = Feature("DiLoCo's distributed checkpoints", "a save mixes the tensors of several hosts")
+BARRIERS = Feature("the roll call at barriers", "a host that leaves its loop early makes the others hang")
+ENDINGS = Feature("the merge at the end of training", "the last save lacks the other hosts' last steps")
+EMPTY_STEP = Feature("the watch on get_state_dict", "islands take the loading of a checkpoint for training")
 LENGTH_GROUPS = Feature("reseeded length groups", "with group_by_length, all islands read the same batches")
 STEPS = Feature("the count of steps", "its progress and pace are unknown")
 WAITS = Feature("DDP's timers", "the wait for gradients counts as computing, which hides a slow host")
@@ -40,9 +45,12 @@ EXIT_BARRIER = Feature("torchrun's long exit barrier", "workers that outlast ran
 SAVES = Feature("the watch on steps", "a save is told from half of one only by its files")
 NATIVE_FILES = Feature("the watch on native reads and writes", "they find only this host's checkpoint files")
 
+ACCELERATOR = "accelerate.accelerator"
 C10D = "torch.distributed.distributed_c10d"
 COMM_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
+DCP = "torch.distributed.checkpoint"
 DATA = "torch.utils.data"
+FSDP = "torch.distributed.fsdp._fully_shard._fully_shard"
 LAUNCHER = "torch.distributed.launcher.api"
 OPTIMIZER = "torch.optim.optimizer"
 PARALLEL, DDP = "torch.nn.parallel.distributed", "DistributedDataParallel"
@@ -65,6 +73,24 @@ CHANGES = (
     Change(DILOCO, PARALLEL, f"{DDP}.join_hook", diloco.refuse_join),
     Change(DILOCO, PARALLEL, f"{DDP}.register_comm_hook", diloco.refuse_hook),
     Change(DILOCO, OPTIMIZER, "register_optimizer_step_post_hook"),
+    Change(DILOCO, C10D, "_get_default_store"),
+    Change(SHARDS, FSDP, "fully_shard", diloco.shard_within_host, takes=("module", "mesh")),
+    Change(
+        ONE_MODEL,
+        f"{DCP}.default_planner",
+        "DefaultSavePlanner.create_global_plan",
+        diloco.save_one_hosts_model,
+    ),
+    Change(BARRIERS, C10D, "barrier", diloco.note_barrier, takes=("group",)),
+    Change(
+        ENDINGS, "transformers.trainer_callback", "CallbackHandler.call_event", endings.after_trainers_event
+    ),
+    Change(ENDINGS, ACCELERATOR, "Accelerator.end_training", endings.before_accelerates_end),
+    *(
+        Change(ENDINGS, f"{name}.trainer.call", "_call_callback_hooks", endings.before_lightnings_hook)
+        for name in ("lightning.pytorch", "pytorch_lightning")
+    ),
+    Change(ISLANDS, C10D, "_get_default_store"),
     Change(ISLANDS, OPTIMIZER, "Optimizer.__init__", islands.note_optimizer),
     Change(ISLANDS, OPTIMIZER, "register_optimizer_step_post_hook", hook=islands.after_step),
     Change(ISLANDS, "torch.distributed.algorithms.join", "Join.__init__", islands.refuse_join),
@@ -72,6 +98,7 @@ CHANGES = (
     Change(ISLANDS, DATA, "SubsetRandomSampler.__iter__", samplers.reseed),
     Change(ISLANDS, DATA, "WeightedRandomSampler.__iter__", samplers.reseed),
     Change(ISLANDS, DATA, "DistributedSampler.__iter__", samplers.reseed),
+    Change(EMPTY_STEP, f"{DCP}.state_dict", "_init_optim_state", islands.ignore_step),
     Change(LENGTH_GROUPS, TRAINER, "LengthGroupedSampler.__iter__", samplers.reseed),
     Change(LENGTH_GROUPS, TRAINER, "DistributedLengthGroupedSampler.__iter__", samplers.reseed),
     Change(STEPS, OPTIMIZER, "register_optimizer_step_post_hook", hook=timing.count_step),
@@ -89,7 +116,7 @@ CHANGES = (
     Change(WORLD, C10D, "get_world_size"),
     Change(LAUNCHERS, LAUNCHER, "launch_agent", launchers.check_launch),
     Change(LAUNCHERS, LAUNCHER, "LaunchConfig", takes=("max_nodes", "rdzv_endpoint", "rdzv_configs")),
-    Change(ACCELERATE, "accelerate.accelerator", "Accelerator.prepare_model", launchers.check_accelerator),
+    Change(ACCELERATE, ACCELERATOR, "Accelerator.prepare_model", launchers.check_accelerator),
     Change(EXIT_BARRIER, LAUNCHER, "LocalElasticAgent", launchers.wait_long, takes=("exit_barrier_timeout",)),
 )
 
@@ -97,11 +124,11 @@ CHANGES = (
 def features_of(env: Mapping[str, str]) -> set[Feature]:
     features = {STEPS, WAITS, COLLECTIVES, WORLD, LAUNCHERS, ACCELERATE, EXIT_BARRIER}
     if (method := env.get(compression.METHOD)) == "diloco":
-        features.add(DILOCO)
+        features |= {DILOCO, SHARDS, ONE_MODEL, BARRIERS, ENDINGS}
     elif method:
         features |= {COMPRESSION, {"fp16": FP16, "bf16": BF16, "powersgd": POWERSGD}[method]}
     if "WIRETRAIN_ROUNDS" in env:
-        features |= {ISLANDS, LENGTH_GROUPS}
+        features |= {ISLANDS, EMPTY_STEP, LENGTH_GROUPS, ENDINGS}
     if saves.FOLDER in env:
         features |= {SAVES, NATIVE_FILES}
     return features

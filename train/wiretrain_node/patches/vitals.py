@@ -26,7 +26,8 @@ SAMPLE_SECONDS, TELL_SECONDS = 0.1, 1.0
 STACK_BYTES = 3500  # A write of up to 4096 bytes to a pipe is never mixed with another's.
 COLLECTIVE_FILES = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
 COLLECTIVE_FUNCTIONS = ("_distributed_broadcast_coalesced", "_verify_param_shape_across_processes")
-EXCHANGE_FILES = ("wiretrain_torch/rounds.py", "patches/islands/island.py")  # They wait for other hosts.
+# They wait for other hosts.
+EXCHANGE_FILES = ("diloco/rounds.py", "patches/islands/island.py", "patches/islands/local_rank_0.py")
 
 _watched: set[int] = set()
 

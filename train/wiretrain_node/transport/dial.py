@@ -35,7 +35,12 @@ class Stream(NamedTuple):
 
 
 def dial(peer: str | None, service: Service, timeout: float | None) -> socket.socket:
-    """`peer` is a node's mesh address. For a job's programs, None means the job's leader."""
+    """`peer` is a node's mesh address. For a job's programs, None means the job's leader.
+
+    Each worker of an island serves a `share` to the others, which name it by its rank.
+    """
+    if service == "share":
+        return dial_local(f"{service}-{peer}", timeout)
     if service == "supervisor":
         return _dial_supervisor(str(peer), timeout)
     connection = dial_local(GATEWAY, timeout)

@@ -21,7 +21,12 @@ LACKS_DATASETS = (
 )
 UNCOMPRESSED = (
     "job_compression did nothing. It needs a model that trains across hosts under DistributedDataParallel "
-    "and has no hook of its own, so it does not apply to FSDP, DeepSpeed or the DiLoCo helper."
+    "and has no hook of its own, or for diloco one under FSDP2. It does not apply to DeepSpeed or the "
+    "DiLoCo helper."
+)
+UNMET = (
+    "the script has ended before the hosts had exchanged the whole model once, so each has a model of its "
+    "own. Train for longer, lower job_diloco_every, or choose another job_compression."
 )
 
 
@@ -57,6 +62,8 @@ def judge(seen: Collection[str], nodes: world.Nodes, env: Mapping[str, str], *, 
     if not has_ended and "stepped" not in seen:
         return Judgement({}, None)
     is_alone = "joined" not in seen and len(world.trainers(nodes)) > 1 and not world.is_separate(env)
+    if has_ended and {"stepped", "compressing"} <= set(seen) and "compressed" not in seen:
+        return Judgement({}, UNMET)
     is_compressed = "compressed" in seen or ("compressing" in seen and not has_ended)
     remarks = {
         "alone": ALONE if is_alone and has_ended and "apart" not in seen else None,

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from wiretrain_torch.weights import checksum
+from wiretrain_torch.diloco.alike import checksums
 
 from ..events import tell
 from .samplers import RESEEDED
@@ -66,5 +66,5 @@ class FirstBatches:
             is_input = type(each) is Tensor and each.layout == torch.strided and not each.requires_grad
             if is_input and isinstance(each, Tensor) and len(self._sums[-1]) < TENSORS_A_STEP:
                 if not (each.is_floating_point() and self._has_floats):
-                    self._sums[-1].append(checksum(each))
+                    self._sums[-1] += checksums([each])
                 self._has_floats |= each.is_floating_point()

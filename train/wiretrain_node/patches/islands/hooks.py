@@ -28,6 +28,15 @@ def after_step(optimizer: Any, *_: object) -> None:
         step(optimizer)
 
 
+def ignore_step(initialise_state: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """torch's distributed checkpoint makes a step without effect, just before it loads the weights."""
+    steppers, _steppers[:] = list(_steppers), []
+    try:
+        initialise_state(*args, **kwargs)
+    finally:
+        _steppers[:] = steppers
+
+
 def _stepper(made: WeakValueDictionary[int, Any]) -> Callable[[Any], None]:
     islands: list[Any] = []
 
@@ -38,8 +47,8 @@ def _stepper(made: WeakValueDictionary[int, Any]) -> Callable[[Any], None]:
             check_torch("job_islands")
             from .island import Island
 
-            islands.append(Island([*made.values(), optimizer]))
-        islands[0].after_step(optimizer)
+            islands.append(Island())
+        islands[0].after_step(optimizer, made.values())
 
     return step
 

@@ -1,189 +1,176 @@
-"""What happens on the thread that trains: between two steps, the model meets the shared weights."""
+"""On the thread that trains, in every worker: between two steps, a model meets the shared weights."""
 
 from __future__ import annotations
 
 import atexit
-import math
 import os
 import time
-import zlib
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import nullcontext
 from datetime import timedelta
-from statistics import median
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import (
-    IslandSettings,
-    Offer,
-    Training,
-)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import IslandSettings
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import parse
-from wiretrain_torch.outer import split
-from wiretrain_torch.weights import Weights
+from wiretrain_torch.diloco.alike import take_from_rank_0
+from wiretrain_torch.diloco.hosts import side_group
+from wiretrain_torch.diloco.layout import PARTS, hidden_matrices, pack
+from wiretrain_torch.diloco.outer import Outer
+from wiretrain_torch.diloco.rule import rule_for
+from wiretrain_torch.diloco.shards import shard_of
+from wiretrain_torch.diloco.undoing import UNDONE
+from wiretrain_torch.diloco.weights import Weights
 
-from ..copies import check_for_copies
+from ...transport import calls
+from ...transport.dial import local_address
+from .. import endings
 from ..events import fail, refuse, tell
-from . import sharing
-from .batches import FirstBatches
-from .outer_state import OuterState
-from .sync_client import SyncClient
+from ..optimizers import parameters_of, warn_of_copies
+from . import samplers, share, sharing
+from .local_rank_0 import NOT_FINITE, WAIT_SECONDS, LocalRankZero, Shared, Turn
+from .tensor_store import TensorStore
 
-WAIT_SECONDS = 0.02
 CAPTURED = "job_islands does not work with an optimizer's step inside a CUDA graph. Capture only the passes."
-NOT_FINITE = "its weights are no longer finite, and were kept from the other islands."
 
 
 class Island:
-    """In every worker. Local rank 0 takes part in the rounds, and broadcasts what they change."""
+    """Each model has rounds of its own. One whose optimizers come to hold more counts as a new model."""
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        parameters = sharing.parameters_of(optimizers)
-        self._weights = Weights(parameters)
-        self._known = {id(parameter) for parameter in parameters}
-        self._stepped: set[int] = set()
-        self._checked: set[int] = set()
-        self._local_group = None
-        with torch.no_grad():
-            sharing.check(self._weights)
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            self._local_group = dist.new_group(backend="gloo", timeout=timedelta(days=20))
-        is_first = self._local_group is None or dist.get_rank() == 0
-        self._rank_0 = LocalRankZero(self._weights, optimizers) if is_first else None
+    def __init__(self) -> None:
+        self.settings, self._pid = parse(IslandSettings, os.environ["WIRETRAIN_ROUNDS"]), os.getpid()
+        self.rank, self.workers = (
+            (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        )
+        self._local = side_group(list(range(self.workers)), timedelta(days=20)) if self.workers > 1 else None
+        self.store = TensorStore(routes := calls.Routes(), self.rank, self.workers, self.settings["timeout"])
+        self.shares: dict[str, share.Share] = {}
+        share.add_routes(routes, self.shares)
+        calls.Server(routes, local_address(f"share-{self.rank}"))
+        self.shared = Shared(self.settings) if self.rank == 0 else None
+        self._models: list[Model] = []
+        # With its number of tensors when it was last looked at.
+        self._known: WeakKeyDictionary[Optimizer, tuple[int, Model]] = WeakKeyDictionary()
+        self._digests: Counter[str] = Counter()
+        samplers.reseed_noise()
+        endings.MERGES.append(self._merge)
+        atexit.register(self._part)
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        """With several optimizers, a step is over when one of them comes again."""
-        if self._stepped and id(optimizer) not in self._stepped:
-            self._stepped.add(id(optimizer))
-            self._check(optimizer)
-            return
-        self._stepped = {id(optimizer)}
-        self._check(optimizer)
-        with torch.no_grad(), torch.autocast(self._weights.device.type, enabled=False):
-            has_changed = bool(self._rank_0 and self._rank_0.after_step(optimizer))
-            if self._local_group is not None:
-                self._broadcast(has_changed)
-
-    def _check(self, optimizer: Optimizer) -> None:
-        if not all(id(each) in self._known for group in optimizer.param_groups for each in group["params"]):
-            refuse("job_islands needs all that the script trains to be in its optimizers by the first step.")
-        if self._weights.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    def after_step(self, optimizer: Optimizer, all_optimizers: Iterable[Optimizer]) -> None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
             refuse(CAPTURED)
-        if id(optimizer) not in self._checked:
-            self._checked.add(id(optimizer))
-            check_for_copies(optimizer, "job_islands")
+        count = sum(len(group["params"]) for group in optimizer.param_groups)
+        counted, model = self._known.get(optimizer, (0, None))
+        if model is None or counted != count or model not in self._models:
+            warn_of_copies(optimizer, "job_islands")
+            self._known[optimizer] = count, (model := self._model_of(optimizer, all_optimizers))
+        model.after_step(optimizer)
 
-    def _broadcast(self, has_changed: bool) -> None:
-        flag, weights = torch.tensor([has_changed], dtype=torch.uint8, device="cpu"), self._weights
-        dist.broadcast(flag, 0, group=self._local_group)
-        for span in split(weights.count, 1)[0] if flag.item() else ():
-            dist.broadcast(values := weights.read(span), 0)
-            weights.write(span, values)
+    def add_up(self, *numbers: float) -> list[float]:
+        """Over the island's workers."""
+        if self._local is None:
+            return list(numbers)
+        self._local.allreduce([total := torch.tensor(numbers, dtype=torch.float64, device="cpu")]).wait()
+        return total.tolist()
 
+    def _model_of(self, optimizer: Optimizer, all_optimizers: Iterable[Optimizer]) -> Model:
+        held = set(map(id, parameters_of(optimizer)))
+        if model := next((each for each in self._models if held <= each.ids), None):
+            return model
+        trainable = sharing.find(optimizer, all_optimizers)
+        sharing.check(trainable.tensors)
+        for old in [each for each in self._models if each.ids.intersection(map(id, trainable.tensors))]:
+            self._models.remove(old)
+            old.part()
+        digest = trainable.digest()
+        self._digests[digest] += 1
+        self._models.append(Model(self, f"{digest}-{self._digests[digest]}", trainable))
+        return self._models[-1]
 
-class LocalRankZero:
-    """The worker that takes part in the rounds for the whole island."""
-
-    def __init__(self, weights: Weights, optimizers: Sequence[Optimizer]) -> None:
-        settings = parse(IslandSettings, os.environ["WIRETRAIN_ROUNDS"])
-        shapes = [(tuple(parameter.shape), parameter.dtype) for parameter in weights.parameters]
-        self._weights, self._model = weights, str(zlib.crc32(repr(shapes).encode()))
-        counted, resumes = _steps_before(optimizers), int(os.environ.get("WIRETRAIN_RESUMES", "0"))
-        self._progress, self._host = counted or resumes, settings["host"]
-        self._is_uncounted = counted is None and bool(resumes)
-        self._has_resumed = bool(self._progress)
-        self._step_times: deque[float] = deque(maxlen=15)
-        self._step_seconds, self._left_at = 0.0, math.inf
-        self._untold_steps = 0  # That the replica has not been told of, as another thread had the lock.
-        self._told: tuple[bool, int] | None = None
-        self._batches = FirstBatches(is_comparable=settings["is_even"])
-        self._outer = OuterState(weights, settings["bits"])
-        self._client, self._pid = SyncClient(self._outer, settings, self._training), os.getpid()
-        self._replica = self._client.replica
-
-    def after_step(self, optimizer: Optimizer) -> bool:
-        """Return whether the weights have changed. Only an island without the shared ones waits here."""
-        client, replica, has_changed = self._client, self._replica, False
-        self._progress += 1
-        if self._left_at == math.inf:
-            if not self._is_finite():
-                fail(NOT_FINITE)
-            client.start()
-            atexit.register(self._part)
-        else:
-            self._step_times.append(time.perf_counter() - self._left_at)
-            self._step_seconds = median(self._step_times)
-        self._batches.end_step()
-        replica.stepless_rounds = 0
-        while replica.must_wait(time.monotonic()):
-            time.sleep(WAIT_SECONDS)
-        self._untold_steps += 1
-        if self._is_uncounted and (version := replica.local["model_version"]):
-            # Its optimizer counts no steps, so assume that its checkpoint is from its last contribution.
-            self._is_uncounted, credit = False, version["credits"].get(self._host)
-            self._progress += credit["progress"] if credit else 0
-        if client.lock.acquire(blocking=self._outer.replaces):
-            try:
-                client.at_work_since = time.monotonic()
-                has_changed = self._meet(optimizer)
-            finally:
-                client.at_work_since = math.inf
-                client.lock.release()
-        self._tell_standing()
-        self._left_at = time.perf_counter()
-        return has_changed
-
-    def _meet(self, optimizer: Optimizer) -> bool:
-        began = time.perf_counter()
-        steps, self._untold_steps = self._replica.add_steps(self._untold_steps), 0
-        has_changed = self._outer.settle()
-        if steps:
-            delta, size = self._outer.update()
-            if not math.isfinite(size):
-                fail(NOT_FINITE)
-            offer = Offer(
-                steps=steps,
-                size=size,
-                lr=float(optimizer.param_groups[0].get("lr") or 0),
-                progress=self._progress,
-                trained=sharing.count_trained(self._weights),
-                seconds=time.perf_counter() - began,
-            )
-            self._replica.offer(delta, offer)
-            self._client.news.set()
-        return has_changed
-
-    def _is_finite(self) -> bool:
-        return all(bool(parameter.isfinite().all()) for parameter in self._weights.parameters)
-
-    def _tell_standing(self) -> None:
-        version = self._replica.local["model_version"]
-        if (
-            standing := (self._replica.is_in_step(time.monotonic()), version["term"] if version else 0)
-        ) != self._told:
-            self._told = standing
-            tell(in_step=standing[0], term=standing[1])
-
-    def _training(self) -> Training:
-        return {
-            "model": self._model,
-            "batches": self._batches.digest,
-            "has_resumed": self._has_resumed,
-            "progress": self._progress,
-            "step_seconds": self._step_seconds,
-        }
+    def _merge(self) -> None:
+        for model in self._models:
+            model.merge()
 
     def _part(self) -> None:
         if os.getpid() == self._pid:
-            self._client.part()
-            if not self._is_finite():
-                tell(problem=NOT_FINITE)
+            for model in self._models:
+                if not model.is_finite():
+                    tell(problem=NOT_FINITE)
+                model.part()
 
 
-def _steps_before(optimizers: Sequence[Optimizer]) -> int | None:
-    """None if they count no steps, as SGD does not. A GradScaler may have skipped the first."""
-    states = (state for optimizer in optimizers for state in list(optimizer.state.values())[:1])
-    return max((max(0, int(state["step"]) - 1) for state in states if "step" in state), default=None)
+class Model:
+    def __init__(self, island: Island, name: str, trainable: sharing.Trainable) -> None:
+        self._island, self._name, self._trainable = island, name, trainable
+        self.ids, self._stepped, self._has_moved = set(map(id, trainable.tensors)), set[int](), False
+        if not self.is_finite():
+            fail(NOT_FINITE)
+        # All islands must pack alike, whatever their numbers of workers.
+        pieces = pack(trainable.tensors, hidden_matrices(trainable.models), PARTS)
+        group = dist.group.WORLD if island.workers > 1 else None
+        self._outer = Outer(Weights(trainable.tensors, group, lambda piece: piece.number), pieces)
+        self._outer.rebase()
+        self._share = share.Share(
+            name,
+            self._outer,
+            rule_for(trainable.tensors, trainable.models),
+            island.store,
+            trainable.frozen() if island.shared else [],
+        )
+        island.shares[name] = self._share
+        island.add_up(0)  # Local rank 0 may call all workers now.
+        self._rank_0 = island.shared and LocalRankZero(island.shared, name, island.workers, trainable)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """With several optimizers, a step is over when one of them comes again."""
+        is_next = not self._stepped or id(optimizer) in self._stepped
+        self._stepped = {id(optimizer)} if is_next else self._stepped | {id(optimizer)}
+        if not is_next:
+            return
+        if self._outer.witness.is_undone():
+            refuse(UNDONE)
+        if self._rank_0:
+            self._rank_0.count_step(optimizer)
+        self._has_moved = True
+        self._meet()
+
+    def merge(self) -> None:
+        """Wait until the model is the outcome of a round with its last steps in it."""
+        if self._rank_0:
+            self._rank_0.begin_to_end(self._has_moved)
+        while self._has_moved and self._meet().goes_on:
+            time.sleep(WAIT_SECONDS)
+        self._has_moved = False
+
+    def part(self) -> None:
+        """It waits for no other worker, as this one may be failing."""
+        if self._rank_0:
+            self._rank_0.part()
+        self._island.shares.pop(self._name).close()
+
+    def is_finite(self) -> bool:
+        return all(bool(shard_of(tensor).numbers.isfinite().all()) for tensor in self._trainable.tensors)
+
+    def _meet(self) -> Turn:
+        island, outer, rank_0 = self._island, self._outer, self._rank_0
+        with rank_0.turn() if rank_0 else nullcontext(Turn()) as own:
+            turn, squares = Turn(*map(bool, island.add_up(*own))), 0.0
+            if turn.settles:
+                outer.settle(outer.pieces, replaces=turn.replaces)
+                self._share.frozen = self._trainable.frozen() if rank_0 else []
+            if turn.replaces:
+                self._share.settle_frozen()
+                if island.workers > 1:
+                    take_from_rank_0(self._trainable.frozen())
+            if turn.offers:
+                self._share.updates = outer.send(outer.pieces, island.settings["bits"])
+                squares = sum(float(each.lengths.square().sum()) for each in self._share.updates.values())
+            if turn.settles or turn.offers:  # Also so that no worker is still at work when the turn ends.
+                (squares,) = island.add_up(squares)
+            if rank_0 and turn.offers:
+                rank_0.offer(squares**0.5)
+        return turn

@@ -1,76 +1,61 @@
-"""The shared weights as one island has them, and how far its own model has moved from them."""
+"""An island's outer state as its Replica sees it. The workers hold the tensors, so names stand for them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from itertools import count
 
-import torch
-from torch import Tensor
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import A, Call, Q
 
-from wiretrain_torch.outer import UNCHANGED_SCRIPT, Outer, split
-from wiretrain_torch.quantise import BLOCK, decode
-from wiretrain_torch.weights import Weights
-
-CPU = torch.device("cpu")
+from ...transport import calls
+from .replica import STATE, Download
+from .share import FETCH, PUBLISH, STEP, TAKE, Fetch, OfModel, Publish, Step
 
 
 class OuterState:
-    """Only `update` and `settle` touch a model that trains, and they are for the thread that trains it."""
+    state = STATE
 
-    def __init__(self, weights: Weights, bits: int) -> None:
-        self._weights, self._bits, self._spans = weights, bits, split(weights.count, 1)[0]
-        self._outer = Outer(weights, UNCHANGED_SCRIPT, CPU)
-        self._owed: Tensor | None = None  # What outer steps have yet to add to the model.
+    def __init__(self, model: str, workers: int) -> None:
+        self._model, self._workers, self._numbers = model, workers, count(1)
         self.replaces = False  # The model is to become the shared weights.
+        self.is_owed = False  # The model lacks an outer step.
 
-    @property
-    def state(self) -> Tensor:
-        return torch.stack([self._outer.shared, self._outer.velocity])
+    def publish(self, kind: str, round_id: str, tensor: str | None) -> None:
+        self._ask(PUBLISH, Publish(model=self._model, kind=kind, round_id=tensor and round_id))
 
-    def blank_state(self) -> Tensor:
-        return torch.empty(2, self._weights.count, dtype=torch.float32, device=CPU)
+    def fetch(self, download: Download, is_wanted: Callable[[str], bool]) -> dict[str, str]:
+        """The hosts from which all workers have got their pieces."""
+        number, wanted = next(self._numbers), download.addresses
+        while True:
+            wanted = {host: address for host, address in wanted.items() if is_wanted(host)}
+            request = Fetch(
+                model=self._model,
+                number=number,
+                kind=download.kind,
+                round_id=download.round_id,
+                addresses=wanted,
+            )
+            answers = self._ask(FETCH, request)
+            if all(len(answer["whole"]) == len(wanted) for answer in answers):
+                return {host: host for host in wanted}
+            wanted = {
+                h: address
+                for h, address in wanted.items()
+                if all(h not in each["failed"] for each in answers)
+            }
 
-    def blank_delta(self) -> Tensor:
-        rows = -(-self._weights.count // BLOCK)
-        return torch.empty(rows, BLOCK * self._bits // 8 + 4, dtype=torch.uint8, device=CPU)
-
-    def initialise(self) -> None:
-        self._outer.rebase()
-        self._outer.velocity.zero_()
-
-    def take(self, state: Tensor) -> None:
-        self._outer.shared, self._outer.velocity = state
+    def take(self, state: str) -> None:
+        self._ask(TAKE, OfModel(model=self._model))
         self.replaces = True
 
-    def update(self) -> tuple[Tensor, float]:
-        """Its quantised delta and its size. What rounding leaves out stays in the model, for the next."""
-        sent = (self._outer.send(span, self._bits) for span in self._spans)
-        parts, squares = zip(*((each.quantised, each.squares) for each in sent))
-        return torch.cat(parts), float(sum(squares) ** 0.5)
+    def step(self, deltas: Mapping[str, str], weights: Mapping[str, float], own: str) -> None:
+        self._ask(STEP, Step(model=self._model, weights=dict(weights), own=own))
+        self.is_owed = True
 
-    def step(
-        self, deltas: Mapping[str, Tensor], weights: Mapping[str, float], own: str, progress: int
-    ) -> None:
-        if self._owed is None:
-            self._owed = torch.zeros_like(self._outer.shared)
-        for span in self._spans:
-            rows = slice(span.start // BLOCK, -(-span.stop // BLOCK))
-            mean = [(deltas[host][rows], weights[host]) for host in sorted(weights)]
-            descent = self._outer.descent(span, mean, CPU, plain=progress <= UNCHANGED_SCRIPT.warmup)
-            self._outer.shared[span] -= descent
-            self._owed[span] -= descent
-            if own in weights:  # That much of its own move is in the shared weights now.
-                self._owed[span] += decode(deltas[own][rows])[: len(descent)]
-
-    def settle(self) -> bool:
-        """Bring the model up to date, and return whether that has changed it."""
-        outer, owed, replaces = self._outer, self._owed, self.replaces
-        if not replaces and owed is None:
-            return False
-        for span in self._spans:
-            if replaces:
-                outer.write(span, outer.shared[span])
-            elif owed is not None:
-                outer.write(span, outer.read(span).add_(owed[span].to(self._weights.device)))
-        self._owed, self.replaces = None, False
-        return True
+    def _ask(self, call: Call[Q, A], request: Q) -> list[A]:
+        """All workers at once."""
+        with ExitStack() as stack:
+            begin = (calls.begin(str(rank), call, request, timeout=None) for rank in range(self._workers))
+            streams = list(map(stack.enter_context, begin))
+            return [call.read_answer(stream.reader) for stream in streams]

@@ -30,13 +30,9 @@ class Outer(Protocol[T]):
     @property
     def state(self) -> T: ...
 
-    def initialise(self) -> None: ...
-
     def take(self, state: T) -> None: ...
 
-    def step(
-        self, deltas: Mapping[str, T], weights: Mapping[str, float], own: str, progress: int
-    ) -> None: ...
+    def step(self, deltas: Mapping[str, T], weights: Mapping[str, float], own: str) -> None: ...
 
 
 class Download(NamedTuple):
@@ -69,6 +65,16 @@ class Replica(Generic[T]):
         self._deltas: dict[str, T] = {}  # Of the round that it is in.
         self._heard_at, self._has_contributed = -math.inf, False
         self._unshared_steps = self._outliers = self._unused_rounds = 0
+
+    @property
+    def has_unshared_steps(self) -> bool:
+        return self._unshared_steps > 0
+
+    @property
+    def has_merged(self) -> bool:
+        """Whether its shared weights hold the work of any other island."""
+        version = self.local["model_version"]
+        return bool(version and version["credits"].keys() - {self._host})
 
     def request(self, training: Training, *, rests: bool = False) -> SyncRequest:
         return {
@@ -154,8 +160,7 @@ class Replica(Generic[T]):
         if response["is_behind"]:
             source = response["state_source"]
             return Download(STATE, version["round_id"], {STATE: source}, response) if source else None
-        if response["initialises"]:
-            self._outer.initialise()
+        if response["initialises"]:  # The outer state has begun as its own weights.
             self.local = {**empty(), "model_version": version}
         # Its state may have changed since the coordinator saw it, on the word of an earlier coordinator.
         elif commit and (local["model_version"], local["round_id"]) == (
@@ -163,7 +168,7 @@ class Replica(Generic[T]):
             version["round_id"],
         ):
             if commit["weights"]:
-                self._outer.step(self._deltas, commit["weights"], self._host, commit["progress"])
+                self._outer.step(self._deltas, commit["weights"], self._host)
             self._account_for(
                 is_used=self._host in commit["weights"], is_outlier=self._host in commit["outliers"]
             )

@@ -1,4 +1,4 @@
-"""Gives each island its own order of the batches."""
+"""Gives each island its own order of the batches, and its own noise."""
 
 from __future__ import annotations
 
@@ -16,6 +16,13 @@ def reseed(iterate: Callable[[Any], Iterator[int]], sampler: Any) -> Iterator[in
     """Give each island but the first an order of its own. Trainer, Accelerate and Lightning use samplers."""
     offset = SEED_STRIDE * int(os.environ["WIRETRAIN_ISLAND"])
     return _reseeded(iterate, sampler, offset) if offset else iterate(sampler)
+
+
+def reseed_noise() -> None:
+    """At the first step, by when the script has drawn what must be alike, such as its split of the data."""
+    if offset := SEED_STRIDE * int(os.environ["WIRETRAIN_ISLAND"]):
+        torch = sys.modules["torch"]
+        torch.manual_seed(int(torch.randint(2**62, (), device="cpu")) + offset)
 
 
 def _reseeded(iterate: Callable[[Any], Iterator[int]], sampler: Any, offset: int) -> Iterator[int]:

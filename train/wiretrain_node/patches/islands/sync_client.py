@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import Refused
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import (
@@ -19,8 +20,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds im
 from ...transport import calls
 from ..events import say, tell
 from .outer_state import OuterState
-from .replica import STATE, Replica
-from .tensor_store import TensorStore
+from .replica import STATE, Download, Replica
 
 RETRY_SECONDS, PARTING_SECONDS = 0.5, 5
 # Quantising a large model can outlast the timeout, so allow this many timeouts for it.
@@ -29,8 +29,7 @@ TIMEOUTS_FOR_AN_UPDATE = 3
 
 class SyncClient:
     def __init__(self, outer: OuterState, settings: IslandSettings, training: Callable[[], Training]) -> None:
-        self._store = TensorStore(settings["timeout"])
-        self.replica = Replica(settings, outer, publish=self._store.publish, say=say, tell=tell)
+        self.replica = Replica(settings, outer, publish=outer.publish, say=say, tell=tell)
         self.lock = threading.Lock()  # Around each change of the outer state or the replica.
         self.at_work_since = math.inf  # While the thread that trains has the lock.
         self.news = threading.Event()  # The coordinator should hear of the replica's state at once.
@@ -56,6 +55,8 @@ class SyncClient:
     def _guarded(self, loop: Callable[[], None]) -> None:
         try:
             loop()
+        except (ConnectionError, Refused):  # Another worker has ended, or has told of its failure.
+            self._is_parting = True
         except Exception as error:  # Or the island would train alone, and no one would know.
             traceback.print_exc()
             tell(problem=f"its part in the rounds has failed: {error!r}")
@@ -76,6 +77,9 @@ class SyncClient:
                 return
             self.news.wait(pause)
 
+    def _wants(self, download: Download, host: str) -> bool:
+        return not self._is_parting and self.replica.wants(download, host)
+
     def _keep_working(self) -> None:
         replica = self.replica
         while self._responded.wait() and not self._is_parting:
@@ -83,10 +87,7 @@ class SyncClient:
             with self.lock:
                 before, download = replica.local, replica.act()
             if download:
-                like = self._outer.blank_state if download.kind == STATE else self._outer.blank_delta
-                fetched = self._store.fetch(
-                    download, like, lambda *part: not self._is_parting and replica.wants(*part)
-                )
+                fetched = self._outer.fetch(download, partial(self._wants, download))
                 with self.lock:
                     replica.complete(download, fetched)
                 if download.kind == STATE and not fetched:
