@@ -19,10 +19,11 @@ from rich.table import Table
 from wiretrain_lab import Lab
 
 from . import (
+    diloco,
     islands,
+    loss,
     nccl,
     overhead,
-    picture,
     push,
     queueing,
     recovery,
@@ -31,18 +32,18 @@ from . import (
     sizes,
     training,
     tunnel,
-    unchanged,
 )
 from .results import Row
 
 # In the order in which they run. Those that enlarge the lab come last.
 PARTS: dict[str, Callable[[Lab, int], Iterator[Row]]] = {
+    "loss": loss.part,
+    "loss-wider": loss.wider,
     "tunnel": tunnel.fast,
     "shaped": tunnel.shaped,
     "nccl": nccl.part,
     "compression": training.compression,
-    "diloco": training.diloco,
-    "unchanged": unchanged.part,
+    "diloco": diloco.part,
     "watch": sickness.watch,
     "plan": overhead.plan,
     "start": overhead.start,
@@ -53,6 +54,7 @@ PARTS: dict[str, Callable[[Lab, int], Iterator[Row]]] = {
     "effective": sickness.effective,
     "queue": queueing.part,
     "islands": islands.part,
+    "islands-killed": islands.killed,
     "files": sizes.files,
     "log": sizes.log,
     "fleet": sizes.fleet,
@@ -98,8 +100,6 @@ def main(parts: tuple[str, ...], repeats: int, output: Path) -> None:
                         row["measure"]: row["runs"] for row in document["parts"][name]
                     }
                 output.write_text(json.dumps(document, indent=2) + "\n")  # A later part may fail.
-                if curves := [row for row in rows if "curves" in row.details]:
-                    picture.draw(curves, output.with_suffix(".png"))
         finally:
             lab.down()
 

@@ -8,7 +8,7 @@ import shutil
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from statistics import mean, median
@@ -22,7 +22,7 @@ from .rig import EXAMPLES, JOBS, STATE, Metrics, Rig, parse_metrics
 
 # With the 20 ms or so that a step computes, these give speeds of 4:2:1.
 UNEQUAL, EQUAL = (0.04, 0.1, 0.22), (0.08,) * 3
-UNEQUAL_STEPS, EQUAL_STEPS = 800, 1400
+UNEQUAL_STEPS, EQUAL_STEPS = 1000, 1400
 KILLS_AT = (5, 65, 125)
 SEPARATE = {"WIRETRAIN_SEPARATE_WORLDS": "1"}
 METHODS: dict[str, dict[str, Any]] = {
@@ -103,6 +103,14 @@ class Trial:
 
 
 def part(lab: Lab, repeats: int) -> Iterator[Row]:
+    return _on_three_hosts(lab, _unequal, repeats)
+
+
+def killed(lab: Lab, repeats: int) -> Iterator[Row]:
+    return _on_three_hosts(lab, _killed, repeats)
+
+
+def _on_three_hosts(lab: Lab, rows: Callable[[Trial, range], Iterator[Row]], repeats: int) -> Iterator[Row]:
     """DDP and torchft run with the first seed only."""
     rig, source = Rig(lab, 3), lab.folder / "src"
     source.mkdir(exist_ok=True)
@@ -111,8 +119,7 @@ def part(lab: Lab, repeats: int) -> Iterator[Row]:
     for host in rig.hosts:
         folder = host.add_packages("torchft==0.2.0", "opentelemetry-sdk==1.39.*")  # It fails on later ones.
     with rig.provisioned(node_volumes=[f"{folder}:{folder}:ro"]):
-        yield from _unequal(Trial(rig, folder), range(repeats))
-        yield from _killed(Trial(rig, folder), range(repeats))
+        yield from rows(Trial(rig, folder), range(repeats))
 
 
 def _unequal(trial: Trial, seeds: range) -> Iterator[Row]:
@@ -132,7 +139,7 @@ def _unequal(trial: Trial, seeds: range) -> Iterator[Row]:
     losses = {m: [run.hosts[0][-1]["val_loss"] for run in each] for m, each in runs.items()}
     yield Row("Speeds 1:2:4: the fastest host's last loss", losses)
     times = {m: [run.seconds_to(goal) for run, goal in zip(each, goals)] for m, each in runs.items()}
-    target = Target(median(times["each alone"]) / median(times["islands"]), "x", at_least=1)
+    target = Target(median(times["each alone"]) / median(times["islands"]), "x", at_least=1.6)
     yield Row("Speeds 1:2:4: to the last loss of the fastest alone, s", times, target)
 
 

@@ -1,12 +1,9 @@
-"""The GPT example on two nodes and a slow link: with compressed gradients, and with DiLoCo."""
+"""The GPT example on two nodes and a slow link, with compressed gradients."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from statistics import median
-from typing import NamedTuple
 
 from wiretrain_lab import Lab, Link
 
@@ -14,7 +11,7 @@ from .baseline import baseline
 from .results import Row, Target, alternate, ratio
 from .rig import EXAMPLES, Metrics, Rig
 
-DDP, DILOCO = EXAMPLES / "gpt.py", EXAMPLES / "gpt_diloco.py"
+DDP = EXAMPLES / "gpt.py"
 # 3.2M parameters. The learning rate is the best of four for DDP, on another seed than the default.
 MODEL = ("--width=256", "--layers=4", "--lr=7e-4", "--checkpoint-interval=1000")
 CURVE = ("--log-interval=50", "--eval-interval=50")
@@ -23,30 +20,9 @@ COMPRESSIONS = {"none": None, "fp16": 1.6, "bf16": None, "powersgd": 3}  # With 
 POWERSGD_START = 10
 
 
-class SlowLink(NamedTuple):
-    mbit: int
-    least_speed_up: float
-    timed_ddp_steps: int
-    diloco_steps: int
-    diloco_flags: tuple[str, ...]
-
-
-# A faster link allows more exchanges, and so needs fewer steps. These too were chosen on another seed.
-SLOW_LINKS = (
-    SlowLink(100, 4, 6, 500, ("--every=10", "--overlap=2")),
-    SlowLink(20, 15, 2, 550, ("--every=25", "--overlap=10")),
-)
-
-_curves: dict[str, Metrics] = {}
-
-
 def ddp_curve(rig: Rig, compression: str) -> Metrics:
-    """Taken once, and on the fast link: the loss after a step depends on neither the run nor the link."""
-    if compression not in _curves:
-        _curves[compression] = rig.train(
-            DDP, *MODEL, *CURVE, f"--steps={DDP_STEPS}", job_compression=compression
-        )
-    return _curves[compression]
+    """On the fast link, as the loss after a step depends on neither the run nor the link."""
+    return rig.train(DDP, *MODEL, *CURVE, f"--steps={DDP_STEPS}", job_compression=compression)
 
 
 def step_seconds(train: Callable[..., Metrics], *, after: int, steps: int) -> float:
@@ -73,49 +49,3 @@ def compression(lab: Lab, repeats: int) -> Iterator[Row]:
             )
         losses = {method: [ddp_curve(rig, method)[-1]["val_loss"]] for method in COMPRESSIONS}
     yield Row(f"Validation loss after {DDP_STEPS} steps", losses)
-
-
-def diloco(lab: Lab, repeats: int) -> Iterator[Row]:
-    rig = Rig(lab, 2)
-    with rig.provisioned(), baseline(rig) as by_hand:
-        ddp = ddp_curve(rig, "none")
-        goal = ddp[-1]["val_loss"]
-        for mbit, least, timed, steps, flags in SLOW_LINKS:
-            train = partial(rig.train, DILOCO, *MODEL, *CURVE, f"--steps={steps}", *flags)
-            control = train("--alone")
-            ddp_seconds, curves = [], []
-            with rig.hosts[0].shaped(Link(mbit=mbit)):
-                for _ in range(repeats):
-                    ddp_seconds.append(DDP_STEPS * step_seconds(by_hand.train, after=1, steps=timed))
-                    curves.append(train())
-            runs = {"baseline": ddp_seconds, "wiretrain": [reached(curve, goal) for curve in curves]}
-            middle = sorted(curves, key=lambda curve: curve[-1]["seconds"])[len(curves) // 2]
-            paced = [line | {"seconds": line["step"] / DDP_STEPS * median(ddp_seconds)} for line in ddp]
-            shown = {"DDP": paced, "DiLoCo": middle, "No communication": control}
-            yield Row(
-                f"To DDP's loss at {mbit} Mbit/s, s",
-                runs,
-                Target(ratio(runs, "baseline", "wiretrain"), "x", at_least=least),
-                {
-                    "mbit": mbit,
-                    "goal": goal,
-                    "curves": {name: _points(curve) for name, curve in shown.items()},
-                },
-            )
-            yield _losses(shown, steps)
-    yield _losses(shown, DDP_STEPS)
-
-
-def _losses(curves: dict[str, Metrics], step: int) -> Row:
-    losses = {
-        name: [line["val_loss"]] for name, curve in curves.items() for line in curve if line["step"] == step
-    }
-    return Row(f"Validation loss after {step} steps", losses)
-
-
-def reached(curve: Metrics, loss: float) -> float:
-    return next((line["seconds"] for line in curve if line.get("val_loss", math.inf) <= loss), math.inf)
-
-
-def _points(curve: Metrics) -> list[list[float]]:
-    return [[line["seconds"], line["val_loss"]] for line in curve if line["step"] and "val_loss" in line]

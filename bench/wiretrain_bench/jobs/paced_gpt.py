@@ -15,12 +15,12 @@ import gpt
 import torch
 import torch.distributed as dist
 
-CONTEXT, BATCH, SAVE_EVERY, EVALUATE_EVERY = 64, 8, 50, 50
+CONTEXT, BATCH, SAVE_EVERY, EVALUATE_EVERY = 64, 8, 50, 25
 OUTPUT, HOST = Path(os.environ["WIRETRAIN_OUTPUT_DIR"]), os.environ["WIRETRAIN_HOST"]
 
 
 def with_torchft(stack: ExitStack, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Any:
-    """With wiretrain's outer step, so that only the way of meeting differs."""
+    """With a gentle outer step, as the learning rate was chosen for DDP."""
     import torchft
     from torchft.local_sgd import DiLoCo
 
