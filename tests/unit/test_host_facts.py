@@ -38,7 +38,7 @@ def stand_in(tmp_path, monkeypatch):
         (f"echo '{ROW}, 7.0'", "7.0"),
         (f"echo 'WARNING: infoROM is corrupted at gpu 0000:00:04.0'; echo '{ROW}, [N/A]'", None),
         (
-            f"case $1 in *compute_cap) echo 'Not a valid field to query.'; exit 2;; esac; echo '{ROW}'",
+            f"case $1 in *compute_cap*) echo 'Not a valid field to query.'; exit 2;; esac; echo '{ROW}'",
             None,
         ),
     ],
@@ -54,6 +54,15 @@ def test_gpus_are_read_from_new_and_old_drivers(stand_in, script, capability):
         capability,
     )
     assert reason is None
+
+
+@pytest.mark.parametrize(("mode", "has_mig"), [("Enabled", True), ("Disabled", False), ("[N/A]", False)])
+def test_mig_is_seen(stand_in, mode, has_mig):
+    stand_in("nvidia-smi", f"echo '{ROW}, 9.0, {mode}'")
+
+    (gpu,), _ = nvidia.gpus()
+
+    assert (gpu["capability"], gpu["has_mig"]) == ("9.0", has_mig)
 
 
 def test_a_lost_gpu_is_not_passed_over(stand_in):

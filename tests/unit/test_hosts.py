@@ -100,6 +100,7 @@ def test_a_kernel_without_dockers_modules_gets_those_of_its_own_version():
         (survey(engine=engine(kind="rootless")), {}, "a rootless engine"),
         (survey(), {"node_gpus": 3}, "node_gpus asks for GPUs that it lacks. It has 2"),
         (survey(), {"node_gpu_devices": [1, 2]}, "node_gpu_devices asks for GPUs that it lacks"),
+        (survey(gpus=[survey()["gpus"][0] | {"has_mig": True}]), {}, "MIG is on for GPU 0"),
         (survey(engine=NO_DOCKER, can_run_containers=False), {}, "itself a container"),
         (survey(package_manager=None, has_wg=False), {}, "install wireguard-tools by hand"),
         (survey(has_gpu_hook=False, engine=engine(containers=["db"])), {}, "would stop db"),

@@ -5,10 +5,10 @@ from ansible_collections.wiretrain.fleet.plugins.plugin_utils.planner import nod
 from .factories import GIB, fleet, gpus, survey, table
 
 
-def spec(variables=None, *, of="a", **facts):
+def spec(variables=None, *, of="a", pip=None, **facts):
     hosts = fleet("a", coordinator="hub", **variables or {})
     return nodes.node_spec(
-        hosts, of, survey(of, **facts), table(hosts, {}), image="image", pip=None, keep_clear=[]
+        hosts, of, survey(of, **facts), table(hosts, {}), image="image", pip=pip, keep_clear=[]
     )
 
 
@@ -55,3 +55,15 @@ def test_a_bridge_keeps_clear_of_peers_at_private_addresses():
     hosts = fleet("abcd", host_vars={name: {"mesh_endpoint": text} for name, text in endpoints.items()})
 
     assert nodes.peer_networks(table(hosts, {name: survey(name) for name in "abcd"})) == ["172.18.0.0/16"]
+
+
+@pytest.mark.parametrize(
+    ("line", "packages"),
+    [
+        ("lib @ git+https://git.example/lib.git", ["git"]),
+        ("# git+https://git.example/lib.git", []),
+        ("gitdb", []),
+    ],
+)
+def test_a_requirement_in_git_brings_git(line, packages):
+    assert spec(pip=nodes.Requirements(f"numpy\n{line}\n", ""))["packages"] == packages

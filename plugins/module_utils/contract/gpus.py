@@ -11,6 +11,7 @@ class Gpu(TypedDict):
     driver: str
     minor: int  # The number in its device file's name.
     capability: Optional[str]  # Such as 8.6. None where the driver is too old to tell.
+    has_mig: bool  # It is cut into instances, which a node cannot use.
 
 
 class GpuHealth(TypedDict):

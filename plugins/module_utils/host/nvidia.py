@@ -10,7 +10,9 @@ from ..commands import CommandError, run, succeeds
 from ..contract.gpus import Gpu, GpuHealth
 
 FIELDS = "index,uuid,name,driver_version"
-ROW = re.compile(r"^(\d+), (\S+), (.+?), (\d[\d.]*)(?:, (?:(\d+\.\d)|\[.*\]|N/A))?$", re.M)
+ROW = re.compile(
+    r"^(\d+), (\S+), (.+?), (\d[\d.]*)(?:, (?:(\d+\.\d)|\[.*\]|N/A))?(, Enabled)?(?:, [^,\n]*)?$", re.M
+)
 LOST_GPU = re.compile(r"^Unable to determine the device handle.*", re.M)
 HEALTH_FIELDS = (
     "index,uuid,utilization.gpu,memory.used,memory.total,temperature.gpu,clocks_throttle_reasons.active,"
@@ -27,8 +29,8 @@ def gpus() -> tuple[list[Gpu], str | None]:
         return [], "nvidia-smi is not installed"
     try:
         try:
-            text = _query(f"{FIELDS},compute_cap")
-        except CommandError:  # Drivers before about 510 do not know that field.
+            text = _query(f"{FIELDS},compute_cap,mig.mode.current")
+        except CommandError:  # Drivers before about 510 do not know the first.
             text = _query(FIELDS)
     except CommandError as error:
         return [], str(error)
@@ -45,8 +47,9 @@ def gpus() -> tuple[list[Gpu], str | None]:
             driver=driver,
             minor=int(minors.get(uuid, index)),
             capability=capability or None,
+            has_mig=bool(mig),
         )
-        for index, uuid, name, driver, capability in ROW.findall(text)
+        for index, uuid, name, driver, capability, mig in ROW.findall(text)
     ]
     return found, None if found else "nvidia-smi lists no GPU"
 

@@ -152,6 +152,11 @@ def _gpus(host: Host, survey: Survey) -> list[str]:
     if len(chosen_gpus(host, survey)) != asked:
         variable = "node_gpu_devices" if settings.node_gpu_devices else "node_gpus"
         return [f"{variable} asks for GPUs that it lacks. It has {len(gpus)}, numbered from 0."]
+    if split := [str(gpu["index"]) for gpu in chosen_gpus(host, survey) if gpu["has_mig"]]:
+        return [
+            f"MIG is on for GPU {listed(split)}, and NCCL cannot train across its instances. Turn it off "
+            "with `nvidia-smi -mig 0`, or choose other GPUs with node_gpu_devices."
+        ]
     return []
 
 

@@ -82,6 +82,8 @@ def node_spec(
     packages, requirements = settings.node_packages, pip.text if pip else None
     user = settings.node_user or survey["login_user"] or USER_IN_PLACE_OF_ROOT
     is_ssh_user = user.partition(":")[0] == str(survey["login_user"]).partition(":")[0]
+    if "git" not in packages and re.search(r"^[^#\n]*\bgit\+\w+://", requirements or "", re.M):
+        packages = [*packages, "git"]
     if fleet.settings.job_rendezvous == "etcd":
         # On every node, so that a new leader needs no new image.
         packages = packages if fleet.settings.job_rdzv_endpoint else [*packages, "etcd-server"]
