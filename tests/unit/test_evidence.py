@@ -62,10 +62,27 @@ def test_warnings_of_the_closed_store_are_dropped_and_a_real_errors_stack_is_kep
     kept = [
         line
         for piece in (["saved", *CLOSED_STORE[:2]], CLOSED_STORE[2:], real)
-        for line in trail.without_store_warnings(piece)
+        for line in trail.without_noise(piece)
     ]
 
     assert kept == ["saved", *real]
+
+
+def test_the_loss_of_a_peer_keeps_its_words_and_not_its_stacks():
+    words = [
+        "[rank0]:[E102 NCCL.cpp:2068] NCCL error: remote process exited or there was a network error",
+        "socketProgress: Connection closed by remote peer",
+        "terminate called after throwing an instance of 'c10::DistBackendError'",
+    ]
+    stack = CLOSED_STORE[1:4]
+
+    assert Trail().without_noise([*words[:2], *stack, words[2], *(f"[rank0]: {x}" for x in stack)]) == words
+
+
+def test_an_earlier_retry_hides_no_stack():
+    lines = ["Connection reset by peer. Retrying.", *["a step"] * 5, "CUDA error", *CLOSED_STORE[1:4]]
+
+    assert Trail().without_noise(lines) == lines
 
 
 def test_hosts_whose_unpinned_requirements_have_come_out_differently_are_refused():

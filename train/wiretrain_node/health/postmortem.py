@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import signal
 from collections import deque
@@ -44,7 +45,8 @@ STORE_GONE = re.compile(
     r"\[W[^\]]*TCPStore\.cpp:\d+\] \[c10d\] \w+ failed|\[W.* flag on TCPStore"
     r"|has failed to shutdown the rendezvous"
 )
-CXX_STACK = re.compile(r"Exception raised from |frame #\d+: |<omitting python|$")
+LINES_BEFORE_STACK = 3
+CXX_STACK = re.compile(r"(\[rank\d+\]: ?)?(Exception raised from |frame #\d+: |<omitting python)")
 
 
 @dataclass
@@ -59,14 +61,18 @@ class Trail:
     out_of_memory: bool = False  # The kernel has killed one of the node's processes for memory.
     ending: str | None = None  # In place of what its status says.
     is_in_store_warning: bool = False
+    since_peer_loss: float = math.inf  # In lines, other than those of C++ stacks.
 
-    def without_store_warnings(self, lines: list[str]) -> list[str]:
+    def without_noise(self, lines: list[str]) -> list[str]:
+        """A C++ stack says nothing if it only follows from another process's end."""
         kept = []
         for line in lines:
-            is_continued = self.is_in_store_warning and CXX_STACK.match(line)
-            self.is_in_store_warning = bool(is_continued or STORE_GONE.search(line))
-            if not self.is_in_store_warning:
+            is_stack = bool(CXX_STACK.match(line))
+            is_continued = self.is_in_store_warning and (is_stack or not line)
+            self.is_in_store_warning = is_continued or bool(STORE_GONE.search(line))
+            if not (self.is_in_store_warning or (is_stack and self.since_peer_loss < LINES_BEFORE_STACK)):
                 kept.append(line)
+                self.since_peer_loss = 0 if PEER_LOSS.search(line) else self.since_peer_loss + 1
         return kept
 
     def extend(self, lines: list[str], now: float) -> None:

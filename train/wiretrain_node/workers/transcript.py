@@ -36,7 +36,7 @@ class Transcript:
         self._oom_kills = usage.oom_kills()
 
     def record(self, source: str, lines: list[str]) -> None:
-        lines = self.trails[source].without_store_warnings(lines)
+        lines = self.trails[source].without_noise(lines)
         self.trails[source].extend(self._journal.write(self._shown(source), lines), time.monotonic())
         self.monitor.note_output(self.ranks.get(source), time.monotonic())
 
