@@ -8,11 +8,16 @@ from ..waiting import wait_for
 from .pair import supervised
 
 HANGS = """
-    import ctypes, os, signal, time
+    import ctypes, os, threading, time
     def load_batch(password="hunter2"):
         {how}
     def all_reduce():
         time.sleep(600)
+    def spin(libc):  # A stand-in for a library's wait for the GPU.
+        libc.pthread_spin_init(lock := ctypes.byref(ctypes.c_int()), 0)
+        while True:
+            libc.pthread_spin_lock(lock)
+    spin.__code__ = spin.__code__.replace(co_filename="torch/cuda/__init__.py")
     # torch's own, as far as a look at the stack can tell.
     all_reduce.__code__ = all_reduce.__code__.replace(co_filename="torch/distributed/distributed_c10d.py")
     if os.environ["WIRETRAIN_ATTEMPT"] == "1":
@@ -22,8 +27,8 @@ HANGS = """
 
 @pytest.mark.parametrize(
     "how",
-    ["time.sleep(600)", "ctypes.PyDLL(None).system(b'sleep 600')"],
-    ids=["asleep", "in C, with the GIL"],
+    ["threading.Event().wait()", "spin(ctypes.CDLL(None))", "ctypes.PyDLL(None).system(b'sleep 600')"],
+    ids=["asleep", "spinning in C", "in C, with the GIL"],
 )
 def test_a_hang_is_warned_of_with_its_stack_and_then_restarted(pair, how):
     pair.launch(HANGS.format(how=how), stall_timeout=12, max_restarts=1, notify="echo told $WIRETRAIN_STATE")

@@ -41,7 +41,7 @@ def fleet(trainers="abc", *, coordinator=None, host_vars=None, **all_vars):
 
 
 def gpus(count, **changes):
-    gpu = {"name": "H100", "driver": "580.65", "capability": "9.0"} | changes
+    gpu = {"name": "H100", "driver": "580.65", "capability": "9.0", "has_mig": False} | changes
     return [{"index": index, "uuid": f"GPU-{index:04x}", "minor": 7 - index, **gpu} for index in range(count)]
 
 

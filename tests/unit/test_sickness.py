@@ -1,5 +1,6 @@
 """Telling a stall from slow work, whom it waits for, and which hosts to leave out."""
 
+import math
 import signal
 
 import pytest
@@ -15,9 +16,15 @@ from .test_leader import Scene, suspect
 LIMIT = 30
 
 
-def node(rank, *, idle=99, **changes):
-    work = {"rank": rank, "collectives": 8, "where": "collective", "on_gpu": False, "silent": False}
-    work |= {"still": 99, "idle": idle, "stack": ["c10d.py:1 all_reduce"]}
+def node(rank, *, idle=99, collectives=8, **changes):
+    work = {
+        "rank": rank,
+        "steps": 3,
+        "groups": {"world": collectives},
+        "where": "collective",
+        "silent": False,
+    }
+    work |= {"still": 99, "idle": idle, "stack": ["c10d.py:1 all_reduce"], "own_line": ""}
     return {"workers": [work | changes], "idle": 99, "has_trained": False}
 
 
@@ -32,7 +39,7 @@ BACKWARD = {"where": "own", "stack": ["graph.py:9 _engine_run_backward"]}
         (BACKWARD, OWN),
         (BACKWARD, BACKWARD | {"collectives": 7}),
         ({}, {"silent": True, "collectives": 9}),
-        (OWN | {"on_gpu": True, "idle": 0}, OWN | {"collectives": 7}),
+        (OWN | {"groups": {"world": 8, "copy": 5}}, OWN | {"groups": {"world": 8, "copy": 4, "its own": 9}}),
         ({"idle": 0}, OWN),
     ],
     ids=[
@@ -40,8 +47,8 @@ BACKWARD = {"where": "own", "stack": ["graph.py:9 _engine_run_backward"]}
         "backward",
         "fewer begun",
         "stopped",
-        "the others spin on a GPU",
-        "or in a collective",
+        "fewer in another group",
+        "the others spin in a collective",
     ],
 )
 def test_the_rank_that_the_others_wait_for_is_named(others, sick):
@@ -58,8 +65,8 @@ def test_ranks_that_look_alike_are_all_named_and_none_is_held_guilty():
 
 
 def vitals(**changes):
-    counts = dict.fromkeys(("rank", "steps", "collectives", "all_collectives", "seconds"), 0)
-    return {"pid": 7, **counts, "where": "own", "on_gpu": False, "stack": []} | changes
+    counts = dict.fromkeys(("rank", "steps", "collectives", "moves", "seconds"), 0)
+    return {"pid": 7, **counts, "where": "own", "groups": {}, "stack": [], "own_line": ""} | changes
 
 
 @pytest.mark.parametrize(
@@ -71,8 +78,8 @@ def vitals(**changes):
 def test_work_without_steps_is_progress(cpu, io, network, is_stall, pid):
     monitor = Monitor(0)
     for now in range(2 * LIMIT):
-        monitor.hear(vitals(), now)
-        processes = {7: Use(1, 0, 0), 8: Use(7, 0, 0)}
+        monitor.hear(vitals(moves=now), now)
+        processes = {7: Use(1), 8: Use(7)}
         processes[pid] = processes[pid]._replace(cpu=cpu * now, io=io * now)
         monitor.measure(processes, {"a socket": network * now}, now)
 
@@ -129,21 +136,50 @@ def test_each_way_to_run_out_or_lose_a_gpu_has_its_own_message(line, status, out
     assert words in trail.suspect(host="a", name="rank 0", rank=0)["failure"]["message"]
 
 
-def test_a_gpu_job_that_works_with_the_gil_held_is_no_stall():
-    assert stalls.in_training({"a": node(0, **OWN, on_gpu=True, silent=True, idle=0)}, LIMIT) is None
+def with_a_busy_core(rank=0, *, is_silent=False, faults=0, childrens_cpu=0, moves_every=math.inf):
+    monitor = Monitor(0)
+    for now in range(2 * LIMIT):
+        if not (is_silent and now):
+            monitor.hear(vitals(rank=rank, moves=now // moves_every), now)
+        monitor.measure({7: Use(1, cpu=now, childrens_cpu=childrens_cpu * now, faults=faults * now)}, {}, now)
+    return monitor.activity(now, has_trained=False)
+
+
+@pytest.mark.parametrize("is_silent", [False, True], ids=["without the GIL", "with it"])
+@pytest.mark.parametrize(
+    ("signs", "is_stall"),
+    [({}, True), ({"faults": 5}, True), ({"faults": 5000}, False), ({"childrens_cpu": 1}, False)],
+    ids=["a spin", "and background", "a compiler's memory", "its children"],
+)
+def test_a_busy_core_inside_one_call_is_no_sign_of_work(is_silent, signs, is_stall):
+    assert bool(stalls.in_training({"a": with_a_busy_core(is_silent=is_silent, **signs)}, LIMIT)) == is_stall
+
+
+def test_an_evaluation_with_long_batches_is_no_stall():
+    assert stalls.in_training({"a": with_a_busy_core(moves_every=LIMIT - 2)}, LIMIT) is None
 
 
 def test_a_stopped_rank_is_noticed_while_its_peers_spin():
-    nodes = {"a": node(0, **OWN, on_gpu=True, idle=0), "b": node(1, **OWN, silent=True, collectives=7)}
+    nodes = {"a": with_a_busy_core(0), "b": node(1, **OWN, silent=True)}
 
     assert stalls.in_training(nodes, LIMIT).failure["host"] == "b"
+
+
+def test_the_report_has_the_users_own_line_and_tells_of_unequal_steps():
+    nodes = {"a": node(0, steps=41), "b": node(1, steps=40, **BACKWARD, own_line="train.py:12 main")}
+
+    assert stalls.in_training(nodes, LIMIT).failure["message"] == (
+        "rank 1 has made no progress for 30 s in train.py:12 main, inside graph.py:9 _engine_run_backward. "
+        "The others wait for it. The ranks have taken unequal numbers of steps, between 40 on rank 1 and 41 "
+        "on rank 0"
+    )
 
 
 def test_long_work_still_counts_once_it_ends_in_a_collective():
     monitor = Monitor(0)
     for now in range(2 * LIMIT):
-        monitor.hear(vitals(), now)
-        monitor.measure({7: Use(1, now, 0)}, {}, now)
+        monitor.hear(vitals(moves=now), now)
+        monitor.measure({7: Use(1, now)}, {}, now)
     monitor.hear(vitals(where="collective"), now)
 
     assert stalls.in_training({"a": monitor.activity(now, has_trained=False)}, LIMIT) is None

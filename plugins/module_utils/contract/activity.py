@@ -11,14 +11,15 @@ class Vitals(TypedDict):
     rank: int
     steps: int
     collectives: int  # Begun in the default group.
-    all_collectives: int
+    groups: dict[str, int]  # The collectives begun in each group, by a name that all of its ranks use.
+    moves: int  # It changes while the worker's Python runs, and not while that waits inside one call.
     where: Where
-    on_gpu: bool
     diloco: bool
     seconds: float  # Since its first step. The next two are parts of that.
     waited: float  # For gradients, or for DiLoCo's exchange.
     in_collectives: float  # The script's own.
     stack: list[str]  # `file:line function`, the outermost first.
+    own_line: str  # The innermost of those that is in the job's own code, if any is.
 
 
 class Pace(TypedDict):
@@ -35,13 +36,14 @@ class Work(TypedDict):
     rank: int
     steps: int
     collectives: int
+    groups: dict[str, int]
     where: Where
-    on_gpu: bool
     silent: bool  # It is stopped, or C code holds its interpreter. The other values may be out of date.
     still: float  # Seconds since its last step or collective.
-    idle: float  # Seconds since it or its children last computed, read, wrote or printed.
+    idle: float  # Seconds since it or its children last showed any sign of work.
     pace: Optional[Pace]  # Of the last minute.
     stack: list[str]
+    own_line: str
 
 
 class _ActivityExtras(TypedDict, total=False):

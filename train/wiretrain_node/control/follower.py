@@ -119,8 +119,8 @@ class Follower:
             clock=now,
         )
         if activity := self.activity:
-            # Only a stall needs the stacks, and they are most of a report.
-            workers = [w if w["still"] > 1 else w | {"stack": []} for w in activity["workers"]]
+            # Only a stall needs the stacks and the groups, and they are most of a report.
+            workers = [w if w["still"] > 1 else w | {"stack": [], "groups": {}} for w in activity["workers"]]
             report["activity"] = {**activity, "workers": workers}
         return report
 

@@ -16,18 +16,26 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.activity 
 )
 
 # Less than this each second is background: watchdogs, heartbeats, a logger's thread.
-CPU_SECONDS, IO_BYTES, NETWORK_BYTES = 0.05, 16 << 10, 8 << 10
+CPU_SECONDS, PAGE_FAULTS, IO_BYTES, NETWORK_BYTES = 0.05, 250, 16 << 10, 8 << 10
 SILENT_SECONDS = 3
 RECENT_VITALS = 60
-DUMPED_FRAME = re.compile(r'^  File "(?:.*-packages/|/job/src/)?(.*)", line (\d+) in (.*)')
+DUMPED_FRAME = re.compile(r'^  File "(?:.*-packages/|(/job/src/))?(.*)", line (\d+) in (.*)')
 
 
 class Use(NamedTuple):
     """What one process has used so far."""
 
     parent: int
-    cpu: float  # Seconds. This and the next include the children that it has waited for.
-    io: int  # Bytes read and written, apart from sockets.
+    cpu: float = 0  # Seconds.
+    childrens_cpu: float = 0  # Of those that it has waited for.
+    faults: int = 0  # Pages of memory that it has begun to use.
+    io: int = 0  # Bytes read and written, apart from sockets, also by those children.
+
+    def since(self, earlier: Use, *, counts_cpu: bool) -> float:
+        """In seconds' worth of background."""
+        cpu = (self.cpu - earlier.cpu) * counts_cpu + self.childrens_cpu - earlier.childrens_cpu
+        faults, io = self.faults - earlier.faults, self.io - earlier.io
+        return max(0, cpu / CPU_SECONDS + faults / PAGE_FAULTS + io / IO_BYTES)
 
 
 class Effort:
@@ -49,18 +57,21 @@ class Worker:
         self.heard_at = self.moved_at = now
         self.effort = Effort(now)
         self.dump: list[str] | None = None  # Asked for since it fell silent.
+        self.dumped_line = ""
+        self.has_run = True  # Its Python, since the counters were last read.
         self._recent: deque[Vitals] = deque(maxlen=RECENT_VITALS)
 
     def hear(self, vitals: Vitals, now: float) -> None:
         has_stepped = vitals["steps"] != self.vitals["steps"]
-        if has_stepped or vitals["all_collectives"] != self.vitals["all_collectives"]:
+        if has_stepped or vitals["groups"] != self.vitals["groups"]:
             self.moved_at = now
         elif self.vitals["where"] == "own" != vitals["where"]:  # Its work until now still counts.
             self.moved_at = max(self.moved_at, self.effort.at)
+        self.has_run |= vitals["moves"] != self.vitals["moves"]
         if has_stepped:
             self.at_last_step = vitals
         if vitals["seconds"]:
-            self._recent.append({**vitals, "stack": []})
+            self._recent.append({**vitals, "stack": [], "groups": {}})
         self.vitals, self.heard_at, self.dump = vitals, now, None
 
     def work(self, now: float) -> Work:
@@ -69,13 +80,14 @@ class Worker:
             rank=vitals["rank"],
             steps=vitals["steps"],
             collectives=vitals["collectives"],
+            groups=vitals["groups"],
             where="own" if is_silent else vitals["where"],
-            on_gpu=vitals["on_gpu"],
             silent=is_silent,
             still=now - self.moved_at,
             idle=now - max(self.effort.at, self.moved_at),
             pace=_pace(self._recent[0], vitals) if self._recent else None,
             stack=self.dump or vitals["stack"],
+            own_line=self.dumped_line if self.dump else vitals["own_line"],
         )
 
 
@@ -120,9 +132,13 @@ class Monitor:
             owner = pid
             while owner in processes and owner not in efforts:
                 owner = processes[owner].parent
-            _, cpu, io = earlier.get(pid, (0, 0, 0))
-            amount = (use.cpu - cpu) / CPU_SECONDS + (use.io - io) / IO_BYTES
-            amounts[efforts.get(owner, self._rest)] += max(0, amount)
+            # A wait for a GPU keeps a core busy, so a worker's own counts only while its Python runs.
+            counts_cpu = pid not in self._workers or self._workers[pid].has_run
+            amounts[efforts.get(owner, self._rest)] += use.since(
+                earlier.get(pid, Use(0)), counts_cpu=counts_cpu
+            )
+        for worker in self._workers.values():
+            worker.has_run = False
         moved = sum(max(0, count - carried.get(ends, 0)) for ends, count in sockets.items())
         amounts[self._rest] += moved / NETWORK_BYTES
         for effort, amount in amounts.items():
@@ -141,9 +157,11 @@ class Monitor:
         if (worker := self._workers.get(self._dumping)) and worker.dump is not None:
             for line in lines:
                 if frame := DUMPED_FRAME.match(line):
-                    worker.dump = ["{}:{} {}".format(*frame.groups()), *worker.dump][-100:]
+                    is_own, *place = frame.groups()
+                    worker.dump = ["{}:{} {}".format(*place), *worker.dump][-100:]
+                    worker.dumped_line = worker.dumped_line or (worker.dump[0] if is_own else "")
                 elif "most recent call first" in line:
-                    worker.dump = []
+                    worker.dump, worker.dumped_line = [], ""
 
     def activity(self, now: float, *, has_trained: bool) -> Activity:
         workers = sorted((worker.work(now) for worker in self._live()), key=lambda work: work["rank"])

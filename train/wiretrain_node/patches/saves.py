@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 from .events import fail
-from .vitals import frame_of
+from .vitals import current_frames
 
 FOLDER = "WIRETRAIN_CHECKPOINT_DIR"
 # Looks may take this share of the time, once those of the first steps have taken so many seconds.
@@ -83,7 +83,7 @@ class Worker:
     def _is_writing(self) -> bool:
         self._writers.pop(_thread.get_ident(), None)
         for thread in list(self._writers):
-            if _is_idle(frame_of(thread)):
+            if _is_idle(current_frames().get(thread)):
                 del self._writers[thread]
         return time.monotonic() - max(self._writers.values(), default=-math.inf) < LONGEST_WRITE_SECONDS
 

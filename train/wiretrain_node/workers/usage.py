@@ -13,6 +13,7 @@ from pathlib import Path
 from ..health.monitor import Use
 from .account import Account
 
+TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")  # Version 2, 1.
 
 
@@ -22,8 +23,13 @@ def of_processes(pids: Collection[int], account: Account) -> dict[int, Use]:
         for pid in pids:
             with suppress(OSError):  # It has ended.
                 fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-                cpu = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
-                found[pid] = Use(int(fields[1]), cpu, _count(r"^[rw]char: (\d+)", f"/proc/{pid}/io"))
+                found[pid] = Use(
+                    parent=int(fields[1]),
+                    cpu=sum(map(int, fields[11:13])) / TICKS_A_SECOND,
+                    childrens_cpu=sum(map(int, fields[13:15])) / TICKS_A_SECOND,
+                    faults=int(fields[7]) + int(fields[9]),
+                    io=_count(r"^[rw]char: (\d+)", f"/proc/{pid}/io"),
+                )
     return found
 
 
@@ -41,6 +47,10 @@ def of_sockets(*, but: Collection[int]) -> dict[str, int]:
 def oom_kills() -> int:
     """Of this node's processes, whether the node's limit or the host's memory ran out."""
     return sum(_count(r"^oom_kill (\d+)", path) for path in OOM_COUNTERS)
+
+
+def available_bytes() -> int:
+    return _count(r"^MemAvailable: +(\d+)", "/proc/meminfo") << 10
 
 
 def _count(pattern: str, path: str) -> int:
