@@ -198,7 +198,7 @@ def test_an_empty_record_is_taken_from_its_copy_and_a_finished_job_does_not_trai
 
 
 def test_workers_get_sigterm_while_their_torchrun_still_runs(tmp_path, monkeypatch):
-    launch = {"name": "job", "nodes": {"a": {"procs": 1}}, "stop_grace": 30}
+    launch = {"name": "job", "nodes": {"a": {"procs": 1}}, "stop_grace": 30, "max_restarts": 1}
     node = runner.Runner({"host": "a", "launch": launch, "user": "1:1"}, LaunchDir(tmp_path), None, Mock())
     told = []
     node.phase, node._children = (

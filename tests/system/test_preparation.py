@@ -4,6 +4,8 @@ import zipfile
 
 import pytest
 
+from wiretrain_node.patches import gpu_check
+
 from .pair import supervised
 
 GPUS = ["GPU 2 (H100)", "GPU 5 (H100)"]
@@ -16,10 +18,7 @@ GPUS = ["GPU 2 (H100)", "GPU 5 (H100)"]
             "CUDA error: out of memory\nKernel errors might be reported later",
             "out of memory. Another program",
         ),
-        (
-            "Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized",
-            "fabricmanager",
-        ),
+        ("Error 803: system has unsupported display driver", "Reboot the host"),
         ("crash", "the process crashed. Look for Xid"),
     ],
 )
@@ -33,6 +32,23 @@ def test_a_dead_gpu_is_named_with_its_remedy_before_anything_runs(pair, fault, w
     assert job["detail"].startswith("b: CUDA does not work on GPU 5 (H100): ")
     assert words in job["detail"]
     assert "set up" not in pair.b.log
+
+
+def test_a_node_waits_for_fabric_manager(pair):
+    (fault := pair.b.data.root / "gpu1").write_text("Error 802: system not yet initialized")
+    pair.launch("pass", gpus=GPUS)
+
+    pair.b.await_log("Waiting for NVIDIA's Fabric Manager")
+    fault.unlink()
+
+    assert pair.outcome()["state"] == "succeeded"
+
+
+def test_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr(gpu_check, "READY_SECONDS", 0)
+    monkeypatch.setattr(gpu_check, "failures", lambda _: {0: "Error 802: system not yet initialized"})
+
+    assert "nvidia-fabricmanager" in gpu_check.describe(GPUS, gpu_check.lasting_failures(1)[0])
 
 
 def test_a_gpu_that_dies_in_mid_job_does_not_restart_it_on_the_cpu(pair):

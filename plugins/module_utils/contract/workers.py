@@ -65,6 +65,7 @@ class Event(TypedDict, total=False):
     term: int  # With that, of the shared weights that it has.
     problem: str  # Why the program that tells this is about to fail.
     reason: Reason  # With that.
+    is_unfit: bool  # With that, whether this node is of no more use to the launch.
     failed_on: str  # The host on which the restore has failed.
 
 

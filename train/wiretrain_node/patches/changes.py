@@ -39,7 +39,7 @@ class Patcher:
 
     def __init__(self, changes: Iterable[Change]) -> None:
         self._changes = list(changes)
-        self._lost: set[Feature] = set()
+        self.lost: set[Feature] = set()
         modules = [change.module for change in self._changes]
         self._awaited = dict.fromkeys([*modules, *(name.partition(".")[0] for name in modules)])
 
@@ -75,7 +75,7 @@ class Patcher:
                 self._lose(change, fault)
         wrappers: dict[str, list[Callable[..., Any]]] = {}
         for change in own:
-            if change.wrap and change.feature not in self._lost:
+            if change.wrap and change.feature not in self.lost:
                 wrappers.setdefault(change.attribute, []).append(change.wrap)
         for attribute, functions in wrappers.items():
             _wrap(name, attribute, functions)
@@ -89,7 +89,7 @@ class Patcher:
             if change.module in self._awaited and not _is_there(change):
                 self._lose(change, f"no module {change.module}")
         for change in own:
-            if change.hook and change.module not in self._awaited and change.feature not in self._lost:
+            if change.hook and change.module not in self._awaited and change.feature not in self.lost:
                 _resolve(change.module, change.attribute)(change.hook)
 
     def _lose(self, change: Change, fault: str) -> None:
@@ -97,8 +97,8 @@ class Patcher:
         cause = f"this {library} has {fault}"
         if feature.is_required:
             refuse(f"{feature.name} does not work, as {cause}: {feature.loss}. Choose another node_image.")
-        if feature not in self._lost:
-            self._lost.add(feature)
+        if feature not in self.lost:
+            self.lost.add(feature)
             say(remark := f"The job runs without {feature.name}, as {cause}: {feature.loss}.")
             tell(remark=remark, topic=feature.name)
             if feature.on_loss:

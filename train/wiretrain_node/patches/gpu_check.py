@@ -19,6 +19,7 @@ from wiretrain_node.patches.events import tell
 
 SECONDS = 180  # The driver may first have to compile torch's kernels.
 SIDE = 64
+NOT_READY, READY_SECONDS = "Error 802", 120  # After a reboot, a node may start before Fabric Manager has.
 REMEDIES = {
     "not compiled with CUDA": "The image's torch is a CPU build. Install a CUDA build, or set node_gpus=0.",
     "no kernel image|ARCH_MISMATCH|unsupported toolchain": (
@@ -27,7 +28,7 @@ REMEDIES = {
     "driver.* too old|insufficient for CUDA|Error 804": (
         "Upgrade NVIDIA's driver, or choose a node_image with an older CUDA."
     ),
-    "Error 802": "Install and start nvidia-fabricmanager on the host, in the driver's version.",
+    NOT_READY: "Install and start nvidia-fabricmanager on the host, in the driver's version.",
     "Error 803|version mismatch": "The driver has been upgraded since it was loaded. Reboot the host.",
     "out of memory|ALLOC_FAILED|busy or unavailable": (
         "Another program holds it; nvidia-smi on the host names it. End that, or leave the GPU out with "
@@ -69,6 +70,14 @@ def failures(count: int) -> dict[int, str]:
     return {index: error for index, error in found.items() if error}
 
 
+def lasting_failures(count: int) -> dict[int, str]:
+    deadline = time.monotonic() + READY_SECONDS
+    while NOT_READY in " ".join((found := failures(count)).values()) and time.monotonic() < deadline:
+        os.write(1, b"Waiting for NVIDIA's Fabric Manager.\n")
+        time.sleep(3)
+    return found
+
+
 def describe(names: list[str], error: str) -> str:
     remedy = next((text for words, text in REMEDIES.items() if re.search(words, error)), USUAL_REMEDY)
     return f"CUDA does not work on {', '.join(names)}: {error.rstrip('.')}. {remedy}"
@@ -85,13 +94,13 @@ def main(events: str, names: list[str]) -> None:
         )
         names = [f"GPU {entry} of CUDA_VISIBLE_DEVICES" for entry in entries]
     by_error: dict[str, list[str]] = {}
-    for index, error in failures(len(names)).items():
+    for index, error in lasting_failures(len(names)).items():
         by_error.setdefault(error, []).append(names[index])
     os.environ["WIRETRAIN_EVENTS_PIPE"] = events
     if not names:
         tell(warning="CUDA_VISIBLE_DEVICES hides all of its GPUs, so the job runs on the CPU.")
     if by_error:
-        tell(problem=" ".join(describe(gpus, error) for error, gpus in by_error.items()))
+        tell(problem=" ".join(describe(gpus, error) for error, gpus in by_error.items()), is_unfit=True)
     os._exit(bool(by_error))  # An ordinary exit would wait for a child that is stuck in the driver.
 
 

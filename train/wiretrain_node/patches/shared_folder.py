@@ -84,6 +84,9 @@ class Entries(Iterator[Any]):
 def start() -> None:
     folder = os.environ[FOLDER]
     _roots[:] = {f"{folder}/", f"{os.path.realpath(folder)}/"}
+
+
+def install() -> None:
     wraps: dict[str, Callable[..., Any]] = {
         **dict.fromkeys(("stat", "lstat", "access", "readlink"), read_first),
         **dict.fromkeys(("remove", "unlink"), _remove),

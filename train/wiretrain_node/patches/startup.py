@@ -1,7 +1,7 @@
 """The sitecustomize of a job's Pythons. It adds wiretrain_torch, job_setup's packages and the changes to
 torch, and then runs the sitecustomize that it hides.
 
-It never imports torch: scripts set variables, such as CUDA_VISIBLE_DEVICES, that torch must find as it loads.
+It imports torch only if the script's first lines do. Others set variables that torch must find as it loads.
 """
 
 from __future__ import annotations
@@ -45,10 +45,32 @@ def _run_the_images_own() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-if __name__ == "sitecustomize":
+def _start() -> None:
     sys.path[:] = [path for path in sys.path if path != FOLDER]
     _add_packages()
     sys.meta_path.insert(0, OwnPackages())
+
+
+def _start_cold() -> None:
+    _start()
     if "WIRETRAIN_EVENTS_PIPE" in os.environ:  # Only the training has it, and job_setup does not.
-        importlib.import_module("wiretrain_node.patches.table").start()
+        table = importlib.import_module("wiretrain_node.patches.table")
+        table.install()
+        table.start()
     _run_the_images_own()
+
+
+def _start_warm() -> None:
+    may_run = False
+    try:
+        _start()
+        may_run = importlib.import_module("wiretrain_node.patches.warm.worker").stand_by(_run_the_images_own)
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    finally:  # After an error here, Python would go on and run the script.
+        if not may_run:
+            os._exit(1)
+
+
+if __name__ == "sitecustomize":
+    _start_warm() if os.environ.pop("WIRETRAIN_WARM_WORKER", None) else _start_cold()

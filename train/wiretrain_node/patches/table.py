@@ -9,7 +9,19 @@ import time
 from collections.abc import Collection, Mapping
 from functools import partial
 
-from . import compression, diloco, endings, launchers, outcomes, saves, shared_folder, timing, vitals
+from . import (
+    compression,
+    diloco,
+    endings,
+    launchers,
+    outcomes,
+    rendezvous,
+    saves,
+    shared_folder,
+    shims,
+    timing,
+    vitals,
+)
 from .changes import Change, Feature, Patcher
 from .events import tell
 from .islands import hooks as islands
@@ -42,6 +54,8 @@ WORLD = Feature(
 LAUNCHERS = Feature("the check of launchers", "a torchrun that leaves out other hosts is not refused")
 ACCELERATE = Feature("the check of Accelerate", "without a GPU, each worker may train a model of its own")
 EXIT_BARRIER = Feature("torchrun's long exit barrier", "workers that outlast rank 0 by 300 s may be killed")
+WARM = Feature("warm workers", "each attempt waits for them to import torch")
+PAUSES = Feature("short pauses in the rendezvous", "each attempt starts a few seconds later")
 SAVES = Feature("the watch on steps", "a save is told from half of one only by its files")
 NATIVE_FILES = Feature("the watch on native reads and writes", "they find only this host's checkpoint files")
 
@@ -52,6 +66,8 @@ DCP = "torch.distributed.checkpoint"
 DATA = "torch.utils.data"
 FSDP = "torch.distributed.fsdp._fully_shard._fully_shard"
 LAUNCHER = "torch.distributed.launcher.api"
+HANDLER = "torch.distributed.elastic.multiprocessing.subprocess_handler.subprocess_handler"
+MEETING = "torch.distributed.elastic.rendezvous.dynamic_rendezvous"
 OPTIMIZER = "torch.optim.optimizer"
 PARALLEL, DDP = "torch.nn.parallel.distributed", "DistributedDataParallel"
 TRAINER = "transformers.trainer_pt_utils"
@@ -110,7 +126,7 @@ CHANGES = (
     Change(WAITS, PARALLEL, f"{DDP}.__init__", timing.watch_model),
     Change(WAITS, PARALLEL, f"{DDP}._get_ddp_logging_data"),
     Change(WAITS, PARALLEL, f"{DDP}._set_ddp_runtime_logging_sample_rate"),
-    Change(COLLECTIVES, C10D, "_world.pg_map"),
+    *(Change(COLLECTIVES, C10D, f"_world.{name}") for name in ("pg_map", "pg_names", "pg_group_ranks")),
     Change(COLLECTIVES, C10D, "ProcessGroup._get_sequence_number_for_group"),
     Change(WORLD, C10D, "init_process_group", launchers.watch_world),
     Change(WORLD, C10D, "get_world_size"),
@@ -118,6 +134,10 @@ CHANGES = (
     Change(LAUNCHERS, LAUNCHER, "LaunchConfig", takes=("max_nodes", "rdzv_endpoint", "rdzv_configs")),
     Change(ACCELERATE, ACCELERATOR, "Accelerator.prepare_model", launchers.check_accelerator),
     Change(EXIT_BARRIER, LAUNCHER, "LocalElasticAgent", launchers.wait_long, takes=("exit_barrier_timeout",)),
+    Change(PAUSES, MEETING, "_delay", rendezvous.pause_less, takes=("seconds",)),
+    Change(PAUSES, MEETING, "_DistributedRendezvousOpExecutor.run", rendezvous.read_afresh),
+    Change(PAUSES, MEETING, "_BackendRendezvousStateHolder", takes=("cache_duration",)),
+    Change(WARM, HANDLER, "SubprocessHandler._popen", shims.hand_over, takes=("args", "env")),
 )
 
 
@@ -134,14 +154,22 @@ def features_of(env: Mapping[str, str]) -> set[Feature]:
     return features
 
 
-def apply(features: Collection[Feature]) -> None:
+def apply(features: Collection[Feature]) -> Patcher:
     """To the modules that are loaded, and to the others as they are imported."""
-    Patcher(change for change in CHANGES if change.feature in features).install()
+    patcher = Patcher(change for change in CHANGES if change.feature in features)
+    patcher.install()
+    return patcher
+
+
+def install() -> Patcher:
+    """In each Python that the training starts, before it imports anything."""
+    if saves.FOLDER in os.environ:
+        shared_folder.install()
+    return apply(features_of(os.environ))
 
 
 def start() -> None:
-    """In each Python that the training starts."""
-    apply(features_of(os.environ))
+    """And then, once that Python has the environment of its attempt."""
     launchers.note_start()
     outcomes.start()
     if saves.FOLDER in os.environ:

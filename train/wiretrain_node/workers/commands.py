@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,8 +26,10 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers i
 )
 
 from .environment import OWN_PROGRAM, in_users_python
+from .warm import WANTED
 
 CHANNELS = Channels(Path("/run/wiretrain"))
+SHIM = [*OWN_PROGRAM, "shim", str(CHANNELS.root)]
 # A coordinator hosts the rendezvous without taking part in it.
 BARE_STORE = (
     "import signal, sys; from torch.distributed import TCPStore;"
@@ -46,6 +48,7 @@ class Program(NamedTuple):
     feed: Path = Path(os.devnull)  # Its input. The supervisor opens it, so it may be for root alone.
     with_packages: bool = True  # Those of job_setup.
     env: Mapping[str, str] = {}
+    gpus: Sequence[str] = ()  # For torchrun to check first, as it has torch loaded.
 
 
 def preparation(order: Order, sync: SyncOrders, *, again: bool) -> list[Program]:
@@ -83,14 +86,16 @@ def _gpu_check(order: Order, *, with_packages: bool = True) -> list[Program]:
 def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]:
     launch, host = order["launch"], order["host"]
     # A GPU's death may be what ended the last attempt, and job_setup may have brought another torch.
-    checks = _gpu_check(order) if attempt > 1 or launch["setup"] else []
+    checks = attempt > 1 or launch["setup"]
     if "shell" in launch:
         place = world.command_environment(nodes, host, order["env"])
         place["WIRETRAIN_OUTCOMES"] = str(CHANNELS.outcomes)
-        return [*checks, Program(COMMAND, [*OWN_PROGRAM, "command", str(CHANNELS.root)], env=place)]
+        command = Program(COMMAND, [*OWN_PROGRAM, "command", str(CHANNELS.root)], env=place)
+        return [*(_gpu_check(order) if checks else []), command]
     arguments = world.torchrun_arguments(launch, nodes, host, attempt=attempt)
-    shim = ["--no-python", *OWN_PROGRAM, "shim", str(CHANNELS.root)]
-    steps = [Program(TORCHRUN, [*arguments, *shim])]
+    steps = [
+        Program(TORCHRUN, [*arguments, "--no-python", *SHIM], gpus=order.get("gpus", []) if checks else [])
+    ]
     if launch["rendezvous"] == "etcd":
         check = [
             world.endpoint(launch, nodes),
@@ -98,7 +103,23 @@ def training(order: Order, nodes: world.Nodes, *, attempt: int) -> list[Program]
             str(launch["join_timeout"] // 2),
         ]
         steps.insert(0, Program("etcd-check", [*OWN_PROGRAM, "check-etcd", *check]))
-    return [*checks, *steps]
+    return steps
+
+
+def warm_workers(order: Order) -> dict[str, str]:
+    """The variable that has torchrun start them, unless they could not be what cold ones are."""
+    launch, folder = order["launch"], NODE_DATA.current_src
+    script, procs = launch["command"][0], launch["nodes"][order["host"]]["procs"]
+    paths = {**os.environ, **order["env"]}.get("PYTHONPATH", "").split(os.pathsep)
+    sees_code = any((folder / path).is_relative_to(folder) for path in paths if path)
+    if script.startswith("-") or sees_code or any("numa" in word for word in launch["torchrun_args"]):
+        return {}
+    env = {"WIRETRAIN_ROUNDS": ""} if "islands" in launch else {}
+    if launch["checkpoint_dir"]:
+        env["WIRETRAIN_CHECKPOINT_DIR"] = launch["checkpoint_dir"]
+    if procs > 1 and "OMP_NUM_THREADS" not in {*os.environ, *order["env"]}:
+        env["OMP_NUM_THREADS"] = "1"  # As torchrun will.
+    return {WANTED: json.dumps({"shims": [SHIM, procs], "script": script, "folder": str(folder), "env": env})}
 
 
 def island_environment(launch: Launch, verdict: Verdict, host: str) -> dict[str, str]:

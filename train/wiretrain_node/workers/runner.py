@@ -56,6 +56,7 @@ REAP_SECONDS = 10
 LONGEST_MEASURE_SECONDS = 5
 STORE_LOOK_SECONDS = 2  # Each look has the kernel walk the whole machine's table of sockets.
 UNKILLABLE_SECONDS = 20
+STANDBY_AFTER_SECONDS = 10  # Or after the first step, so that loading does not slow the attempt's own start.
 
 
 class Mesh(Protocol):
@@ -80,8 +81,11 @@ class Runner:
         self._notes = remarks.Notes(self._journal)
         self._attempt: int | None = None
         self._nodes: world.Nodes = {}
-        self._streams = Streams()
+        self._streams, self._standby_at = Streams(), math.inf
         self._kill_at = self._reaped_at = self._looked_at = self._measured_at = time.monotonic()
+        self._may_restart = (
+            self._launch["max_restarts"] or self._launch["min_nodes"] or "islands" in self._launch
+        )
         self._reset()
 
     @property
@@ -160,13 +164,15 @@ class Runner:
         self._streams.pump(0 if ended and self.phase != "stopping" else TICK_SECONDS)
         self._journal.publish_bars()
         self._measure()
+        if self.phase == "running" and ("stepped" in self._told.seen or time.monotonic() > self._standby_at):
+            self._stand_by()
         if self.phase == "stopping":
             self._finish_stopping()
         elif self.phase in IDLE_PHASES:
             return
         elif self._told.problem:  # Without waiting for a status, which the user's script may ignore.
             self._blame(*self._told.problem)
-            self._begin_stopping("unfit" if GPU_CHECK in self._children else "ready")
+            self._begin_stopping("unfit" if self._told.is_unfit else "ready")
         elif any(trail.status for trail in self._told.trails.values()):
             if self.suspect() is None:
                 self._blame("killed", "a worker was ended by a SIGTERM that wiretrain did not send")
@@ -179,7 +185,7 @@ class Runner:
         elif self.phase == "joining" and (
             len(self._told.ranks) == self._seat["procs"] or COMMAND in self._children
         ):
-            self.phase = "running"
+            self.phase, self._standby_at = "running", time.monotonic() + STANDBY_AFTER_SECONDS
         elif self.phase == "running" and not self._weigh_evidence(has_ended=False):
             self._begin_stopping("ready")
         elif time.monotonic() - self._reaped_at > REAP_SECONDS:
@@ -217,6 +223,7 @@ class Runner:
         self._told = Transcript(self._seat, self._journal, self._notes, takes_notes=self.phase == "preparing")
         self._mirror_signal: int | None = None  # For when the other processes have gone.
         self._looked_at, self._at_store = time.monotonic(), False
+        self._stands_by = False
         self._why = None
         self._after_stop: Phase = "ready"
 
@@ -290,6 +297,11 @@ class Runner:
         monitor.measure(usage.of_processes(pids, self._account), sockets, now)
         _signal(filter(None, [monitor.next_dump(now)]), signal.SIGURG)
 
+    def _stand_by(self) -> None:
+        if self._may_restart and not self._stands_by:
+            self._stands_by = True
+            self._session.stand_by()
+
     def _spawn(self, program: Program) -> None:
         self._children[program.name] = self._session.spawn(program, self._attempt)
 
@@ -308,6 +320,8 @@ class Runner:
             return
         if name == "sync":
             workspace.end_sync(NODE_DATA, self._run, self._launch["code"])
+            if not self._launch["setup"]:
+                self._session.stand_by()
         if name == "setup" and (version := workspace.own_torch(NODE_DATA, self._run)):
             self._notes.remark(
                 "torch", f"job_setup has installed torch {version}, which takes the place of the image's."
@@ -318,6 +332,7 @@ class Runner:
             self._folder.prepared.touch()
             (NODE_DATA.seeds / self._launch["id"]).unlink(missing_ok=True)
             self.phase = "ready"
+            self._session.stand_by()
         elif self._weigh_evidence(has_ended=True):
             self._begin_stopping("finished", copies=True)
         else:
@@ -376,6 +391,8 @@ class Runner:
             self._children.clear()
             self._streams.close()
             self._streams, self.phase = Streams(), self._after_stop
+            if self.phase == "ready" and self._may_restart:  # The failure may have taken the last one along.
+                self._session.stand_by()
         elif time.monotonic() > self._kill_at + UNKILLABLE_SECONDS:
             self.phase = "unfit"
             self._blame("unfit", "a process outlives SIGKILL. Look for a stuck GPU or disk.")

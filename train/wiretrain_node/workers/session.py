@@ -7,12 +7,14 @@ import subprocess
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, Order
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE, LaunchDir
 
-from . import environment
+from . import environment, usage
 from .account import Account, proxy_passwords
-from .commands import CHANNELS, TORCHRUN, Program
+from .commands import CHANNELS, TORCHRUN, Program, warm_workers
 from .journal import Journal
 from .notifier import Notifier
 from .standby import Standby
+
+ROOM_FOR_TORCH = 1 << 30  # For each process that stands by, so that they take no memory that the job needs.
 
 
 class Session:
@@ -26,10 +28,9 @@ class Session:
 
     def spawn(self, program: Program, attempt: int | None) -> subprocess.Popen[bytes]:
         env = {**self._environment(attempt, with_packages=program.with_packages), **program.env}
-        output = CHANNELS.output(program.name)
         if program.name == TORCHRUN:
-            return self._standby.start(program.command, self.account, env=env, output=output)
-        with output.open("ab") as stream, program.feed.open("rb") as feed:
+            return self._standby.start(program, self.account, early=self._early_environment(), env=env)
+        with CHANNELS.output(program.name).open("ab") as stream, program.feed.open("rb") as feed:
             return self.account.spawn(
                 program.command, env=env, output=stream, folder=program.folder, feed=feed.fileno()
             )
@@ -46,14 +47,24 @@ class Session:
             lambda lines: self.journal.write("notify", lines),
         )
 
-    def end(self, *, stands_by: bool) -> None:
-        """Nothing stands by after job_setup, whose next run may change the torch that is loaded."""
-        launch = self._launch
-        uses_torchrun = launch["nodes"][self._order["host"]]["procs"] and "shell" not in launch
-        if stands_by and uses_torchrun and not launch["setup"]:
-            self._standby.load(self.account, environment.for_attempt(self._order["env"], launch, None))
+    def stand_by(self) -> None:
+        """Have the next torchrun and its workers load now."""
+        procs = self._launch["nodes"][self._order["host"]]["procs"]
+        if procs and "shell" not in self._launch and usage.available_bytes() > (procs + 1) * ROOM_FOR_TORCH:
+            self._standby.load(self.account, self._early_environment())
         else:
             self._standby.dismiss()
+
+    def end(self, *, stands_by: bool) -> None:
+        """Nothing stands by after job_setup, whose next run may change the torch that is loaded."""
+        if stands_by and not self._launch["setup"]:
+            self.stand_by()
+        else:
+            self._standby.dismiss()
+
+    def _early_environment(self) -> dict[str, str]:
+        env = environment.with_packages(environment.with_startup(self._order["env"]), self._launch)
+        return {**env, **warm_workers(self._order)}
 
     def _environment(self, attempt: int | None, *, with_packages: bool) -> dict[str, str]:
         env = environment.for_attempt({**self._order["env"], **self._secrets}, self._launch, attempt)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import signal
@@ -10,6 +11,8 @@ import sys
 from pathlib import Path
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Channels, Event
+
+from .warm import WANTED, WarmWorker
 
 # torchrun signals the whole process group, so the script gets these itself.
 RELAYED_SIGNALS = (
@@ -63,7 +66,21 @@ def _check_pythonpath(channels: Channels, text: str) -> None:
         channels.tell(Event(warning=NEEDS_PYTHONPATH))
 
 
+def _stand_by(wanted: str) -> WarmWorker:
+    """Until torchrun would have started this shim."""
+    worker = WarmWorker(wanted)
+    if not (text := sys.stdin.read()):
+        worker.dismiss()
+        sys.exit()
+    orders = json.loads(text)
+    os.environ.update(orders["env"])
+    with open(orders["output"], "ab") as output:
+        os.dup2(output.fileno(), 2)
+    return worker
+
+
 def main() -> None:
+    warm = _stand_by(wanted) if (wanted := os.environ.pop(WANTED, None)) else None
     channels = Channels(Path(sys.argv[2]))
     brief = channels.brief.require()
     local_rank = int(os.environ["LOCAL_RANK"])
@@ -76,11 +93,16 @@ def main() -> None:
         signal.signal(number, lambda number, _: signals.append(number))
 
     channels.tell(who)
-    with channels.output(channels.worker(local_rank)).open("a") as output:
+    path = channels.output(channels.worker(local_rank))
+    with path.open("a") as output:
         if given == planned:
             words = [sys.executable, "-u", *brief["command"]]
             env = {**script_environment(channels), "WIRETRAIN_WORKER_OF": str(brief["world_size"])}
-            status = subprocess.call(words, cwd=brief["folder"], env=env, stdout=output, stderr=output)
+            status = warm.run(brief, env, path) if warm else None
+            if status is None and signals:
+                status = -signals[0]
+            elif status is None:
+                status = subprocess.call(words, cwd=brief["folder"], env=env, stdout=output, stderr=output)
         else:
             print(f"torchrun made this worker {given}, not {planned}. Check the hosts' clocks.", file=output)
             status = 1

@@ -28,6 +28,7 @@ class Transcript:
         self.restored: Event | None = None
         self.failed_on: str | None = None
         self.problem: tuple[Reason, str] | None = None
+        self.is_unfit = False  # The problem is one that no restart can mend on this node.
         self.in_step: bool | None = None
         self.term = 0
         self.launchers: set[int] = set()
@@ -92,6 +93,7 @@ class Transcript:
         elif "problem" in event:
             (message,) = self._journal.write("wiretrain", [event["problem"]])
             self.problem = event.get("reason", "unfit"), message
+            self.is_unfit |= event.get("is_unfit", False)
         elif "failed_on" in event:
             self.failed_on = event["failed_on"]
         elif event["local_rank"] in range(self._seat["procs"]):

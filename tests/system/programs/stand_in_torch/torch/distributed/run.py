@@ -1,9 +1,9 @@
 """A stand-in for torchrun that starts in milliseconds. It starts the workers, and forms no world."""
 
 import os
-import subprocess
 import sys
 
+from .elastic.multiprocessing.subprocess_handler.subprocess_handler import SubprocessHandler
 from .launcher import api
 
 
@@ -12,4 +12,4 @@ def main():
     split = sys.argv.index("--no-python")
     options = dict(word.split("=", 1) for word in sys.argv[1:split])
     ranks = {"LOCAL_RANK": "0", "RANK": options["--node_rank"], "WORLD_SIZE": options["--nnodes"]}
-    sys.exit(subprocess.call(sys.argv[split + 1 :], env={**os.environ, **ranks}))
+    sys.exit(SubprocessHandler(sys.argv[split + 1 :], {**os.environ, **ranks}).proc.wait())

@@ -1,0 +1,1 @@
+"""A stand-in that the supervisor finds, and nothing imports."""
