@@ -50,12 +50,12 @@ bench: setup  ## Measure wiretrain on the lab beside a set-up made by hand. BENC
 	$(PIP) -r bench/requirements.txt
 	PYTHONPATH=bench python -m wiretrain_bench $(BENCH)
 
-test-gpu:  ## Train with NCCL over WireGuard on one GPU, without Docker.
+test-gpu:  ## Train with NCCL on one GPU: in network namespaces, and with the whole product on the lab.
 	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU, and this machine has none."; exit 1; }
-	scripts/need-packages iproute2 wireguard-go wireguard-tools
+	scripts/need-packages $(TEST_PACKAGES)
 	test -e .venv-gpu || $(PYTHON) -m venv .venv-gpu
-	.venv-gpu/bin/pip install --quiet -r requirements.txt pytest
-	$(subst $(BIN)/pytest,.venv-gpu/bin/pytest,$(PYTEST)) tests/gpu
+	.venv-gpu/bin/pip install --quiet -r requirements.txt --editable . build pytest pytest-xdist uv
+	$(subst $(BIN)/pytest,.venv-gpu/bin/pytest,$(PYTEST)) -m 'long or not long' tests/gpu
 
 docs: setup  ## Write docs/variables.md from the argument specs.
 	python scripts/variables_page.py >docs/variables.md

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 
 from . import ipv6, wheels
 from .errors import LabError
@@ -15,7 +17,10 @@ from .shaping import slowed
 from .ssh_machine import SshMachine
 
 
+@dataclass(frozen=True)
 class Host(SshMachine):
+    shared: tuple[Path, ...] = ()
+
     @property
     def uplink(self) -> str:
         """The name of the device that the host's traffic takes now."""
@@ -82,8 +87,12 @@ class Host(SshMachine):
         """
 
     def _options(self) -> list[str]:
+        shared = (
+            f"--device={path}" if path.is_char_device() else f"--volume={path}:{path}:ro"
+            for path in self.shared
+        )
         # The engine's data needs a volume, because overlayfs cannot write to overlayfs.
-        return [*NESTING, "--volume=/var/lib/docker", f"--volume={SEED}:/seed:ro"]
+        return [*NESTING, "--volume=/var/lib/docker", f"--volume={SEED}:/seed:ro", *shared]
 
     def _files(self) -> dict[str, bytes]:
         engine_settings = {

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -32,12 +33,14 @@ HOST_OFFSET = 100  # node1 is at .101, which leaves the low addresses to the lab
 class Lab:
     """The lab of a folder. Its state is in the engine and in `.lab/`, so any instance can take it over."""
 
-    def __init__(self, folder: Path | str) -> None:
+    def __init__(self, folder: Path | str, *, shared: Iterable[Path] = ()) -> None:
+        """`shared` are devices and folders of this machine, which each host gets at the same path."""
         if sys.platform != "linux":
             raise LabError("The lab needs Linux, where this machine can reach containers at their addresses.")
         self.folder = Path(folder).resolve()
         self.name = f"wiretrain-lab-{cache.digest(str(self.folder))}"
         self.node_image = NODE.tag
+        self._shared = tuple(shared)
         self._state = self.folder / ".lab"
         self._label = f"{LABEL}={self.folder}"
         self.inventory = self._state / "inventory"
@@ -123,6 +126,12 @@ class Lab:
     def _hosts(self, count: int) -> list[Host]:
         place = self._place()
         return [
-            Host(place, f"node{number}", place.network.address(HOST_OFFSET + number), self.credentials)
+            Host(
+                place,
+                f"node{number}",
+                place.network.address(HOST_OFFSET + number),
+                self.credentials,
+                self._shared,
+            )
             for number in range(1, count + 1)
         ]

@@ -36,6 +36,17 @@ def packages(*requirements: str) -> Path:
     return cached(f"packages-{digest(REQUIREMENTS, requirements, PYTHON_VERSION)}", install)
 
 
+def torch(*, cuda: bool) -> Path:
+    """A cached folder for a node's PYTHONPATH, with a whole torch in place of the image's."""
+    wanted = [TORCH.removesuffix("+cpu")] if cuda else [f"--find-links={node_wheels()}", TORCH]
+
+    def install(folder: Path) -> None:
+        run([*_pip("install"), f"--target={folder}", *wanted])
+        run(["chmod", "-R", "a+rX", folder])
+
+    return cached(f"torch-{digest(wanted, PYTHON_VERSION)}", install)
+
+
 def _download(folder: Path) -> None:
     pip = [*_pip("download"), f"--dest={folder}"]
     if run([*pip, *REQUIREMENTS], check=False).returncode:

@@ -11,7 +11,7 @@ from wiretrain_torch.diloco.outer import Outer, mean_of
 from wiretrain_torch.diloco.rule import Rule
 from wiretrain_torch.diloco.weights import Weights
 
-HALVES = Path(__file__).with_name("halves.py")
+HALVES = Path(__file__).parent / "jobs/halves.py"
 DILOCO = {"job_compression": "diloco", "job_procs": 2, "node_gpus": 2}
 
 
