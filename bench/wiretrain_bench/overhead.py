@@ -71,7 +71,7 @@ def start(lab: Lab, repeats: int) -> Iterator[Row]:
         return parse_metrics((results / "default" / rig.hosts[0].name / "output/metrics.jsonl").read_text())
 
     def after_a_pause(script: Path) -> Metrics:
-        """A node keeps torchrun loaded for half an hour after a launch."""
+        """A node keeps torchrun and its workers loaded for half an hour after a launch."""
         for host in rig.hosts:
             host.run("pkill --full 'patches/[t]orchrun.py'", check=False)
         return typed("run", script)
@@ -87,7 +87,7 @@ def start(lab: Lab, repeats: int) -> Iterator[Row]:
             "run, after a pause": partial(first_step, after_a_pause),
         }
         runs = alternate(contenders, repeats=repeats)
-    target = Target(ratio(runs, "wiretrain run", "baseline"), "x", at_most=1.3)
+    target = Target(ratio(runs, "wiretrain run", "baseline"), "x", at_most=1)
     yield Row("To the first step, 3 hosts, s", runs, target)
 
 

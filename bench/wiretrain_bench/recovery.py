@@ -8,13 +8,17 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from statistics import median
 
 from wiretrain_lab import Host, Lab
 
-from .results import Row
+from .faults import signal_workers
+from .results import Row, Target
 from .rig import JOBS, STATE, Rig
 
 PATIENCE_SECONDS = 75  # Stock torchrun would wait half an hour for a silent host.
+TRAINING_SECONDS = 16  # Before each fault.
+PEER_TIMEOUT = 20  # The default.
 
 Context = Callable[[Lab], AbstractContextManager[None]]
 
@@ -75,14 +79,33 @@ def killed(lab: Lab) -> Iterator[None]:
     yield
 
 
+@contextmanager
+def crashed(lab: Lab) -> Iterator[None]:
+    signal_workers(lab.hosts[-1], "KILL", "ticking.py")
+    yield
+
+
 def vanished(lab: Lab) -> AbstractContextManager[None]:
     return lab.hosts[-1].unplugged()
+
+
+def leader_vanished(lab: Lab) -> AbstractContextManager[None]:
+    return lab.hosts[0].unplugged()
+
+
+# Each with the most seconds that it should cost.
+FAULTS: dict[str, tuple[Context, int]] = {
+    "a node's workers are killed": (crashed, 4),
+    "a node's torchrun and workers are killed": (killed, 4),
+    "a host vanishes silently": (vanished, PEER_TIMEOUT + 8),
+    "the leader vanishes silently": (leader_vanished, PEER_TIMEOUT + 8),
+}
 
 
 def first_step(lab: Lab, *, after: float) -> float | None:
     """When a process that began after this time took its first step. The lab's hosts share one clock."""
 
-    host, deadline = lab.hosts[0], time.monotonic() + PATIENCE_SECONDS
+    host, deadline = lab.hosts[1], time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         times = [float(word) for word in host.run(f"cat {STATE}/data/home/ticks", check=False).stdout.split()]
         if times and times[0] > after:
@@ -97,6 +120,7 @@ def measure(lab: Lab, launcher: Context, fault: Context) -> float | None:
     with launcher(lab):
         if first_step(lab, after=launched) is None:
             raise TimeoutError(f"{launcher.__name__} did not start training.")
+        time.sleep(TRAINING_SECONDS)
         struck = time.time()
         with fault(lab):
             resumed = first_step(lab, after=struck)
@@ -105,16 +129,12 @@ def measure(lab: Lab, launcher: Context, fault: Context) -> float | None:
 
 def run(lab: Lab, *, repeats: int) -> dict[str, dict[str, list[float | None]]]:
     command(lab, "up")
-    faults: dict[str, Context] = {
-        "a node's torchrun and workers are killed": killed,
-        "a host vanishes silently": vanished,
-    }
     launchers: dict[str, Context] = {"wiretrain": wiretrain, "stock torchrun": stock}
     seconds: dict[str, dict[str, list[float | None]]] = {
-        what: {name: [] for name in launchers} for what in faults
+        what: {name: [] for name in launchers} for what in FAULTS
     }
     for _ in range(repeats):
-        for what, fault in faults.items():
+        for what, (fault, _) in FAULTS.items():
             for name, launcher in launchers.items():
                 seconds[what][name].append(measure(lab, launcher, fault))
     return seconds
@@ -124,4 +144,5 @@ def part(lab: Lab, repeats: int) -> Iterator[Row]:
     with Rig(lab, 3).cleared():
         seconds = run(lab, repeats=repeats)
     for fault, launchers in seconds.items():
-        yield Row(fault, {name: [took or math.inf for took in runs] for name, runs in launchers.items()})
+        runs = {name: [took or math.inf for took in each] for name, each in launchers.items()}
+        yield Row(fault, runs, Target(median(runs["wiretrain"]), " s", at_most=FAULTS[fault][1]))

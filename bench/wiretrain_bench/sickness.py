@@ -48,4 +48,4 @@ def effective(lab: Lab, _: int) -> Iterator[Row]:
     step_seconds = median(later["at"] - earlier["at"] for earlier, later in pairwise(kept))
     share = 100 * step_seconds * sum(line["hosts"] for line in kept) / (3 * BETWEEN_FAULTS * len(KINDS))
     details = {"faults": struck, "restarts": record["restarts"], "state": record["state"]}
-    yield Row("Effective training time, %", {"wiretrain": [share]}, Target(share, "%", at_least=85), details)
+    yield Row("Effective training time, %", {"wiretrain": [share]}, Target(share, "%", at_least=90), details)
