@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -102,7 +103,14 @@ def shim(tmp_path):
     return Shim(tmp_path)
 
 
-def test_a_script_finds_all_as_in_a_cold_start(shim):
+@pytest.fixture
+def under_nohup():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_a_script_finds_all_as_in_a_cold_start(shim, under_nohup):
     shim.write(HEAD + LOOKS_AROUND)
     cold = json.loads(shim.run("--lr", "$x y", env={"TOKEN": "t"})[0])
     shim.stand_by()

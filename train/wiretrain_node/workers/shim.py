@@ -68,6 +68,8 @@ def _check_pythonpath(channels: Channels, text: str) -> None:
 
 def _stand_by(wanted: str) -> WarmWorker:
     """Until torchrun would have started this shim."""
+    for number in RELAYED_SIGNALS:  # A cold worker inherits none of them as ignored.
+        signal.signal(number, signal.SIG_DFL)
     worker = WarmWorker(wanted)
     if not (text := sys.stdin.read()):
         worker.dismiss()
