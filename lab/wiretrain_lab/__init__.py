@@ -6,6 +6,7 @@ from .errors import LabError
 from .host import Host
 from .lab import Lab
 from .link import Link
+from .pod import Pod
 from .router import Router
 from .services import Services
 from .site import Site
@@ -17,6 +18,7 @@ __all__ = [
     "Lab",
     "LabError",
     "Link",
+    "Pod",
     "Router",
     "Services",
     "Site",

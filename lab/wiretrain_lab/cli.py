@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from .errors import LabError
-from .lab import DEFAULT_HOSTS, MAX_HOSTS, Lab
+from .lab import DEFAULT_HOSTS, MAX_HOSTS, MAX_PODS, Lab
 
 
 @click.group()
@@ -19,15 +19,21 @@ def lab() -> None:
 @lab.command()
 @click.option(
     "--hosts",
-    type=click.IntRange(1, MAX_HOSTS),
+    type=click.IntRange(0, MAX_HOSTS),
     default=DEFAULT_HOSTS,
     show_default=True,
     help="How many hosts to have at least.",
 )
-def up(hosts: int) -> None:
+@click.option(
+    "--pods",
+    type=click.IntRange(0, MAX_PODS),
+    default=0,
+    help="How many pods to add: containers that offer only SSH, as rented ones do.",
+)
+def up(hosts: int, pods: int) -> None:
     """Start this folder's lab and write .lab/inventory."""
     with _current_lab() as current:
-        current.up(hosts)
+        current.up(hosts, pods)
         click.echo(f"The lab is up. Its inventory is {current.inventory.relative_to(current.folder)}.")
 
 

@@ -12,11 +12,16 @@ def render_inventory(
     credentials: Credentials,
     node_image: str,
     wireguard_go: tuple[str, str] | None = None,
+    pods: Mapping[str, tuple[str, int]] = {},
 ) -> str:
     lines = [
         "# Written by `wiretrain lab up`, which overwrites any changes.",
         "[gpus]",
         *(f"{name} ansible_host={address}" for name, address in addresses.items()),
+        *(
+            f"{name} ansible_host={address} ansible_port={port} ansible_user=root"
+            for name, (address, port) in pods.items()
+        ),
         "",
         "[all:vars]",
         f"ansible_user={SSH_USER}",

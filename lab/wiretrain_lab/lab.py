@@ -17,6 +17,7 @@ from .host import Host
 from .inventory import render_inventory
 from .machine import Place
 from .network import create_network, find_network
+from .pod import Pod
 from .recipes import NODE
 from .services import Services
 from .site import Site
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 DEFAULT_HOSTS = 3
 MAX_HOSTS = 150
 HOST_OFFSET = 100  # node1 is at .101, which leaves the low addresses to the lab's other machines.
+MAX_PODS = 7  # They lie between the services, at .2, and the spare addresses.
 
 
 class Lab:
@@ -61,15 +63,21 @@ class Lab:
         """All hosts in inventory order, running or not."""
         return self._hosts(self._size())
 
+    @property
+    def pods(self) -> list[Pod]:
+        return self._pods(self._size("pod"))
+
     def host(self, name: str) -> Host:
         for host in self.hosts:
             if host.name == name:
                 return host
         raise LabError(f"The lab in {self.folder} has no host named {name}.")
 
-    def up(self, hosts: int = DEFAULT_HOSTS) -> None:
-        """Have at least this many hosts running, and write the inventory. Hosts keep their disks."""
-        if not 1 <= hosts <= MAX_HOSTS:
+    def up(self, hosts: int = DEFAULT_HOSTS, pods: int = 0) -> None:
+        """Have at least this many hosts and pods running, and write the inventory. Hosts keep their disks."""
+        if not 0 <= pods <= MAX_PODS:
+            raise LabError(f"A lab has up to {MAX_PODS} pods, not {pods}.")
+        if not (0 if pods else 1) <= hosts <= MAX_HOSTS:
             raise LabError(f"A lab has from 1 to {MAX_HOSTS} hosts, not {hosts}.")
         with cache.locked(self.name):
             self.engine = private_engine.ensure_engine()
@@ -80,12 +88,19 @@ class Lab:
                 create_network(self.engine, self.name, self._label)
 
             services, fleet = self.services, self._hosts(max(hosts, self._size()))
-            log.info("Starting %s", ", ".join(host.name for host in fleet))
+            rented = self._pods(max(pods, self._size("pod")))
+            log.info("Starting %s", ", ".join(machine.name for machine in (*fleet, *rented)))
             in_parallel(machine.ensure for machine in (services, *fleet))
             services.set_names({machine.fqdn: machine.address for machine in (services, *fleet)})
-            addresses = {host.name: host.address for host in fleet}
-            text = render_inventory(addresses, self.credentials, self.node_image, services.wireguard_go())
-            self.inventory.write_text(text)
+            in_parallel(pod.ensure for pod in rented)  # They install from the services.
+            self.write_inventory()
+
+    def write_inventory(self) -> None:
+        """Again after a pod's reset, which changes its port."""
+        addresses = {host.name: host.address for host in self.hosts}
+        pods = {pod.name: (pod.address, pod.ssh_port) for pod in self.pods}
+        go = self.services.wireguard_go()
+        self.inventory.write_text(render_inventory(addresses, self.credentials, self.node_image, go, pods))
 
     def wired(self, **sites: Site) -> AbstractContextManager[Wiring]:
         """Put hosts behind routers, one for each site, until the block ends."""
@@ -119,9 +134,16 @@ class Lab:
             raise LabError(f"No lab is up in {self.folder}. Run `wiretrain lab up` there.")
         return Place(self.engine, network, self._label)
 
-    def _size(self) -> int:
+    def _size(self, kind: str = "node") -> int:
         names = "\n".join(self.engine.containers(self._label, "{{.Names}}"))
-        return max(map(int, re.findall(rf"^{self.name}-node(\d+)$", names, re.MULTILINE)), default=0)
+        return max(map(int, re.findall(rf"^{self.name}-{kind}(\d+)$", names, re.MULTILINE)), default=0)
+
+    def _pods(self, count: int) -> list[Pod]:
+        place = self._place()
+        return [
+            Pod(place, f"pod{number}", place.network.address(2 + number), self.credentials)
+            for number in range(1, count + 1)
+        ]
 
     def _hosts(self, count: int) -> list[Host]:
         place = self._place()

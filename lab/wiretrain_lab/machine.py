@@ -126,7 +126,7 @@ class Machine(ABC):
         """Start the machine, after creating it if it is missing or was made to another recipe."""
         options = [*self._common_options(), *self._options()]
         files = bundled_files("common") | self._files()
-        recipe = digest(MACHINE.tag, options, files)
+        recipe = digest(self._image, options, files)
         engine = self.place.engine
         if (
             engine.inspect("container", self.container, f'{{{{index .Config.Labels "{RECIPE_LABEL}"}}}}')
@@ -135,10 +135,14 @@ class Machine(ABC):
             self._remove()
             # The final name comes last, so that an interrupted run leaves nothing that looks complete.
             label = f"--label={RECIPE_LABEL}={recipe}"
-            created = engine.docker("create", *options, label, MACHINE.tag, "lab-boot").stdout.strip()
+            created = engine.docker("create", *options, label, self._image, "lab-boot").stdout.strip()
             engine.docker("cp", "-", f"{created}:/", input=_archive(files))
             engine.docker("rename", created, self.container)
         self.start()
+
+    @property
+    def _image(self) -> str:
+        return MACHINE.tag
 
     @abstractmethod
     def _options(self) -> list[str]:

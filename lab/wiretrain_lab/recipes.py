@@ -24,6 +24,7 @@ REPOSITORIES = {
         "g++",
         "python3-dev",
         "rsync",
+        "openssh-server",
     ),
 }
 

@@ -12,11 +12,16 @@ from .names import SSH_USER
 class SshMachine(Machine):
     credentials: Credentials
 
+    @property
+    def ssh_port(self) -> int:
+        return 22
+
     def ensure(self) -> None:
         super().ensure()
         self._trust_as(self.address, self.fqdn)
 
     def _trust_as(self, *names: str) -> None:
+        names = names if (port := self.ssh_port) == 22 else tuple(f"[{name}]:{port}" for name in names)
         self.credentials.trust(names, self.run("cat /etc/ssh/ssh_host_ed25519_key.pub").stdout)
 
     def _files(self) -> dict[str, bytes]:
@@ -26,7 +31,7 @@ class SshMachine(Machine):
 
     def _is_ready(self) -> bool:
         try:
-            with socket.create_connection((self.address, 22), timeout=2) as connection:
+            with socket.create_connection((self.address, self.ssh_port), timeout=2) as connection:
                 return connection.recv(4) == b"SSH-"
         except OSError:
             return False
