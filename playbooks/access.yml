@@ -9,6 +9,8 @@
   hosts: wiretrain_ready
   gather_facts: false
   become: true
+  vars:
+    ansible_pipelining: true
   tasks:
     - name: Publish the SSH command line
       wiretrain.fleet.access:

@@ -35,8 +35,7 @@
       wiretrain.fleet.node:
         name: "{{ wiretrain_inventory.name }}"
         state: "{{ wiretrain_teardown.state }}"
-        spec:
-          data_dir: "{{ wiretrain_teardown.data_dirs[inventory_hostname] }}"
+        spec: "{{ wiretrain_teardown.places[inventory_hostname] }}"
 
     - name: Remove the keys and the member table
       wiretrain.fleet.mesh:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from ..module_utils.contract.errors import WiretrainError
 from ..module_utils.contract.survey import Facts
+from ..plugin_utils.adapter import openssh
 from ..plugin_utils.adapter.action import (
     Action,
     Arguments,
@@ -38,6 +39,8 @@ class ActionModule(Action):
         except CannotBecome as error:
             raise WiretrainError(self._note_failure("failed", str(error))) from error
         if "survey" in facts:
+            if (pod := facts["survey"]["pod"]) and self.uses_ssh:
+                pod["ssh_port"] = openssh.port(self.ssh_command())
             self.record.note_survey(self.host, facts["survey"])
         else:
             system = facts["foreign_system"].replace("Darwin", "macOS")

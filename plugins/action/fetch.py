@@ -45,6 +45,7 @@ class ActionModule(Action, options=("name", "data_dir", "runs", "labels", "dest"
             with tempfile.NamedTemporaryFile(dir=self.scratch) as local:
                 self.receive(remote, Path(local.name))
                 with open(local.name, "rb") as pack:
+                    pack.seek(max(0, Path(local.name).stat().st_size - answer["size"]))
                     download.unpack(pieces, answer["stale"], pack)
 
     def acknowledge(self, run: str, receipt: Receipt) -> None:

@@ -10,6 +10,7 @@ from ..module_utils.contract.errors import WiretrainError
 from ..module_utils.contract.nodes import NodeOutcome
 from ..module_utils.host import engine
 from ..module_utils.host.image import SLOW_SECONDS
+from ..plugin_utils.adapter import events
 from ..plugin_utils.adapter.action import Action, Arguments, Result, seal, without
 from ..plugin_utils.transfer.collection import supervisor_archive
 
@@ -19,11 +20,13 @@ class ActionModule(Action):
         present_digest = args.get("image_digest")
         args = without(args, "image_digest")
         if args.get("state", "present") != "present":
-            return self.call("node", NodeOutcome, **args)
+            outcome = self.call("node", NodeOutcome, **args)
+            events.warn([f"{self.host}: {notice}" for notice in outcome["notices"]])
+            return outcome
         settings = self.own_settings()
         login = {"username": settings.node_registry_username, "password": settings.node_registry_password}
         archive = None
-        if settings.node_image_source == "controller":
+        if settings.node_image_source == "controller" and not args["spec"].get("is_direct"):
             archive = self._ship(args["spec"]["image"], present_digest)
         outcome = self.call(
             "node",

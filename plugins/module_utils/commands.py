@@ -1,12 +1,14 @@
-"""Running the docker, wg, ip and iptables commands, for the modules and the supervisor alike."""
+"""Running commands such as docker, wg and ip, for the modules and the supervisor alike."""
 
 from __future__ import annotations
 
 import shlex
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 
 from .contract.errors import WiretrainError
+from .contract.mesh import KeyKind
 
 ERROR_LINES = 25
 
@@ -45,3 +47,9 @@ def succeeds(*argv: str, env: Mapping[str, str] | None = None) -> bool:
     except CommandError:
         return False
     return True
+
+
+def public_key(kind: KeyKind, path: Path, *, env: Mapping[str, str] | None = None) -> str:
+    if kind == "ssh":
+        return " ".join(run("ssh-keygen", "-y", "-f", str(path), env=env).split()[:2])
+    return run("wg", "pubkey", stdin=path.read_text(errors="replace"), env=env).strip()

@@ -13,6 +13,7 @@ options:
   ask: {description: The options below as one mapping from the planner., type: dict}
   port: {description: The UDP port that the node should publish., type: int, required: true}
   image: {description: The image to look for., type: str, required: true}
+  runtime: {description: The host's C(node_runtime)., type: str, default: auto}
   data_dir: {description: Where jobs should lie on the host., type: str}
   volumes: {description: Host folders to look at., type: list, elements: str, default: []}
   job_name: {description: The job whose runs to report., type: str, required: true}
@@ -54,6 +55,7 @@ from ..module_utils.host.module import Result, run_module
 OPTIONS = {
     "port": {"type": "int", "required": True},
     "image": {"type": "str", "required": True},
+    "runtime": {"type": "str", "default": "auto"},
     "data_dir": {"type": "str"},
     "volumes": {"type": "list", "elements": "str", "default": []},
     "job_name": {"type": "str", "required": True},

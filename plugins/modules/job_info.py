@@ -96,7 +96,8 @@ def read(module: AnsibleModule, state: StateDir) -> Result:
     target.unlink(missing_ok=True)
     with target.open("xb") as stream:
         os.fchown(stream.fileno(), target.parent.stat().st_uid, -1)  # SFTP reads it, without become.
-        return Packed(stale=artifacts.pack(data, run, files, starmap(Piece, params["pieces"]), stream))
+        stale = artifacts.pack(data, run, files, starmap(Piece, params["pieces"]), stream)
+        return Packed(size=stream.tell(), stale=stale)
 
 
 if __name__ == "__main__":

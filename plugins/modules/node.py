@@ -9,6 +9,7 @@ description:
   - Layers the tunnel's tools on the image and runs one container with C(NET_ADMIN) and one UDP port.
   - Replaces a container that differs from O(spec) in any way, but not under a running job unless the
     spec allows it. It first tries the new one beside the old.
+  - On a pod, it runs the supervisor without a container.
   - The action plugin of the same name supplies O(supervisor), O(login) and O(archive).
 extends_documentation_fragment: wiretrain.fleet.common
 attributes:
@@ -20,7 +21,10 @@ options:
     type: str
     choices: [present, absent, purged]
     default: present
-  spec: {description: "The planner's node. Removal reads only C(data_dir).", type: dict, required: true}
+  spec:
+    description: The planner's node. Removal reads only C(data_dir) and C(hostname).
+    type: dict
+    required: true
   image_digest: {description: "Of the host's copy of the image, to compare with the controller's.", type: str}
   supervisor: {description: The supervisor's zip application in base64., type: str}
   login: {description: The registry login as JSON in base64., type: str}
@@ -36,7 +40,7 @@ EXAMPLES = r"""
 
 RETURN = r"""
 changes: {description: The settings that were changed., returned: success, type: list, elements: str}
-notices: {description: Why the node is slower than it could be., returned: success, type: list, elements: str}
+notices: {description: What falls short of the spec., returned: success, type: list, elements: str}
 """
 
 import base64
@@ -47,9 +51,8 @@ from ..module_utils.contract.errors import WiretrainError
 from ..module_utils.contract.nodes import NodeSpec
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import StateDir
-from ..module_utils.host import engine
+from ..module_utils.host import engine, runtimes
 from ..module_utils.host.module import Result, locked, run_module, unseal
-from ..module_utils.host.node import Node
 
 OPTIONS = {
     "state": {"type": "str", "choices": ["present", "absent", "purged"], "default": "present"},
@@ -61,7 +64,9 @@ OPTIONS = {
 
 
 def converge(module: AnsibleModule, state: StateDir) -> Result:
-    params, node = module.params, Node(state, check_mode=module.check_mode)
+    params = module.params
+    direct = params["spec"].get("is_direct", state.entry.exists() or state.peers_home.exists())
+    node = runtimes.node(state, direct=direct, check_mode=module.check_mode)
     with locked(state, check_mode=module.check_mode):
         if params["state"] == "present":
             spec, supervisor = (
@@ -75,7 +80,8 @@ def converge(module: AnsibleModule, state: StateDir) -> Result:
             except WiretrainError as error:
                 raise engine.explained(error) from error
         else:
-            node.remove(data_dir=params["spec"]["data_dir"], purge=params["state"] == "purged")
+            place = {key: params["spec"][key] for key in ("data_dir", "hostname")}
+            node.remove(**place, purge=params["state"] == "purged")
     return {
         "notices": node.warnings,
         "changed": bool(node.after),

@@ -34,7 +34,7 @@ from ..module_utils.contract.errors import WiretrainError
 from ..module_utils.contract.messages import BANDWIDTH, FINISH_COLLECTIVE, PROBE, START_COLLECTIVE, Call
 from ..module_utils.contract.schema import expect
 from ..module_utils.contract.state import StateDir
-from ..module_utils.host import container, supervisor_client
+from ..module_utils.host import inside, supervisor_client
 from ..module_utils.host.module import Result, run_module
 
 CALLS: dict[str, Call[Any, Any]] = {
@@ -57,7 +57,7 @@ def run_test(module: AnsibleModule, state: StateDir) -> Result:
     if answer is None:
         raise WiretrainError("its supervisor does not answer.", reason="not_provisioned")
     if call is PROBE and (node := state.node.salvage()):
-        answer["software"] = container.software(state, node["user"])
+        answer["software"] = inside.software(state, node["user"])
     return {"answer": answer}
 
 

@@ -146,7 +146,7 @@ def test_unfit_hosts_are_all_named_before_anything_changes(lab, fleet, disposabl
         f"{name} ansible_host={outdated.address} mesh_endpoint={name}.lab.example {variables}"
         for name, variables in foreign.items()
     ]
-    fleet.use("node1", "node2", "node3", extra="\n".join(aliases))
+    fleet.use("node1", "node2", "node3 node_runtime=docker", extra="\n".join(aliases))
     wait_for(lambda: outdated.run("ss --no-header -lu sport = 51820").stdout, "the port to be taken")
 
     before = fingerprints(crowded, outdated, rental)

@@ -71,6 +71,8 @@ class Plan:
                 "next_public_key": next_keys[name].public if name in next_keys else None,
                 "uplink_mtu": UPLINK_MTU,
                 "local_addresses": [],
+                "pod": None,
+                "ssh_keys": [],
                 "membership": self.table and {"host": name, "table": self.table},
                 "node": {"gpus": int(host.uses_gpus), "recipe": "stand-in", "image": "stand-in"},
                 "job": None,

@@ -32,11 +32,13 @@ class Supervised:
         assert status, f"{self._node.hostname} has not {what} after {SECONDS} s"
 
     def stage(self, staged):
-        write_atomically(self._state.next_key, staged.next_key.read_bytes())
+        write_atomically(
+            self._state.key_files["wireguard"].next, staged.key_files["wireguard"].next.read_bytes()
+        )
         self._state.members.write(staged.members.require())
 
     def wait_for_switch(self):
-        self.wait_for("switched keys", lambda _: not self._state.next_key.exists())
+        self.wait_for("switched keys", lambda _: not self._state.key_files["wireguard"].next.exists())
 
     def observe(self):
         """Probe the peer, then ask the kernel what it has."""

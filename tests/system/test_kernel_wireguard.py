@@ -46,7 +46,7 @@ def seen(plan, next_keys, tmp_path_factory):
         state.runtime.mkdir()
         state.supervisor.write_bytes(supervisor_archive())
         write_mesh(staged, rotating, name)
-        write_atomically(staged.next_key, next_keys[name].private.encode())
+        write_atomically(staged.key_files["wireguard"].next, next_keys[name].private.encode())
     if kernel_has_wireguard():
         return json.loads(run_here(folder))
     return json.loads(run_under_qemu(folder, tmp_path_factory.mktemp("guest")))

@@ -77,6 +77,8 @@ def survey(name, **changes):
         package_manager="apt",
         lacks_docker_modules=False,
         can_run_containers=True,
+        pod=None,
+        ssh_keys=[],
         memory_bytes=64 * GIB,
         login_user="1000:1000",
         login_groups=[],

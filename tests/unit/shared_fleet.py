@@ -297,7 +297,7 @@ class User:
             private_files=list,
             inventory_problems=Problems(),
             inventory_warnings=Problems(),
-            is_set=variables.__contains__,
+            is_set_for=lambda host, name: name in variables,
             matching=lambda pattern: pattern.split(","),
         )
 

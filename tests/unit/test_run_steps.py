@@ -39,7 +39,7 @@ def run_on(tmp_path):
             private_files=list,
             inventory_problems=Problems(),
             inventory_warnings=Problems(),
-            is_set=lambda _: False,
+            is_set_for=lambda host, name: False,
             matching=lambda pattern: pattern.split(","),
         )
 

@@ -8,6 +8,7 @@ from importlib import import_module
 # Only the one that is asked for is imported, as their start-up time delays a job's first step.
 PROGRAMS = {
     "supervise": ("supervisor", "main"),
+    "keep": ("workers.keeper", "main"),
     "exec": ("visits", "enter"),
     "try-out": ("visits", "try_out"),
     "sync": ("workers.sync", "main"),
@@ -15,6 +16,7 @@ PROGRAMS = {
     "shim": ("workers.shim", "main"),
     "command": ("workers.shim", "command"),
     "door": ("transport.port_forward", "main"),
+    "datasets": ("transport.datasets", "main"),
     "mirror": ("checkpoints.mirror", "main"),
     "take-in": ("checkpoints.intake", "main"),
     "check-etcd": ("workers.etcd", "check"),

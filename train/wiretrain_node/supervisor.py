@@ -10,7 +10,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import dataset_store
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import dataset_store, pods
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import file_digest
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import (
@@ -50,10 +50,10 @@ from .checkpoints import handover
 from .control.job import Job
 from .driver import Driver
 from .mesh import probe
-from .mesh.tunnel import Tunnel
+from .mesh.network import Network
 from .queue.service import Queue
 from .threads import start_vital
-from .transport import calls
+from .transport import calls, ssh
 from .transport.dial import GATEWAY, local_address
 from .transport.gateway import Gateway
 from .workers import environment, notifier
@@ -69,26 +69,27 @@ IDLE_SECONDS = 2
 class Supervisor:
     def __init__(self) -> None:
         self._version = file_digest(NODE_STATE.supervisor)
-        self._tunnel = Tunnel(NODE_STATE)
+        self._network = Network(NODE_STATE)
         self._driver: Driver | None = None
         self._tidied_after: Driver | None = None
         self._standby = Standby()
         self._wake = threading.Event()
-        self._queue = Queue(self._tunnel, lambda: self._record, self._wake.set)
+        self._queue = Queue(self._network, lambda: self._record, self._wake.set)
 
     def run(self) -> None:
         adopt_orphans()
         allow_many_files()
         environment.unpack()
-        self._tunnel.reconcile()
+        ssh.prepare()
+        self._network.reconcile()
         self._take_order()
-        for loop in (*self._tunnel.loops, self._queue.loop):
+        for loop in (*self._network.loops, self._queue.loop):
             start_vital(loop)
         self._serve()
         while True:
             self._wake.clear()
             with suppress(OSError):  # A full disk; the job will name it.
-                self._tunnel.publish_names({})
+                self._network.publish_names({})
             if self._driver is not None:
                 self._driver.run()
                 self._driver.job.save_again()
@@ -123,7 +124,10 @@ class Supervisor:
         rounds.add(SYNC, lambda request: self._job().sync(request))
         gateway = Gateway(self._tenant, store=handover.store, rounds=rounds)
         gateway.add_routes(for_programs=for_programs, for_peers=for_peers)
-        calls.Server(for_peers)
+        if not self._network.is_pod:
+            calls.Server(for_peers)
+        calls.Server(for_peers, str(pods.SUPERVISOR_SOCKET))
+        pods.SUPERVISOR_SOCKET.chmod(0o666)  # Its folder decides who may.
         calls.Server(for_programs, local_address(GATEWAY))
         NODE_STATE.socket.unlink(missing_ok=True)
         calls.Server(self._routes_for_host(), str(NODE_STATE.socket))
@@ -131,11 +135,11 @@ class Supervisor:
     def _routes_for_peers(self) -> calls.Routes:
         routes = calls.Routes()
         routes.add(ECHO, probe.echo)
-        routes.add(ACCEPTS, self._tunnel.accepts)
-        routes.add(SIGHTINGS, self._tunnel.sightings)
+        routes.add(ACCEPTS, self._network.accepts)
+        routes.add(SIGHTINGS, self._network.sightings)
         routes.add(HEARTBEAT, lambda heartbeat: self._job().answer(heartbeat))
         routes.add(POLL, self._poll)
-        routes.add(HOLDING, lambda request: handover.holding(request, self._tunnel.host))
+        routes.add(HOLDING, lambda request: handover.holding(request, self._network.host))
         routes.add_stream(DRAIN, probe.drain)
         routes.add_stream(FLOOD, probe.flood)
         self._queue.add_routes(routes)
@@ -168,7 +172,7 @@ class Supervisor:
             record = None
         elif self._driver is not None:
             return False
-        self._driver = Driver(order, record, self._tunnel, self._standby)
+        self._driver = Driver(order, record, self._network, self._standby)
         return True
 
     def _poll(self, poll: Poll) -> PollAnswer:
@@ -194,9 +198,9 @@ class Supervisor:
     def _status(self, request: StatusRequest) -> Status:
         self._wake.set()  # A module asks for the status after each write, so there may be a new order.
         if request.get("reconcile"):
-            self._tunnel.reconcile()
+            self._network.reconcile()
         record = self._driver.job.live_record if self._driver else None
-        status = Status(version=self._version, tunnel=self._tunnel.status(), job=record)
+        status = Status(version=self._version, tunnel=self._network.status(), job=record)
         if activity := self._driver and self._driver.job.activity:
             status["activity"] = activity
         if standings := self._queue.scheduler.standings:
@@ -204,15 +208,7 @@ class Supervisor:
         return status
 
     def _probe(self, request: ProbeRequest) -> Status:
-        self._tunnel.reconcile()
-        pathfinder = self._tunnel.pathfinder
-        if request.get("measure"):
-            pathfinder.measure(again=True)
-            self._tunnel.reconcile()
-        links = probe.probe_links(
-            request["addresses"], seconds=request["seconds"], bulk=request.get("bulk", True)
-        )
-        pathfinder.measure()  # The probe may have waited for paths that are not measured yet.
+        links = self._network.probe(request)
         shm_bytes = shutil.disk_usage("/dev/shm").free
         return {**self._status({"reconcile": True}), "links": links, "shm_bytes": shm_bytes}
 

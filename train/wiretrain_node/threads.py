@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def start_vital(loop: Callable[[], None]) -> None:
-    """If the loop raises, the supervisor logs that and exits, and Docker restarts the node."""
+    """If the loop raises, the supervisor logs that and exits, and the node is restarted."""
 
     def guarded() -> None:
         try:

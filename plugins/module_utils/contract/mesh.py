@@ -10,14 +10,22 @@ WIREGUARD_OVERHEAD = 80  # Over IPv6, the larger case.
 # Below the 30 s after which many NATs and stateful firewalls forget a UDP flow.
 KEEPALIVE_SECONDS = 25
 
-PathKind = Literal["direct", "lan", "punched", "relayed", "none"]
+KeyKind = Literal["ssh", "wireguard"]
+PathKind = Literal["direct", "lan", "punched", "relayed", "ssh", "none"]
 
 
-class Member(TypedDict):
+class _SshKeys(TypedDict, total=False):
+    ssh_keys: list[str]  # Once the mesh has had a pod: its own, and the next during a rotation.
+    host_keys: list[str]  # Of a pod's sshd. Only a pod has these.
+
+
+class Member(_SshKeys):
     address: str
-    public_key: Optional[str]  # None reserves the address for a host that no run has reached yet.
+    # WireGuard's, or on a pod the 32 bytes of its SSH key. None reserves the address for a host that no run
+    # has reached yet.
+    public_key: Optional[str]
     next_public_key: Optional[str]  # Staged by a key rotation.
-    endpoint: Optional[str]
+    endpoint: Optional[str]  # Of its WireGuard, or of a pod's sshd.
     endpoint_is_given: bool  # True if mesh_endpoint set it. Otherwise it is the address that SSH uses.
     local_addresses: list[str]  # The host's own, with prefix lengths.
     relay: Optional[bool]  # None: auto.
@@ -50,6 +58,7 @@ class Keys(TypedDict):
 
     public_key: Optional[str]
     next_public_key: Optional[str]
+    ssh_keys: list[str]
 
 
 class Tuning(TypedDict):
@@ -59,7 +68,11 @@ class Tuning(TypedDict):
     batch: bool
 
 
-class PeerStatus(TypedDict):
+class _SshStatus(TypedDict, total=False):
+    error: str  # Why this node's ssh has last failed to connect to the peer.
+
+
+class PeerStatus(_SshStatus):
     """How one node gets to another."""
 
     path: PathKind
@@ -74,7 +87,7 @@ class PeerStatus(TypedDict):
 
 
 class TunnelStatus(TypedDict):
-    implementation: Optional[str]  # kernel or wireguard-go
+    implementation: Optional[str]  # kernel or wireguard-go, and on a pod ssh
     error: Optional[str]
     ipv6: bool
     peers: dict[str, PeerStatus]
@@ -114,3 +127,20 @@ def peers_of(membership: Membership) -> dict[str, Member]:
     """The other members that have a key."""
     members = membership["table"]["members"]
     return {name: m for name, m in members.items() if name != membership["host"] and m["public_key"]}
+
+
+def is_pod(member: Member) -> bool:
+    return "host_keys" in member
+
+
+def ssh_peers_of(membership: Membership) -> dict[str, Member]:
+    """SSH carries the streams of a pair that has a pod in it."""
+    on_pod = is_pod(own_member(membership))
+    return {name: peer for name, peer in peers_of(membership).items() if on_pod or is_pod(peer)}
+
+
+def tunnel_part_of(membership: Membership) -> Membership:
+    """With only the members that WireGuard joins to this one."""
+    table, others = membership["table"], ssh_peers_of(membership)
+    members = {name: member for name, member in table["members"].items() if name not in others}
+    return {**membership, "table": {**table, "members": members}}

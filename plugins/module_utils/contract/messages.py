@@ -23,8 +23,8 @@ OTHER_RELEASE = "its supervisor is from another release."
 MAX_MESSAGE_BYTES = 256 << 20  # A snapshot of a million files.
 
 # Who answers a call: a supervisor, its store of one job's snapshots, the leader's round coordinator, a node's
-# checkpoint mirror, or an island.
-Service = Literal["supervisor", "store", "rounds", "mirror", "tensors", "share"]
+# checkpoint mirror, or an island. `datasets` is rsync's daemon, which speaks its own protocol.
+Service = Literal["supervisor", "store", "rounds", "mirror", "tensors", "share", "datasets"]
 
 Q = TypeVar("Q", bound=Mapping[str, object])
 A = TypeVar("A", bound=Mapping[str, object])
@@ -145,6 +145,7 @@ class Blobs(TypedDict):
 # A job's program sends its supervisor DIAL, which sends the peer ENTER. The call to the service follows.
 DIAL = Call("dial", Destination, Empty)
 ENTER = Call("enter", Visit, Empty)
+DATASETS = Call("datasets", Empty, Empty)  # In place of ENTER, as a dataset belongs to no job.
 BLOBS = Call("blobs", Blobs, Empty, "store")  # The answer is followed by a bundle.
 
 

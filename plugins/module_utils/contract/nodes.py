@@ -1,11 +1,13 @@
 """The container that a host should run, and the record of the one that it does."""
 
+from pathlib import Path
 from typing import Literal, Optional, TypedDict, Union
 
 from .documents import Format
 from .gpus import Gpu
 
 AUTO_IMAGE = "auto"
+POD_IMAGE = "a pod's own"  # Begins the image's name in a pod's record.
 SYSCTLS = {
     # Lets a node relay. Its firewall drops forwarded packets unless it is a relay.
     "net.ipv4.ip_forward": "1",
@@ -29,7 +31,12 @@ class TuningSpec(TypedDict, total=False):
     wireguard_go_ipv6: bool
 
 
-class NodeSpec(TuningSpec):
+class _PodTerms(TuningSpec, total=False):
+    is_direct: bool  # The node is the host itself, which is a pod.
+    dials_pods: bool  # A container needs ssh for that.
+
+
+class NodeSpec(_PodTerms):
     image: str
     python: Optional[str]  # The image's Python that has torch. None: find it.
     packages: list[str]
@@ -122,3 +129,10 @@ def gpus_flag(count: int, devices: Optional[list[str]]) -> Optional[str]:
     if devices:
         return f'"device={",".join(devices)}"'
     return {-1: "all", 0: None}.get(count, str(count))
+
+
+def entry_to(mesh_name: str, script: Optional[Path], *, terminal: bool = False) -> list[str]:
+    """The words that run a command in a node as root. Only a pod has the script."""
+    if script:
+        return ["env", "--ignore-environment", *["TERM=xterm"] * terminal, "/bin/sh", str(script)]
+    return ["docker", "exec", "-it" if terminal else "-i", mesh_name]

@@ -249,7 +249,8 @@ class Access(TypedDict):
 
     ssh: list[str]
     become: str
-    container: str
+    enter: list[str]
+    enter_with_terminal: list[str]
     as_worker: list[str]
     port_forward: Optional[PortForward]
 

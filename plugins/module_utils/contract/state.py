@@ -4,16 +4,21 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from .documents import Document
 from .files import digest_of, file_digest, walk
 from .jobs import JOB_RECORD, LAUNCH, ORDER, SECRETS, STOP_REQUEST, JobRecord, name_of
-from .mesh import MEMBERSHIP, TUNING
+from .mesh import MEMBERSHIP, TUNING, KeyKind
 from .nodes import LOGIN, NODE_RECORD, SPEC
 from .transfers import MANIFEST, RECEIPTS, Manifest, Receipt, Receipts
 
 STATE_ROOT = "/var/lib/wiretrain"
+
+
+class KeyFiles(NamedTuple):
+    current: Path
+    next: Path  # Exists during a rotation.
 
 
 class StateDir:
@@ -24,11 +29,16 @@ class StateDir:
         self.lock = root / "lock"
         self.spec = SPEC.at(root / "spec.json")  # The last spec that the node met without a warning.
         self.port_forwards = root.with_name(f"{root.name}.doors")  # The SSH user may enter only this.
+        self.peers_home = root.with_name(f"{root.name}.peers")  # On a pod.
+        self.added = root / "added"  # The names of the system packages that were installed on a pod.
         self.node = NODE_RECORD.at(root / "node.json")
 
         self.mesh = root / "mesh"
         self.key = self.mesh / "private.key"
-        self.next_key = self.mesh / "next.key"
+        self.key_files: dict[KeyKind, KeyFiles] = {  # In the order in which a rotation switches them.
+            "ssh": KeyFiles(self.mesh / "ssh.key", self.mesh / "next-ssh.key"),
+            "wireguard": KeyFiles(self.key, self.mesh / "next.key"),
+        }
         self.members = MEMBERSHIP.at(self.mesh / "members.json")
         self.config = self.mesh / "wg0.conf"
 
@@ -47,6 +57,7 @@ class StateDir:
         self.tuning = TUNING.at(self.runtime / "tuning.json")
         self.login = LOGIN.at(self.runtime / "login.json")
         self.wireguard_go = self.runtime / "wireguard-go"
+        self.entry = self.runtime / "enter"  # Only on a pod: runs a command in the node's environment.
 
     @classmethod
     def of(cls, mesh_name: str) -> "StateDir":
@@ -78,6 +89,7 @@ class DataDir:
         self.blobs = root / "blobs"
         self.seeds = root / "seeds"  # Each launch's job_resume_from as an archive, until it is taken in.
         self.home = root / "home"
+        self.holder = root / "pod"  # On a pod's volume: its name, locked while its node runs.
         self.jobs = root / "jobs"
         self.datasets = root / "data"
         self.dataset_versions = root / "versions"
@@ -172,3 +184,4 @@ class DataDir:
 
 NODE_STATE = StateDir(Path("/wiretrain"))
 NODE_DATA = DataDir(Path("/job"))
+NODE_CODE = Path("/run/wiretrain-code")  # The supervisor's archive, unpacked for the workers.

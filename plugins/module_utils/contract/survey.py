@@ -9,6 +9,7 @@ from .jobs import JobRecord
 from .mesh import Keys, Membership
 from .messages import Status
 from .nodes import NodeRecord
+from .pods import Pod
 from .queue_entries import Waiting
 
 
@@ -80,6 +81,7 @@ class Survey(Keys, Work):
     package_manager: Optional[str]
     lacks_docker_modules: bool
     can_run_containers: bool
+    pod: Optional[Pod]  # If its node runs, or is to run, without Docker.
     memory_bytes: int
     login_user: Optional[str]
     login_groups: list[int]

@@ -113,6 +113,7 @@ class Listing(_ListingExtras):
 
 
 class Packed(TypedDict):
+    size: int
     stale: list[str]  # Left out of the pack, as they have changed since they were listed.
 
 

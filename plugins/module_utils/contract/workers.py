@@ -15,6 +15,7 @@ from .reasons import Reason
 
 # Where the supervisor's archive keeps the sitecustomize that applies patches to a script.
 STARTUP_FILE = "startup/sitecustomize.py"
+PTH_NAME = "zz-wiretrain.pth"  # Among the packages of the node's Python, it keeps that loaded.
 # Tells the mirror that the workers are being stopped.
 MIRROR_IS_WARNED = signal.SIGTERM
 # Then one of these says that they have ended by themselves, have been stopped, or are to restart.
@@ -100,3 +101,6 @@ class Channels:
     def tell(self, event: Event) -> None:
         with self.events.open("a") as stream:
             stream.write(json.dumps(event) + "\n")
+
+
+CHANNELS = Channels(Path("/run/wiretrain"))

@@ -10,6 +10,8 @@ TORCHRUN_PATIENCE_SECONDS = 60
 
 COMMAND_PORT = 29500  # torchrun's own default.
 
+LOOPBACK, LOOPBACK_VARIABLE = "127.0.0.1", "WIRETRAIN_LOOPBACK"
+
 Nodes = Mapping[str, Participant]
 
 
@@ -94,6 +96,15 @@ def torchrun_arguments(launch: Launch, nodes: Nodes, host: str, *, attempt: int)
         *([f"--node_rank={node['node_rank']}"] if backend == "static" else []),
         *launch["torchrun_args"],
     ]
+
+
+def is_on_loopback(env: Mapping[str, str]) -> bool:
+    """Whether the world lies within one pod, which has no interface with its mesh address."""
+    return LOOPBACK_VARIABLE in env
+
+
+def on_loopback(nodes: Nodes) -> dict[str, Participant]:
+    return {host: {**node, "address": LOOPBACK, "alias": LOOPBACK} for host, node in nodes.items()}
 
 
 def is_separate(env: Mapping[str, str]) -> bool:

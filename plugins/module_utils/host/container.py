@@ -2,47 +2,18 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..commands import CommandError, run, succeeds
 from ..contract.errors import WiretrainError
 from ..contract.nodes import SYSCTLS, Software, gpus_flag
-from ..contract.schema import parse
-from ..contract.state import NODE_STATE, StateDir
 from . import machine
 from .engine import MESH_LABEL
+from .inside import CANNOT_IMPORT, SOFTWARE, SUPERVISOR, software_in
 
 WIREGUARD_GO_LABEL = "wiretrain.wireguard-go"
 BATCH_LABEL = "wiretrain.batch-scheduling"
-SUPERVISOR = ("-I", "-S", str(NODE_STATE.supervisor))
-SOFTWARE = """
-import importlib.metadata, json, platform, torch, torch.distributed as dist
-print(json.dumps({
-    "python": platform.python_version(),
-    "torch": torch.__version__,
-    "packages": " ".join(sorted({
-        f"{each.metadata['Name']}=={each.version}" for each in importlib.metadata.distributions()
-    })),
-    "cuda": torch.version.cuda,
-    "nccl": ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else None,
-    "architectures": torch.cuda.get_arch_list(),
-    "has_cuda": torch.cuda.is_available(),
-    "visible_gpus": torch.cuda.device_count(),
-}))
-"""
-# `docker exec --user` gives no other groups, and refuses the large ids that some clouds hand out.
-AS_WORKER = """
-import json, os, sys
-uid, gid, groups = json.loads(sys.argv[1])
-os.setgroups(groups); os.setgid(gid); os.setuid(uid)
-os.execvpe(sys.argv[2], sys.argv[2:], {**os.environ, "HOME": "/"})
-"""
-CANNOT_IMPORT = (
-    "Name the Python that has torch in node_python. If only the image's own user can read it, set node_user "
-    "to that user."
-)
 
 
 @dataclass(frozen=True)
@@ -141,7 +112,7 @@ def try_out(wanted: Container, worker: list[str], *, name: str, mesh_name: str) 
     ports = [f"127.0.0.1::{port.partition(':')[2]}" for port in wanted.ports]
     arguments = replace(wanted, ports=ports).arguments(name, mesh_name)
     try:
-        return _software(_run(name, "--rm", *arguments, "try-out", *worker, "python3", "-c", SOFTWARE))
+        return software_in(_run(name, "--rm", *arguments, "try-out", *worker, "python3", "-c", SOFTWARE))
     except CommandError as error:
         if "sysctl" in str(error) or "/proc/sys/" in str(error):
             raise WiretrainError(f"no container starts with these node_sysctls: {error}") from error
@@ -152,29 +123,6 @@ def try_out(wanted: Container, worker: list[str], *, name: str, mesh_name: str) 
 
 def has_unlimited_memlock(inspected: Any) -> bool:
     return any(limit["Name"] == "memlock" for limit in inspected["HostConfig"]["Ulimits"] or [])
-
-
-def as_worker(state: StateDir, user: str) -> list[str]:
-    """The words that run the command after them, in the node, with the workers' ids."""
-    login = state.login.salvage()
-    ids = [*map(int, user.split(":")), login["groups"] if login else []]
-    return ["python3", "-I", "-S", "-c", AS_WORKER, json.dumps(ids)]
-
-
-def software(state: StateDir, user: str) -> Software:
-    """Import torch as a worker would, which also shows that a worker can."""
-    command = ("docker", "exec", state.root.name, *as_worker(state, user), "python3", "-c", SOFTWARE)
-    try:
-        return _software(run(*command, timeout=600))
-    except CommandError as error:
-        raise WiretrainError(
-            f"user {user} cannot import torch in node_image: {error}\n{CANNOT_IMPORT}"
-        ) from error
-
-
-def _software(output: str) -> Software:
-    """torch may print warnings before it, and others as it exits."""
-    return parse(Software, next((line for line in output.splitlines() if line.startswith('{"')), ""))
 
 
 def _run(name: str, *arguments: str) -> str:

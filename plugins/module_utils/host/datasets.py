@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-import os
+import shlex
 import shutil
 import subprocess
 import time
 from pathlib import Path
 
-from ..commands import CommandError, run, succeeds
+from ..commands import run
 from ..contract import datasets
 from ..contract.dataset_store import DatasetStore
 from ..contract.datasets import Dataset, Inventory, Push, Transfer
 from ..contract.errors import WiretrainError
 from ..contract.files import remove_tree, sync_disk, walk, write_atomically
-from ..contract.state import NODE_DATA, NODE_STATE, DataDir, StateDir
+from ..contract.state import NODE_CODE, NODE_DATA, NODE_STATE, DataDir, StateDir
 from ..contract.transfers import encode_name
-from . import container, launches, port_forwards, proxies
+from . import inside, launches
 from .image import SLOW_SECONDS
 
 POLL_SECONDS = 3
-# rsync is installed into the running container, as a new image layer would mean replacing it.
-INSTALL = """
-if command -v apt-get; then
-    apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends rsync
-else
-    dnf install -y -q rsync
-fi
-"""
 CONFIG = """\
+address = 127.0.0.1
 uid = {uid}
 gid = {gid}
 path = {path}
@@ -41,8 +34,7 @@ log file = /dev/null
 read only = no
 hosts allow = 127.0.0.1
 """
-# The image's PATH may have folders in which a job can write, so root does not use it.
-AS_ROOT = ("docker", "exec", "--env=PATH=/usr/sbin:/usr/bin:/sbin:/bin")
+DAEMON = ("rsync", "--daemon", f"--config={NODE_STATE.control}/rsyncd.conf")
 
 
 def inventory(data: DataDir, dataset: Dataset) -> Inventory:
@@ -77,13 +69,14 @@ def stage(state: StateDir, dataset: Dataset) -> list[str]:
 
 def serve(state: StateDir) -> None:
     """Have rsync's daemon run in the node."""
-    node, (uid, gid) = state.root.name, state.node.require()["user"].split(":")
-    _install_rsync(node)
+    uid, gid = state.node.require()["user"].split(":")
+    if not inside.has(state, "rsync"):
+        inside.install(state, ["rsync"], ["rsync"], is_pod=state.entry.exists())
     modules = {"readable": datasets.READABLE, "writable": datasets.WRITABLE}
     config = CONFIG.format(uid=uid, gid=gid, path=NODE_DATA.dataset_versions, **modules)
     write_atomically(state.control / "rsyncd.conf", config.encode())
-    if not port_forwards.is_answered(node, datasets.PORT):
-        run(*AS_ROOT, node, "rsync", "--daemon", f"--config={NODE_STATE.control}/rsyncd.conf")
+    if not inside.is_answered(state, datasets.PORT):
+        run(*inside.enter(state), *inside.ROOTS_PATH, *DAEMON)
 
 
 def seal(state: StateDir, dataset: Dataset) -> None:
@@ -122,10 +115,12 @@ def start_copy(state: StateDir, dataset: Dataset, *, source: str) -> None:
     """Start rsync in the background. Its lock makes it wait for one that an interrupted run has left."""
     name, version = dataset["name"], dataset["version"]
     log, status = _files(state, dataset)
-    rsync = ["rsync", *datasets.options(dataset, stage(state, dataset)), "--contimeout=60"]
+    dial = shlex.join(["python3", "-I", "-S", str(NODE_CODE), "datasets", source])
+    rsync = ["env", f"RSYNC_CONNECT_PROG={dial}", "rsync", *datasets.options(dataset, stage(state, dataset))]
     rsync += [f"rsync://{source}/{datasets.READABLE}/{name}/{version}/"]
     rsync += [f"{DatasetStore(NODE_DATA, name).staged(version)}/"]
-    command = ["flock", str(state.control / f"push-{name}.lock"), *_as_worker(state), *rsync]
+    worker = [*inside.enter(state), *inside.as_worker(state, state.node.require()["user"])]
+    command = ["flock", str(state.control / f"push-{name}.lock"), *worker, *rsync]
     for path in (log, status):  # An earlier rsync may still be writing to these.
         path.unlink(missing_ok=True)
     with log.open("wb") as output, status.open("wb") as ending:
@@ -157,23 +152,6 @@ def _check_owner(store: DatasetStore, dataset: Dataset) -> None:
     """The controller has checked this too, but two pushes may have begun at once."""
     if not dataset["replaces"] and (origin := datasets.foreign_source(store.stored(), dataset["source"])):
         raise WiretrainError(f"a dataset named {store.name} has meanwhile come from {origin}.")
-
-
-def _install_rsync(node: str) -> None:
-    if succeeds(*AS_ROOT, node, "rsync", "--version"):
-        return
-    proxy = proxies.for_downloads()
-    command = [*AS_ROOT, *(f"--env={name}" for name in proxy), node, "sh", "-c", INSTALL]
-    try:
-        run(*command, timeout=900, env={**os.environ, **proxy})
-    except CommandError as error:
-        raise WiretrainError(
-            f"cannot install rsync in its node: {error}\nAdd rsync to node_packages."
-        ) from error
-
-
-def _as_worker(state: StateDir) -> list[str]:
-    return ["docker", "exec", state.root.name, *container.as_worker(state, state.node.require()["user"])]
 
 
 def _files(state: StateDir, dataset: Dataset) -> tuple[Path, Path]:

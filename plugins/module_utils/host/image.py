@@ -116,7 +116,7 @@ class Layer:
                 try:
                     run(*command, *arguments, context, timeout=SLOW_SECONDS, env={**os.environ, **proxy})
                 except CommandError as error:
-                    errors.append(re.sub(r"(?<=://)\S+@", "********@", str(error)))
+                    errors.append(proxies.masked(str(error)))
                 else:
                     return
         raise WiretrainError(f"cannot add the tunnel's tools and your packages to {self.base}: {errors[0]}")
@@ -152,15 +152,20 @@ class Layer:
         listing = run(
             "docker", "run", *look, "--entrypoint=/bin/sh", self.base, "-c", FIND_TORCH, timeout=600
         )
-        sites = sorted(PurePosixPath(line).parents[1] for line in listing.splitlines())
-        if len(sites) > 1:
-            raise WiretrainError(
-                f"the python3 on the PATH of {self.base} has no torch, and several others have: "
-                f"{listed(str(site.parents[2] / 'bin/python3') for site in sites)}. Name one in node_python."
-            )
-        for site in sites:
+        if site := site_with_torch(listing, self.base):
             return str(site.parents[2] / "bin"), str(site) if site.parents[2].name == ".local" else None
         return None, None
+
+
+def site_with_torch(listing: str, place: str) -> PurePosixPath | None:
+    """From what FIND_TORCH has printed."""
+    sites = sorted(PurePosixPath(line).parents[1] for line in listing.splitlines())
+    if len(sites) > 1:
+        raise WiretrainError(
+            f"the python3 on the PATH of {place} has no torch, and several others have: "
+            f"{listed(str(site.parents[2] / 'bin/python3') for site in sites)}. Name one in node_python."
+        )
+    return next(iter(sites), None)
 
 
 def repository(mesh_name: str) -> str:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from ..commands import CommandError, run, succeeds
 from ..contract.files import digest_of
+from ..contract.pods import Pod
 from ..contract.survey import Firewall, Folder, System
 from . import nvidia
 
@@ -26,6 +27,7 @@ NARROWEST_DEFAULT_ROUTE = 7  # VPNs claim all traffic with routes such as 0.0.0.
 SIOCGIFADDR, SIOCGIFNETMASK = 0x8915, 0x891B
 TEMPORARY_OR_DEPRECATED = 0x21
 MOST_LOCAL_ADDRESSES = 4
+PROVIDERS_VOLUME = "/workspace"
 OS_RELEASE = Path("/etc/os-release")
 # Oracle and Amazon Linux both say that they are like Fedora, whose Docker package neither has.
 FAMILIES = {name: name for name in ("debian", "ubuntu", "rhel", "fedora", "amzn")} | {"ol": "rhel"}
@@ -80,6 +82,12 @@ def assignments(path: Path) -> dict[str, str]:
 
 def can_run_containers() -> bool:
     return _is_capable(CAP_NET_ADMIN) and _is_capable(CAP_SYS_ADMIN)
+
+
+def pod(*, is_taken: bool) -> Pod:
+    keys = (" ".join(path.read_text().split()[:2]) for path in Path("/etc/ssh").glob("ssh_host_*_key.pub"))
+    volume = PROVIDERS_VOLUME if os.path.ismount(PROVIDERS_VOLUME) else None
+    return Pod(host_keys=sorted(keys), is_taken=is_taken, volume=volume, ssh_port=None)
 
 
 def most_open_files() -> int:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ..contract.errors import WiretrainError
 from ..contract.files import write_atomically
-from ..contract.mesh import MEMBERSHIP, Membership
+from ..contract.mesh import MEMBERSHIP, Membership, is_pod, own_member
 from ..contract.state import StateDir
-from . import supervisor_client, wgconf
+from . import peer_logins, supervisor_client, wgconf
 
 
 def store(
@@ -18,6 +18,8 @@ def store(
     stored = state.members.salvage()
     if stored and stored != membership and stored["table"]["revision"] != revision:
         raise WiretrainError("another run changed the member table while this one was planning. Run again.")
+    if is_pod(own_member(membership)) and not check_mode:  # Before the supervisor says that it takes a key.
+        peer_logins.admit(state, membership)
     diff = []
     # wg0.conf first, because a supervisor of release 0.3.0 ignores a member whose key that file lacks.
     for path, text in (
@@ -36,6 +38,8 @@ def store(
 
 
 def config_is_intact(state: StateDir, membership: Membership) -> bool:
+    if is_pod(own_member(membership)) and not peer_logins.are_intact(state, membership):
+        return False
     return _text(state.config) == wgconf.render(membership)
 
 

@@ -8,11 +8,10 @@ import sys
 import time
 from pathlib import Path
 
-from ..commands import run
 from ..contract.errors import WiretrainError
 from ..contract.nodes import PortForward
 from ..contract.state import StateDir
-from . import container, machine
+from . import inside, machine
 
 START_SECONDS = 15
 
@@ -20,10 +19,9 @@ START_SECONDS = 15
 def ensure(state: StateDir, port: int) -> PortForward:
     """A port forward lasts until the node restarts."""
     uid = (machine.login()[0] or "0").partition(":")[0]
-    name, node = f"door-{port}-{uid}", state.root.name
+    name = f"door-{port}-{uid}"
     if not _is_open(state.control / name):
-        forward = ("python3", *container.SUPERVISOR, "door", name, str(port), uid)
-        run("docker", "exec", "--detach", node, *forward)
+        inside.start(state, "python3", *inside.SUPERVISOR, "door", name, str(port), uid)
         deadline = time.monotonic() + START_SECONDS
         while not _is_open(state.control / name):
             if time.monotonic() > deadline:
@@ -36,12 +34,10 @@ def ensure(state: StateDir, port: int) -> PortForward:
     (state.port_forwards / name).unlink(missing_ok=True)
     os.link(state.control / name, state.port_forwards / name)
     return PortForward(
-        path=str(state.port_forwards / name), python=sys.executable, is_answered=is_answered(node, port)
+        path=str(state.port_forwards / name),
+        python=sys.executable,
+        is_answered=inside.is_answered(state, port),
     )
-
-
-def is_answered(node: str, port: int) -> bool:
-    return bool(run("docker", "exec", node, "ss", "--no-header", "--listening", "--tcp", f"sport = {port}"))
 
 
 def _is_open(path: Path) -> bool:

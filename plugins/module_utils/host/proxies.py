@@ -36,6 +36,10 @@ def for_workers(subnet: str) -> dict[str, str]:
     return {**found, "no_proxy": direct, "NO_PROXY": direct}
 
 
+def masked(output: str) -> str:
+    return re.sub(r"(?<=://)\S+@", "********@", output)
+
+
 def _of_engine() -> dict[str, str]:
     found: dict[str, str] = {}
     with suppress(OSError):

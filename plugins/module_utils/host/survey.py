@@ -14,8 +14,19 @@ from ..contract.messages import INQUIRE, PROBE, Inquiry, ProbeRequest, Refused, 
 from ..contract.nodes import AUTO_IMAGE, NodeRecord
 from ..contract.state import DataDir, StateDir
 from ..contract.survey import Survey, Work
-from . import cleaning, container, engine, keys, launches, machine, members, nvidia, supervisor_client
-from .node import spec_that_holds
+from . import (
+    cleaning,
+    engine,
+    inside,
+    keys,
+    launches,
+    machine,
+    members,
+    nvidia,
+    pod_folders,
+    runtimes,
+    supervisor_client,
+)
 
 GPU_DEVICES_UNIT = Path("/etc/systemd/system/docker.service.wants/wiretrain-gpu-devices.service")
 
@@ -25,6 +36,7 @@ def take(
     *,
     port: int,
     image: str,
+    runtime: str,
     data_dir: str | None,
     volumes: list[str],
     job_name: str,
@@ -55,7 +67,7 @@ def take(
     docker = engine.survey(name, port)
     node = state.node.salvage(damage)
     image = node["image"] if node and image == AUTO_IMAGE else image
-    base_image = None if docker["error"] else engine.inspect("image", image)
+    base_image = None if docker["error"] or state.entry.exists() else engine.inspect("image", image)
     data = DataDir(Path(node["data_dir"])) if node else DataDir.of(name, data_dir)
     gpus, no_gpu_reason = nvidia.gpus()
     user, groups = machine.login()
@@ -73,6 +85,9 @@ def take(
         package_manager=machine.package_manager(),
         lacks_docker_modules=docker["error"] is not None and machine.lacks_docker_modules(),
         can_run_containers=machine.can_run_containers(),
+        pod=machine.pod(is_taken=pod_folders.are_taken(state))
+        if runtimes.is_direct(state, runtime, docker)
+        else None,
         memory_bytes=machine.memory_bytes(),
         login_user=user,
         login_groups=groups,
@@ -93,10 +108,11 @@ def take(
         volumes={source: machine.folder(Path(source)) for source in volumes},
         public_key=public["public_key"],
         next_public_key=public["next_public_key"],
+        ssh_keys=public["ssh_keys"],
         membership=membership,
         config_is_intact=membership is not None and members.config_is_intact(state, membership),
         node=node,
-        spec_that_holds=spec_that_holds(state) if check_node and status else None,
+        spec_that_holds=runtimes.spec_that_holds(state) if check_node and status else None,
         unreadable_mounts=unreadable,
         unwritable_mounts=unwritable,
         supervisor=status,
@@ -147,7 +163,7 @@ def _elsewhere(
 
 def _inaccessible_mounts(state: StateDir, node: NodeRecord) -> tuple[list[str], list[str]]:
     """The mounts that workers cannot read, and the writable ones that they cannot write to."""
-    test = ("docker", "exec", node["container"], *container.as_worker(state, node["user"]), "test")
+    test = (*inside.enter(state), *inside.as_worker(state, node["user"]), "test")
     return (
         [target for target in node.get("mounts", []) if not succeeds(*test, "-r", target)],
         [target for target in node["writable_mounts"] if not succeeds(*test, "-w", target)],

@@ -5,7 +5,7 @@ The supervisor reads only members.json. Supervisors up to release 0.3.0 read thi
 
 from __future__ import annotations
 
-from ..contract.mesh import KEEPALIVE_SECONDS, Membership, own_interface, own_member, peers_of
+from ..contract.mesh import KEEPALIVE_SECONDS, Membership, own_interface, own_member, peers_of, tunnel_part_of
 from ..contract.state import NODE_STATE
 
 
@@ -19,7 +19,7 @@ def render(membership: Membership) -> str:
         f"MTU = {membership['table']['mtu']}",
         f"PostUp = wg set %i private-key {NODE_STATE.key}",
     ]
-    for _, peer in sorted(peers_of(membership).items()):
+    for _, peer in sorted(peers_of(tunnel_part_of(membership)).items()):
         lines += ["", "[Peer]", f"PublicKey = {peer['public_key']}", f"AllowedIPs = {peer['address']}/32"]
         if peer["endpoint"]:
             lines.append(f"Endpoint = {peer['endpoint']}")

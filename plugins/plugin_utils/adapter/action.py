@@ -76,6 +76,12 @@ class Action(BareAction):
     def record(self) -> Record:
         return Record(self.scratch / "wiretrain-run")
 
+    @property
+    def carries_by_pipe(self) -> bool:
+        """A pod may have no sftp, or print a banner into it."""
+        survey = self.record.surveys[self.host]
+        return self.uses_ssh and survey.exists() and bool(survey.read()["pod"])
+
     def own_settings(self) -> Settings:
         """Secrets are read here, so that they are never a task's argument or result."""
         return Inventory(self._variables, self.templar).settings(self.host)
@@ -98,7 +104,7 @@ class Action(BareAction):
             private_files=partial(inventory.private_files, fleet.hosts),
             inventory_problems=inventory.problems,
             inventory_warnings=inventory.warnings,
-            is_set=partial(inventory.is_set, fleet.trainers[0].name),
+            is_set_for=inventory.is_set,
             matching=partial(hosts_matching, variables),
         )
 

@@ -71,6 +71,10 @@ class BareAction(ActionBase):
     def ssh_extra_args(self) -> str:
         return str(self._connection.get_option("ssh_extra_args") or "") if self.uses_ssh else ""
 
+    @property
+    def carries_by_pipe(self) -> bool:
+        return False
+
     def adjust_ssh(self) -> None:
         options = "".join(f" -o {option}" for option in SSH_OPTIONS)
         if not self.ssh_extra_args.endswith(options):
@@ -99,10 +103,17 @@ class BareAction(ActionBase):
         self._remove_tmp_path(self._connection._shell.tmpdir)
 
     def send(self, path: Path) -> str:
+        self._choose_transfer()
         return str(self._transfer_file(str(path), self.remote_file(path.name)))
 
     def receive(self, remote: str, path: Path) -> None:
+        """By a pipe, the file comes after whatever the login prints."""
+        self._choose_transfer()
         self._connection.fetch_file(remote, str(path))
+
+    def _choose_transfer(self) -> None:
+        if self.carries_by_pipe:
+            self._connection.set_option("ssh_transfer_method", "piped")
 
 
 def scratch_folder() -> Path:

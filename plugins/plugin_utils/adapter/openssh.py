@@ -12,6 +12,7 @@ from functools import cache
 from ipaddress import ip_address
 from pathlib import Path
 
+from ...module_utils.commands import run
 from ...module_utils.contract.errors import WiretrainError
 
 PLAIN_NAME = re.compile(r"[A-Za-z][\w.-]*", re.ASCII)
@@ -28,6 +29,11 @@ def destination(host: str, arguments: Sequence[str]) -> str:
     if found is None:
         raise WiretrainError(f"ssh cannot tell where {host} leads: {done.stderr.strip()}")
     return found[1]
+
+
+def port(command: Sequence[str]) -> int:
+    """The one that this ssh command would connect to."""
+    return int(re.findall(r"^port (\d+)$", run(command[0], "-G", *command[1:]), re.M)[0])
 
 
 def may_be_alias(host: str, arguments: Sequence[str]) -> bool:

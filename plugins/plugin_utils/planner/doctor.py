@@ -10,6 +10,7 @@ from statistics import median
 from ...module_utils.contract.errors import listed
 from ...module_utils.contract.mesh import WIREGUARD_OVERHEAD
 from ...module_utils.contract.messages import BandwidthRequest, CollectiveRequest, LinkResult, WorkerResult
+from ...module_utils.contract.nodes import NodeRecord
 from ...module_utils.contract.published import (
     AllReduce,
     Controller,
@@ -18,10 +19,12 @@ from ...module_utils.contract.published import (
     Finding,
     LinkReport,
     NodeReport,
+    Recommendation,
 )
 from ...module_utils.contract.survey import Survey
-from . import launch, links, pairs, placement, ranks, recommendation
-from .fleet import Fleet
+from ...module_utils.contract.world import LOOPBACK
+from . import launch, links, pairs, placement, pods, ranks, recommendation
+from .fleet import Fleet, Host
 from .hosts import warn_of_lost_rules
 from .pairs import Ends
 from .problems import Problems
@@ -69,12 +72,19 @@ class Doctor:
         """Each trainer's part in the all-reduce. There is none if a link is already known to be broken."""
         nodes = {name: survey["node"] for name, survey in self.surveys.items() if survey["supervisor"]}
         trainers = [(host, node) for host in self.fleet.trainers if (node := nodes.get(host.name))]
-        if not trainers or any(result["failed"] for result in self.probed.values()):
+        if any(result["failed"] for result in self.probed.values()):
             return {}
+        alone = pods.among(self.surveys)
+        worlds = [[each for each in trainers if each[0].name not in alone]]
+        worlds += [[each] for each in trainers if each[0].name in alone]
+        return {name: part for each in worlds if each for name, part in self._all_reduce(each).items()}
+
+    def _all_reduce(self, trainers: list[tuple[Host, NodeRecord]]) -> dict[str, CollectiveRequest]:
         first = trainers[0][0].name
+        is_pod = bool(self.surveys[first]["pod"])
         seats = [(host, local) for host, node in trainers for local in range(node["gpus"] or 1)]
         world = {
-            "MASTER_ADDR": Ends(self.surveys).member(first, seen_by=first)["address"],
+            "MASTER_ADDR": LOOPBACK if is_pod else Ends(self.surveys).member(first, seen_by=first)["address"],
             "MASTER_PORT": str(COLLECTIVE_PORT),
             "WORLD_SIZE": str(len(seats)),
         }
@@ -83,7 +93,12 @@ class Doctor:
             host.name: {"user": node["user"], "seconds": seconds, "workers": []} for host, node in trainers
         }
         for rank, (host, local) in enumerate(seats):
-            env = {**ranks.environment(host), **world, "RANK": str(rank), "LOCAL_RANK": str(local)}
+            env = {
+                **ranks.environment(host, is_pod=is_pod),
+                **world,
+                "RANK": str(rank),
+                "LOCAL_RANK": str(local),
+            }
             device = f"cuda:{local}" if host.uses_gpus else "cpu"
             requests[host.name]["workers"].append({**env, "WIRETRAIN_DEVICE": device})
         return requests
@@ -125,7 +140,7 @@ class Doctor:
             "nodes": nodes,
             "all_reduce": summary if workers else None,
             "estimate": (estimate := self._estimate(reports)),
-            "recommendation": estimate and recommendation.for_links(estimate, self._has_equal_gpus()),
+            "recommendation": self._recommend(estimate),
             "problems": problems,
         }
 
@@ -153,7 +168,7 @@ class Doctor:
                     "relay": view["relay"] if view else None,
                     "rtt_ms": result.get("rtt_ms"),
                     "mbit_s": rates.get((a, b)),
-                    "mtu": view["mtu"] if view and view["path"] != "none" else None,
+                    "mtu": view["mtu"] if view and view["path"] not in ("none", "ssh") else None,
                 }
 
     def _check_relayed(self, reports: list[LinkReport], warnings: Problems) -> None:
@@ -194,7 +209,8 @@ class Doctor:
         status, node, engine = survey["supervisor"], survey["node"], survey["engine"]
         shm_bytes = status.get("shm_bytes") if status else None
         if shm_bytes is not None and shm_bytes < LEAST_SHM_BYTES and self.fleet.hosts[name].trains:
-            warnings.add(name, f"only {shm_bytes >> 20} MiB of shared memory is free. Raise node_shm_size.")
+            remedy = "Rent a pod with more." if survey["pod"] else "Raise node_shm_size."
+            warnings.add(name, f"only {shm_bytes >> 20} MiB of shared memory is free. {remedy}")
         ahead = [
             result["clock_ahead_s"] * (1 if pair[1] == name else -1)
             for pair, result in self.probed.items()
@@ -221,6 +237,11 @@ class Doctor:
             "architectures": node.get("architectures", []) if node else [],
             "supervisor": status["version"] if status else None,
         }
+
+    def _recommend(self, estimate: Estimate | None) -> Recommendation | None:
+        if pods.among(self.surveys) and len(self.fleet.trainers) > 1:
+            return recommendation.for_pods()
+        return estimate and recommendation.for_links(estimate, self._has_equal_gpus())
 
     def _has_equal_gpus(self) -> bool:
         trainers = (host for host in self.fleet.trainers if host.name in self.surveys)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 from ipaddress import IPv4Network
+from itertools import chain
 from typing import TypedDict
 
 from ...module_utils.contract.errors import listed
 from ...module_utils.contract.survey import Survey
+from . import pods
 from .fleet import Fleet, Host
 from .nodes import chosen_gpus
 from .problems import Problems, shared
@@ -49,7 +51,7 @@ class Preparation(TypedDict):
 def prepare(host: Host, survey: Survey) -> Preparation:
     engine, firewall = survey["engine"], survey["firewall"]
     needs_restart = host.uses_gpus and (not survey["has_gpu_hook"] or engine["misses_hook"])
-    missing = _missing_packages(host, survey)
+    missing = {} if survey["pod"] else _missing_packages(host, survey)
     steps = {
         **dict.fromkeys(missing, True),
         "create GPU devices at boot": host.uses_gpus and survey["lacks_gpu_unit"],
@@ -59,7 +61,7 @@ def prepare(host: Host, survey: Survey) -> Preparation:
     if firewall:
         steps[f"open the port in {firewall['name']}"] = not firewall["open"]
     return Preparation(
-        steps=[step for step, needed in steps.items() if needed],
+        steps=[step for step, needed in steps.items() if needed and not survey["pod"]],
         distribution=survey["distribution"],
         package_manager=survey["package_manager"],
         port=host.settings.mesh_port,
@@ -90,9 +92,10 @@ def check(
     for names in shared({name: survey["identity"] for name, survey in surveys.items()}).values():
         problems.add(names, "these are one machine. List it once; job_procs sets its number of workers.")
     for name in changing:
-        for check_one in (_system, _network, _gpus, _folders):
-            for message in check_one(fleet.hosts[name], surveys[name]):
-                problems.add(name, message)
+        host, survey = fleet.hosts[name], surveys[name]
+        checks = (_gpus, _data_dir) if survey["pod"] else (_system, _network, _gpus, _volumes, _data_dir)
+        for message in chain(pods.check(fleet, name, survey), *(each(host, survey) for each in checks)):
+            problems.add(name, message)
 
 
 def warn_of_lost_rules(surveys: Mapping[str, Survey], warnings: Problems) -> None:
@@ -112,7 +115,7 @@ def _system(host: Host, survey: Survey) -> list[str]:
     if engine["error"] and not survey["can_run_containers"]:
         found.append(
             "this is itself a container, as on RunPod or Vast, and cannot run Docker. "
-            "Rent a VM or a whole machine."
+            "Leave node_runtime at auto."
         )
     if (installs := _missing_packages(host, survey)) and orders["package_manager"] is None:
         found.append(f"its distribution has neither apt nor dnf, so {' and '.join(installs)} by hand.")
@@ -160,15 +163,16 @@ def _gpus(host: Host, survey: Survey) -> list[str]:
     return []
 
 
-def _folders(host: Host, survey: Survey) -> list[str]:
-    found = [
+def _volumes(host: Host, survey: Survey) -> list[str]:
+    return [
         f"node_volumes names {source}, which does not exist. Create it, or correct the path."
         for source, folder in survey["volumes"].items()
         if not folder["exists"]
     ]
-    if not survey["data_dir"]["writable"]:
-        found.append(
-            f"node_data_dir {host.settings.node_data_dir or '(the state folder)'} is not a writable folder. "
-            "Choose another."
-        )
-    return found
+
+
+def _data_dir(host: Host, survey: Survey) -> list[str]:
+    place = host.settings.node_data_dir or "(the state folder)"
+    return [f"node_data_dir {place} is not a writable folder. Choose another."] * (
+        not survey["data_dir"]["writable"]
+    )

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from ...module_utils.contract.errors import listed
 from ...module_utils.contract.gpus import Gpu, can_run, misfit
 from ...module_utils.contract.jobs import is_active
-from ...module_utils.contract.nodes import AUTO_IMAGE, NodeRecord
+from ...module_utils.contract.nodes import AUTO_IMAGE, POD_IMAGE, NodeRecord
 from ...module_utils.contract.survey import Survey
+from . import pods
 from .fleet import Fleet
 from .nodes import chosen_gpus
 from .problems import Problems, grouped, outliers
@@ -41,9 +42,10 @@ class Choice(NamedTuple):
 def choose(
     fleet: Fleet, surveys: Mapping[str, Survey], *, changing: Collection[str], problems: Problems
 ) -> Choice:
-    images = {name: fleet.hosts[name].settings.node_image for name in surveys}
+    own = dict.fromkeys(pods.among(surveys), POD_IMAGE)
+    images = {name: fleet.hosts[name].settings.node_image for name in surveys} | own
     gpus = {name: chosen_gpus(fleet.hosts[name], survey) for name, survey in surveys.items()}
-    for name in changing:
+    for name in (name for name in changing if name not in own):
         # An image that already runs is not checked: it may hold NVIDIA's libraries for an older driver.
         is_new = images[name] not in (AUTO_IMAGE, (node := surveys[name]["node"]) and node["image"])
         if is_new and (reason := _obstacle(images[name], gpus[name])):

@@ -11,7 +11,7 @@ from ...module_utils.contract.files import digest_of
 from ...module_utils.contract.jobs import IslandTerms, Launch
 from ...module_utils.contract.nodes import NodeRecord
 from ...module_utils.contract.survey import Survey
-from . import images, links, members, placement, ranks, recovery, resuming, wording
+from . import images, links, members, placement, pods, ranks, recovery, resuming, wording
 from .fleet import Fleet
 from .problems import Problems
 from .settings import Settings
@@ -71,6 +71,7 @@ def check_ready(fleet: Fleet, surveys: Mapping[str, Survey], *, code_bytes: int)
     if sum(host.name in surveys for host in fleet.trainers) < needed or leader.name in away:
         remedy = placement.going_on_without(fleet, fleet.hosts, away)
         problems.add(away, f"the job needs it, and it is not available. Bring it back. {remedy}".strip())
+    pods.check_world(fleet, surveys, problems)
     check_nodes(fleet, surveys, problems, code_bytes=code_bytes)
     problems.raise_any()
     links.check_set_up(surveys, problems)
@@ -118,7 +119,7 @@ def warnings(fleet: Fleet, surveys: Mapping[str, Survey]) -> list[str]:
         writable = [
             mount.split(":")[0] for mount in fleet.hosts[name].settings.node_volumes if ":ro" not in mount
         ]
-        for source in writable:
+        for source in () if survey["pod"] else writable:
             if survey["volumes"][source]["free_bytes"] < LEAST_FREE_BYTES:
                 found.add(name, f"the volume {source} is nearly full.")
     return found.lines()
@@ -137,10 +138,12 @@ def plan_launch(fleet: Fleet, surveys: Mapping[str, Survey], argv: list[str], or
     if restarts is None:
         restarts = ELASTIC_RESTARTS if settings.fewest_trainers else 0
     number = max(resuming.last_number(surveys), origin.last_fetched) + 1
+    # Pods come and go, so what is installed on them counts only where no container has the same.
+    built = [host.name for host in trainers if not surveys[host.name]["pod"]] or list(procs)
     identity = [
         *(settings.job_name, origin.code, argv, settings.job_setup, settings.job_torchrun_args),
         _distinct(digest_of(host.settings.job_env) for host in fleet.trainers),
-        _distinct(nodes[host.name]["recipe"] for host in trainers),
+        _distinct(nodes[name]["recipe"] for name in built),
         *ranks.compression(settings).values(),
         *filter(None, [settings.job_command]),
         *["islands", settings.job_diloco_every, settings.job_diloco_bits] * settings.job_islands,

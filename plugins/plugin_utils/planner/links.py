@@ -9,7 +9,7 @@ from ...module_utils.contract.errors import listed
 from ...module_utils.contract.jobs import is_active
 from ...module_utils.contract.mesh import Table
 from ...module_utils.contract.survey import Survey
-from . import wording
+from . import pods, wording
 from .fleet import Fleet
 from .members import keys_of, tables_of
 from .nodes import wants_ipv6
@@ -95,7 +95,7 @@ def check(fleet: Fleet, surveys: Mapping[str, Survey], problems: Problems) -> No
                 if result["failed"]:
                     waited = fleet.hosts[name].settings.mesh_link_timeout
                     problems.add(name, Ends(surveys).explain(name, peer, result, waited=waited))
-                else:
+                elif not pods.among(surveys, (name, peer)):  # A pod shares no rendezvous.
                     offsets[name, peer] = result["clock_ahead_s"]
     _check_clocks(offsets, problems)
     check_software(fleet, surveys, problems)
@@ -111,7 +111,7 @@ def check_software(fleet: Fleet, surveys: Mapping[str, Survey], problems: Proble
     versions = {
         name: f"torch {node['torch']}" + (f" with NCCL {node['nccl']}" if node["nccl"] else "")
         for name, node in nodes.items()
-        if fleet.hosts[name].trains
+        if fleet.hosts[name].trains and not surveys[name]["pod"]  # That shares no collective with the others.
     }
     for odd, usual in outliers(versions):
         problems.add(
@@ -127,7 +127,7 @@ def other_releases(surveys: Mapping[str, Survey], version: str) -> Problems:
             remedy = f"Run {provision} to replace it."
             if is_active(survey["job"]) or survey["queue"]:
                 remedy = f"Wait for its job or stop it, and then run {provision}."
-            found.add(name, f"its supervisor is from another release, so it takes no new launch. {remedy}")
+            found.add(name, f"its supervisor is from another release, so it takes no new work. {remedy}")
     return found
 
 

@@ -5,6 +5,10 @@ from __future__ import annotations
 import re
 
 OLD_PYTHON = "Its Python is older than 3.9. Install a newer one, and name it in ansible_python_interpreter."
+PROXY = (
+    "This is the provider's SSH proxy, which carries neither commands nor files. Rent a pod with a public "
+    "address, expose its TCP port 22, and use the line that is shown as `SSH over exposed TCP`."
+)
 REMEDIES = {
     "must have a tty": (
         "Its sudoers has `requiretty`. Add `Defaults:USER !requiretty` for the SSH user, or run with "
@@ -22,6 +26,19 @@ REMEDIES = {
         "The SSH user may not use sudo. Set ansible_user to one that may, or to root."
     ),
     "sudo: (command )?not found": "It has no sudo. Install it, or set ansible_user=root.",
+    "doesn't support PTY": PROXY,
+    "open terminal failed": (
+        "Its login starts tmux even for a command. On Vast, `touch ~/.no_auto_tmux` there; elsewhere, start "
+        "it from .bashrc only in interactive shells."
+    ),
+    r"port (?!22\b)\d+: Connection (refused|timed out)": (
+        "A rented container gets another port when it is reset. Copy its ssh line into "
+        "`wiretrain init --force`, or correct ansible_port."
+    ),
+    "Host key verification failed": (
+        "Its SSH key is unknown or has changed, as after a reset. `wiretrain init --force`, or a login with "
+        "ssh, shows what to do."
+    ),
     "Please login as the user": "Set ansible_user to the user that it names.",
     "Too many authentication failures": (
         "Your agent offers too many keys. Give the host an IdentityFile and `IdentitiesOnly yes` in your SSH "

@@ -12,7 +12,7 @@ from ...module_utils.contract.jobs import JobRecord, is_active
 from ...module_utils.contract.mesh import WIREGUARD_OVERHEAD, Member, Table, own_member
 from ...module_utils.contract.queue_entries import Waiting
 from ...module_utils.contract.survey import Survey
-from . import wording
+from . import pods, wording
 from .fleet import MAX_HOSTS, Fleet, Host
 from .problems import Problems, shared
 
@@ -255,8 +255,14 @@ def _member(host: Host, address: str, old: Member | None, survey: Survey | None,
             uplink_mtu=survey["uplink_mtu"] if survey else None,
             hostname=old["hostname"] if old else hostname(host.settings.mesh_name, host.name),
         )
+        if survey and (pod := survey["pod"]):
+            member["endpoint"] = str(sshd) if (sshd := pods.endpoint(host, survey)) else None
+            member["local_addresses"], member["relay"], member["uplink_mtu"] = [], False, None
+            member["host_keys"] = pod["host_keys"]
     if survey and survey["public_key"]:
         member["public_key"], member["next_public_key"] = survey["public_key"], survey["next_public_key"]
+    if survey and survey["ssh_keys"]:
+        member["ssh_keys"] = survey["ssh_keys"]
     return member
 
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from ...module_utils.contract.gpus import Gpu
 from ...module_utils.contract.mesh import Table
 from ...module_utils.contract.nodes import Download, NodeRecord, NodeSpec, gpus_flag
+from ...module_utils.contract.pods import WORKERS_ID
 from ...module_utils.contract.survey import Survey
 from .fleet import Fleet, Host
 from .settings import Settings
@@ -43,7 +44,7 @@ def chosen_gpus(host: Host, survey: Survey) -> list[Gpu]:
 
 def wants_ipv6(host: Host, survey: Survey, table: Table) -> bool:
     """Only if a peer needs it, as Docker then turns on IPv6 forwarding and some hosts lose their route."""
-    if not any(":" in address for address in survey["local_addresses"]):
+    if survey["pod"] or not any(":" in address for address in survey["local_addresses"]):
         return False
     if host.settings.mesh_ipv6 is not None:
         return host.settings.mesh_ipv6
@@ -75,20 +76,23 @@ def node_spec(
     image: str,
     pip: Requirements | None,
     keep_clear: list[str],
+    has_pods: bool = False,
 ) -> NodeSpec:
     host = fleet.hosts[name]
     settings, gpus = host.settings, chosen_gpus(host, survey)
     devices = [gpu["uuid"] for gpu in gpus] if settings.node_gpu_devices else None
     packages, requirements = settings.node_packages, pip.text if pip else None
-    user = settings.node_user or survey["login_user"] or USER_IN_PLACE_OF_ROOT
+    # On a pod, the SSH user's home is in a job's reach, and with that its sudo.
+    usual = f"{WORKERS_ID}:{WORKERS_ID}" if survey["pod"] else survey["login_user"] or USER_IN_PLACE_OF_ROOT
+    user = settings.node_user or usual
     is_ssh_user = user.partition(":")[0] == str(survey["login_user"]).partition(":")[0]
     if "git" not in packages and re.search(r"^[^#\n]*\bgit\+\w+://", requirements or "", re.M):
         packages = [*packages, "git"]
-    if fleet.settings.job_rendezvous == "etcd":
+    if fleet.settings.job_rendezvous == "etcd" and not survey["pod"]:
         # On every node, so that a new leader needs no new image.
         packages = packages if fleet.settings.job_rdzv_endpoint else [*packages, "etcd-server"]
         requirements = f"{requirements or ''}\npython-etcd\n" if host.trains else requirements
-    return NodeSpec(
+    spec = NodeSpec(
         image=image,
         python=settings.node_python,
         packages=packages,
@@ -116,6 +120,9 @@ def node_spec(
         wireguard_go=_wireguard_go(settings),
         wireguard_go_ipv6=settings.node_wireguard_go_ipv6,
     )
+    if survey["pod"]:
+        return {**spec, "is_direct": True}
+    return {**spec, "dials_pods": True} if has_pods else spec
 
 
 def _wireguard_go(settings: Settings) -> Download | Literal["auto", "image"]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import count
 
 from ...module_utils.contract.errors import listed
-from ...module_utils.contract.mesh import Member, PeerStatus
+from ...module_utils.contract.mesh import Member, PeerStatus, is_pod
 from ...module_utils.contract.messages import LinkResult
 from ...module_utils.contract.survey import Survey
-from . import wording
+from . import pods, wording
 from .problems import Problems
 
 RECENT_SECONDS = 12  # A node dials a lost peer more often than this, so a longer silence means no packets.
@@ -65,6 +65,10 @@ class Ends:
     def explain(self, name: str, peer: str, result: LinkResult, *, waited: int) -> str:
         """Why the probe from `name` to `peer` failed."""
         view = self.view(name, peer)
+        if any(is_pod(self.member(host, seen_by=name)) for host in (name, peer)):
+            views = {peer: view, name: self.view(peer, name)}
+            errors = {pod: each["error"] for pod, each in views.items() if each and "error" in each}
+            return pods.explain(name, peer, errors, waited=waited)
         if result["failed"] == "bulk":
             fits = view and view["path_mtu"]
             return (
@@ -101,7 +105,7 @@ def check_keys(surveys: Mapping[str, Survey], problems: Problems) -> None:
             if key and member["public_key"] and key not in (member["public_key"], member["next_public_key"]):
                 problems.add(
                     host,
-                    f"its WireGuard key is not the one that its peers have. Run {wording.verb('provision')}.",
+                    f"its key is not the one that its peers have. Run {wording.verb('provision')}.",
                 )
 
 

@@ -43,12 +43,14 @@ def compression(settings: Settings) -> dict[str, str]:
     return chosen
 
 
-def environment(host: Host) -> dict[str, str]:
+def environment(host: Host, *, is_pod: bool = False) -> dict[str, str]:
+    interface = "lo" if is_pod else INTERFACE
     return {
+        **({world.LOOPBACK_VARIABLE: "1"} if is_pod else {}),
         # Each library would also use eth0, whose address can be the same in every node.
-        "NCCL_SOCKET_IFNAME": f"={INTERFACE}",
-        "GLOO_SOCKET_IFNAME": INTERFACE,
-        "TP_SOCKET_IFNAME": INTERFACE,
+        "NCCL_SOCKET_IFNAME": f"={interface}",
+        "GLOO_SOCKET_IFNAME": interface,
+        "TP_SOCKET_IFNAME": interface,
         "NCCL_NET": "Socket",
         "NCCL_IB_DISABLE": "1",
         # These need NUMA calls and IMEX devices, which a container lacks. Some versions fail rather than do

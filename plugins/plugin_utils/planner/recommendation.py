@@ -21,3 +21,8 @@ def for_links(estimate: Estimate, has_equal_gpus: bool) -> Recommendation:
         return Recommendation(method="diloco", reason=f"{reason}: {wording.give('job_compression=diloco')}.")
     reason += f", and the GPUs are unequal: {wording.give('job_islands=true')}."
     return Recommendation(method="islands", reason=reason)
+
+
+def for_pods() -> Recommendation:
+    reason = f"A pod trains with other hosts only as an island: {wording.give('job_islands=true')}."
+    return Recommendation(method="islands", reason=reason)

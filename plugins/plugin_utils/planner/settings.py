@@ -43,6 +43,7 @@ class Settings:
     mesh_teardown: bool
     mesh_purge: bool
 
+    node_runtime: Annotated[str, one_of("auto", "docker", "direct")]
     node_image: Annotated[str, lambda text: AUTO_IMAGE if text.lower() == AUTO_IMAGE else _IMAGE(text)]
     node_image_source: Annotated[str, one_of("registry", "controller")]
     node_python: Annotated[str | None, _PYTHON]

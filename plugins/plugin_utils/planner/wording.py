@@ -61,10 +61,17 @@ def give(*assignments: str) -> str:
 
 
 def same_command_with(job_hosts: str, *assignments: str) -> str:
+    words = [f"--hosts={job_hosts}"] if is_command() else ["-e", f"job_hosts={job_hosts}"]
+    return _same_command([*words, *(word for assignment in assignments for word in ("-e", assignment))])
+
+
+def same_command_as(assignment: str) -> str:
+    return _same_command([OPTIONS[assignment]] if is_command() else ["-e", assignment])
+
+
+def _same_command(words: list[str]) -> str:
     """As an instruction. For the command it spells out the whole line, ready to be pasted."""
     typed = _invocation()
-    words = [f"--hosts={job_hosts}"] if typed else ["-e", f"job_hosts={job_hosts}"]
-    words += [word for assignment in assignments for word in ("-e", assignment)]
     if typed and typed["options"]:
         return f"run `{shlex.join(['wiretrain', *typed['options'], *words, *typed['script']])}`"
     return f"run the same command with `{shlex.join(words)}`"

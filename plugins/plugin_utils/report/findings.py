@@ -73,7 +73,7 @@ def _words(link: LinkReport) -> list[str]:
         return ["FAILED", link["path"].replace("none", "no path")]
     rate = [f"{link['mbit_s']:.{0 if link['mbit_s'] >= 10 else 1}f} Mbit/s"] if link["mbit_s"] else []
     path = f"via {link['relay']}" if link["relay"] else link["path"]
-    return [path, *rate, f"{link['rtt_ms']:.1f} ms", f"MTU {link['mtu']}"]
+    return [path, *rate, f"{link['rtt_ms']:.1f} ms", *[f"MTU {link['mtu']}"] * bool(link["mtu"])]
 
 
 def _links(document: Diagnosis) -> Table | str:

@@ -151,7 +151,7 @@ def _node_row(node: NodeStatus) -> list[object]:
         ", ".join(f"{count} x {name}" for name, count in Counter(node["gpus"]).items()) or None,
         Coloured(f"{fresh}/{len(peers)}", "red" if fresh < len(peers) else "") if peers else None,
         ", ".join(f"{n} {path}" for path, n in Counter(peer["path"] for peer in peers).items()) or None,
-        " / ".join(map(size, traffic)) if peers else None,
+        " / ".join(map(size, traffic)) if any(traffic) else None,
     ]
 
 

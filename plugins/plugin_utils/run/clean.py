@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from ...module_utils.contract.errors import listed
 from ...module_utils.contract.jobs import describe_job, is_active
-from ..planner import cleaning, history, wording
+from ..planner import cleaning, history, members, wording
 from ..planner.cleaning import Fate
 from ..planner.problems import Problems
 from ..report.overview import Table, size
@@ -25,11 +25,18 @@ class CleanOrders(Outcome):
     removals: dict[str, Removal]
 
 
+class Place(TypedDict):
+    """Where a host's data is, and whose, for a host that has lost its record."""
+
+    data_dir: str | None
+    hostname: str
+
+
 class TeardownOrders(Outcome):
     question: str
     confirmed: bool
     state: str
-    data_dirs: dict[str, str | None]
+    places: dict[str, Place]
 
 
 def plan(run: Run, name: str | None, launch: str | None, dataset: str | None) -> CleanOrders:
@@ -88,8 +95,15 @@ def teardown(run: Run) -> TeardownOrders:
         "question": question,
         "confirmed": settings.mesh_teardown or run.check_mode,
         "state": "purged" if settings.mesh_purge else "absent",
-        "data_dirs": {name: run.fleet.hosts[name].settings.node_data_dir for name in run.available},
+        "places": {name: _place(run, name) for name in run.available},
     }
+
+
+def _place(run: Run, name: str) -> Place:
+    settings, own = run.fleet.hosts[name].settings, run.available[name]["membership"]
+    member = own["table"]["members"].get(own["host"]) if own else None
+    hostname = member["hostname"] if member else members.hostname(settings.mesh_name, name)
+    return Place(data_dir=settings.node_data_dir, hostname=hostname)
 
 
 def _here(run: Run) -> set[str]:

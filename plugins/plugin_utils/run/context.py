@@ -47,8 +47,12 @@ class Run:
     private_files: Callable[[], list[str]]  # Those of Ansible's variables, keys and passwords.
     inventory_problems: Problems
     inventory_warnings: Problems
-    is_set: Callable[[str], bool]  # Whether the user has set a variable, as opposed to its default.
+    is_set_for: Callable[[str, str], bool]  # Whether the user has set a host's variable.
     matching: Callable[[str], list[str]]  # The hosts of a pattern.
+
+    def is_set(self, variable: str) -> bool:
+        """For one that all hosts agree on."""
+        return self.is_set_for(self.fleet.trainers[0].name, variable)
 
     @cached_property
     def surveys(self) -> dict[str, Survey]:

@@ -12,7 +12,19 @@ from ...module_utils.contract.allocation import ResourceRequest
 from ...module_utils.contract.errors import listed
 from ...module_utils.contract.jobs import JobRecord, Launch, OrderExtras, run_of
 from ...module_utils.contract.transfers import Seed, Watch
-from ..planner import datasets, launch, links, nodes, placement, ranks, resuming, succession, tenants, wording
+from ..planner import (
+    datasets,
+    launch,
+    links,
+    nodes,
+    placement,
+    pods,
+    ranks,
+    resuming,
+    succession,
+    tenants,
+    wording,
+)
 from ..planner.fleet import Fleet
 from ..transfer import checkpoint, ignoring, results, source
 from ..transfer.collection import supervisor_version
@@ -124,6 +136,9 @@ def _part(run: Run, origin: launch.Origin) -> Fleet:
     if isinstance(wanted, int):
         current = _predecessor(run, origin)
         fleet = run.fleet if current or run.fleet.settings.job_queue else _homes(run, origin, wanted)
+        others = placement.part_of(fleet, fleet.hosts.keys() - pods.among(run.available))
+        if 1 < wanted <= len(others.trainers) and not fleet.settings.job_islands:  # One world takes no pod.
+            fleet = others
         return placement.by_number(fleet, run.available, wanted, current)
     return placement.matching(run.fleet, run.matching(wanted)) if wanted else run.fleet
 
@@ -226,7 +241,7 @@ def _handing_out(run: Run, new: Launch, token: str, current: JobRecord | None) -
             "host": name,
             "user": node["user"],
             "issued": token,
-            "env": ranks.environment(run.fleet.hosts[name]),
+            "env": ranks.environment(run.fleet.hosts[name], is_pod=bool(run.surveys[name]["pod"])),
             "gpus": nodes.gpu_names(run.fleet.hosts[name], run.surveys[name], node),
             "recipe": node["recipe"],
         }

@@ -7,10 +7,11 @@ from pathlib import Path
 from ...module_utils.contract.datasets import Dataset
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.state import NODE_DATA
-from ..planner import datasets, members, spreading, tenants, wording
+from ..planner import datasets, links, members, spreading, tenants, wording
 from ..planner.problems import Problems
 from ..planner.settings import NAME
 from ..transfer import source, upload
+from ..transfer.collection import supervisor_version
 from .context import Outcome, Run
 
 
@@ -41,6 +42,8 @@ def dataset(run: Run) -> DatasetOrders:
     problems.raise_any()
     if not hosts:
         raise WiretrainError("No trainer is available.")
+    if len(hosts) > 1:  # The supervisors carry it between them.
+        links.other_releases({host: run.available[host] for host in hosts}, supervisor_version()).raise_any()
     upload.check_rsync()
     held = {host: each["datasets"][name] for host, each in run.available.items() if name in each["datasets"]}
     contents, origin = _scan(run, folder), source.origin_of(folder)

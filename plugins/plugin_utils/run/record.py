@@ -145,9 +145,9 @@ class Record:
 
     def note_keys(self, host: str, keys: Keys) -> None:
         if (entry := self.surveys[host]).exists():
-            entry.write(
-                {**entry.read(), "public_key": keys["public_key"], "next_public_key": keys["next_public_key"]}
-            )
+            survey = entry.read()
+            survey["public_key"], survey["next_public_key"] = keys["public_key"], keys["next_public_key"]
+            entry.write({**survey, "ssh_keys": keys["ssh_keys"]})
 
     def note_rates(self, host: str, address: str, rates: Rates) -> None:
         entry = self.rates[host]

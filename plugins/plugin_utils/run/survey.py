@@ -8,7 +8,7 @@ from typing import NotRequired, TypedDict
 
 from ...module_utils.contract.errors import WiretrainError, listed
 from ...module_utils.contract.files import digest_of
-from ...module_utils.contract.mesh import Table
+from ...module_utils.contract.mesh import KeyKind, Table
 from ...module_utils.contract.nodes import NodeSpec
 from ...module_utils.contract.transfers import Code
 from ..planner import (
@@ -20,6 +20,7 @@ from ..planner import (
     members,
     nodes,
     placement,
+    pods,
     recovery,
     status,
     wording,
@@ -42,6 +43,7 @@ class Ask(TypedDict):
 
     port: int
     image: str
+    runtime: str
     data_dir: str | None
     volumes: list[str]
     job_name: str
@@ -69,6 +71,7 @@ class HostOrders(Outcome, total=False):
     ready: list[str]
     preparation: dict[str, hosts.Preparation]
     nodes: dict[str, NodeSpec]
+    missing_keys: dict[str, list[KeyKind]]
     converged: bool  # Provisioning would change nothing, so a run that trains goes straight on.
 
 
@@ -106,6 +109,7 @@ def inventory(run: Run, goal: str) -> SurveyOrders:
         host.name: {
             "port": host.settings.mesh_port,
             "image": host.settings.node_image,
+            "runtime": host.settings.node_runtime,
             "data_dir": host.settings.node_data_dir,
             "volumes": [mount.split(":")[0] for mount in host.settings.node_volumes],
             "job_name": run.fleet.settings.job_name,
@@ -152,6 +156,8 @@ def surveyed(run: Run, goal: str) -> HostOrders:
         problems.raise_any()
         return {"ready": ready}
 
+    if goal == "site" and not run.fleet.settings.job_hosts:
+        pods.check_world(run.fleet, run.surveys, problems)
     hosts.check(run.fleet, run.surveys, changing=ready, problems=problems)
     choice = images.choose(run.fleet, run.surveys, changing=ready, problems=problems)
     table = members.plan_table(run.fleet, run.surveys, changing=ready, problems=problems)
@@ -160,23 +166,38 @@ def surveyed(run: Run, goal: str) -> HostOrders:
     if choice.note:
         run.console.say(choice.note)
     pip, keep_clear = _requirements(run), nodes.peer_networks(table)
-    spec = partial(nodes.node_spec, run.fleet, table=table, keep_clear=keep_clear)
+    has_pods = pods.are_in(table, run.surveys)
+    spec = partial(nodes.node_spec, run.fleet, table=table, keep_clear=keep_clear, has_pods=has_pods)
+    keys = {
+        name: kinds for name in ready if (kinds := pods.missing_keys(run.surveys[name], has_pods=has_pods))
+    }
     preparation = {name: hosts.prepare(run.fleet.hosts[name], run.surveys[name]) for name in ready}
     specs = {name: spec(name, run.surveys[name], image=choice.images[name], pip=pip[name]) for name in ready}
-    converged = len(ready) == len(run.fleet.hosts) and all(
-        not preparation[name]["steps"] and _is_converged(run, name, specs[name], table) for name in ready
+    converged = (
+        len(ready) == len(run.fleet.hosts)
+        and not keys
+        and all(
+            not preparation[name]["steps"] and _is_converged(run, name, specs[name], table) for name in ready
+        )
     )
-    return {"ready": ready, "preparation": preparation, "nodes": specs, "converged": converged}
+    changed = {name: s for name, s in run.available.items() if s["spec_that_holds"] != digest_of(specs[name])}
+    run.console.warn(pods.notes(run.fleet, changed, run.is_set_for))
+    return {
+        "ready": ready,
+        "preparation": preparation,
+        "nodes": specs,
+        "missing_keys": keys,
+        "converged": converged,
+    }
 
 
 def _is_converged(run: Run, name: str, spec: NodeSpec, table: Table) -> bool:
     survey = run.surveys[name]
     return (
         survey["spec_that_holds"] == digest_of(spec)
-        and run.fleet.hosts[name].settings.node_image_source == "registry"
+        and (bool(survey["pod"]) or run.fleet.hosts[name].settings.node_image_source == "registry")
         and survey["membership"] == {"host": name, "table": table}
         and survey["config_is_intact"]
-        and survey["public_key"] is not None
         and survey["supervisor"] is not None
         and survey["supervisor"]["version"] == supervisor_version()
     )

@@ -26,6 +26,7 @@ BRIDGE = """
 import os, socket, sys, threading
 node = socket.socket(socket.AF_UNIX)
 node.connect(sys.argv[1])
+print("\\n" + sys.argv[2], flush=True)
 def inward():
     while block := os.read(0, 1 << 20):
         node.sendall(block)
@@ -35,6 +36,8 @@ while block := node.recv(1 << 20):
     sys.stdout.buffer.write(block)
     sys.stdout.flush()
 """
+BEGIN = "wiretrain-stream"
+SKIP_BANNER = f' | {{ while read -r line && [ "$line" != {BEGIN} ]; do :; done; exec cat; }}'
 
 
 class Contents(TypedDict):
@@ -113,8 +116,8 @@ def send(
     show: Callable[[str], None],
 ) -> Transfer:
     """Without `ssh`, the host is this machine."""
-    bridge = [staging["port_forward"]["python"], "-c", BRIDGE, staging["port_forward"]["path"]]
-    connect = shlex.join([*ssh, shlex.join(bridge)] if ssh else bridge).replace("%", "%%")
+    bridge = [staging["port_forward"]["python"], "-c", BRIDGE, staging["port_forward"]["path"], BEGIN]
+    connect = shlex.join([*ssh, shlex.join(bridge)] if ssh else bridge).replace("%", "%%") + SKIP_BANNER
     target = f"rsync://node/{datasets.WRITABLE}/{dataset['name']}/{dataset['version']}{UNFINISHED}/"
     links = "--copy-links" if contents["follows_links"] else "--copy-unsafe-links"
     command = ["rsync", *datasets.options(dataset, staging["bases"]), links, "--chmod=Du+rwx,Fu+rw"]

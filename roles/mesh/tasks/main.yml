@@ -2,7 +2,8 @@
 - name: Create the host's key
   wiretrain.fleet.mesh:
     name: "{{ wiretrain_inventory.name }}"
-  when: wiretrain_facts.survey.public_key is none
+    kinds: "{{ wiretrain_hosts.missing_keys[inventory_hostname] }}"
+  when: inventory_hostname in wiretrain_hosts.missing_keys
 
 - name: Plan the member table
   wiretrain.fleet.plan:

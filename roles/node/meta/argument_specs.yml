@@ -6,6 +6,13 @@ argument_specs:
       - The container gets the host's GPUs, C(NET_ADMIN) and one UDP port, and runs the supervisor.
       - It runs after the mesh role.
     options:
+      node_runtime:
+        type: str
+        choices: [auto, docker, direct]
+        default: auto
+        description: >-
+          V(direct) runs the node on the host itself, with its own Python and torch, and reaches its peers over
+          SSH. V(auto) does so where Docker cannot run, as in a rented container.
       node_image:
         type: str
         default: auto

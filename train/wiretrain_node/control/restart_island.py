@@ -120,6 +120,7 @@ class RestartIsland(RestartPolicy):
                 verdict["state"] = "running"
             parts = [f"{len(self._in(TRAINING))} of {len(self._states)} island(s) train"]
             parts += self._describe_the_others()
+            parts += [describe(self._last_failure)] if self._last_failure and self._in(UNFIT) else []
             parts += [] if leader.quorum.holds(now) else ["no rounds without a majority of the hosts"]
             parts += [f"stalled: {describe(leader.stall)}"] if leader.stall else []
             verdict["detail"] = "; ".join(parts)

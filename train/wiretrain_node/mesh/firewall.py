@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 from pathlib import Path
 
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import datasets
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import (
     INTERFACE,
@@ -20,14 +19,14 @@ from .endpoints import PULSE_SUBNET
 
 
 def rules(membership: Membership, *, version: int, admitted: Collection[str] | None = None) -> str:
-    """With `admitted`, other members can connect only to the supervisor and to a push."""
+    """With `admitted`, other members can connect only to the supervisor."""
     own = own_member(membership)
     relays = own["relay"] is not False
     subnets = f"{own_interface(membership).network},{PULSE_SUBNET}"
     connects = f"-A INPUT -i {INTERFACE} -p tcp --syn"
     apart = [
         *(f"{connects} -s {address} -j ACCEPT" for address in admitted or ()),
-        *(f"{connects} --dport {port} -j ACCEPT" for port in (dial.PORT, datasets.PORT)),
+        f"{connects} --dport {dial.PORT} -j ACCEPT",
         f"{connects} -j DROP",
     ]
     mesh = [

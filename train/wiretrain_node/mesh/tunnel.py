@@ -6,12 +6,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import world
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import WiretrainError
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import sync_folder
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh import (
     INTERFACE,
     Membership,
@@ -20,18 +18,14 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mesh impo
     TunnelStatus,
     own_interface,
     own_member,
-    peers_of,
+    tunnel_part_of,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
-    ACCEPTS,
-    Accepts,
-    Key,
     LostPeers,
     Sightings,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import StateDir
 
-from ..transport import calls
 from . import congestion, detours, device, firewall, names, peering, system
 from .pathfinder import Pathfinder, PathsThread
 from .paths import Paths, Route
@@ -60,7 +54,7 @@ class Tunnel:
 
     @property
     def loops(self) -> list[Callable[[], None]]:
-        return [self._keep, self._keep_rotating, *self.pathfinder.loops]
+        return [self._keep, *self.pathfinder.loops]
 
     def reconcile(self) -> None:
         with self._lock:
@@ -77,12 +71,8 @@ class Tunnel:
         ipv6, peers = self._paths.call(_status_of) if self._membership else (False, {})
         return TunnelStatus(implementation=self._implementation, error=self._error, ipv6=ipv6, peers=peers)
 
-    @property
-    def host(self) -> str:
-        return self._membership["host"] if self._membership else ""
-
-    def accepts(self, request: Key) -> Accepts:
-        return Accepts(accepts=request["key"] in self._live)
+    def accepts(self, key: str) -> bool:
+        return key in self._live
 
     def sightings(self, request: LostPeers) -> Sightings:
         return Sightings(
@@ -112,21 +102,10 @@ class Tunnel:
             time.sleep(0.1)  # Changes come in bursts, and one pass should cover them.
             self._news.wait(self._pause)
 
-    def _keep_rotating(self) -> None:
-        """Switch to a staged private key as soon as every peer is ready to hear from it."""
-        while True:
-            time.sleep(1)
-            with suppress(WiretrainError, OSError):  # A peer is away; the switch waits for it.
-                if self._state.next_key.exists() and self._peers_accept_next_key():
-                    self._state.next_key.replace(self._state.key)
-                    sync_folder(self._state.mesh)
-                    log.info("tunnel: switched to the next key")
-                    self.reconcile()
-
     def _load(self) -> Membership:
         stamp = self._state.members.path.stat().st_mtime_ns
         if stamp != self._loaded_stamp or self._membership is None:
-            membership = self._state.members.require()
+            membership = tunnel_part_of(self._state.members.require())
             firewall.apply(membership, self._admitted)  # First, so that there never is a tunnel without it.
             self._paths.adopt(membership, ipv6=system.node_has_ipv6())
             self._membership, self._loaded_stamp = membership, stamp
@@ -174,15 +153,6 @@ class Tunnel:
             if self._logged.get(name, "none") != path:
                 log.info("tunnel: path to %s: %s", name, path)
             self._logged[name] = path
-
-    def _peers_accept_next_key(self) -> bool:
-        if (membership := self._membership) is None:
-            return False
-        key = system.run("wg", "pubkey", stdin=self._state.next_key.read_text()).strip()
-        return own_member(membership)["next_public_key"] == key and all(
-            calls.ask(peer["address"], ACCEPTS, Key(key=key))["accepts"]
-            for peer in peers_of(membership).values()
-        )
 
 
 def _status_of(paths: Paths, now: float) -> tuple[bool, dict[str, PeerStatus]]:

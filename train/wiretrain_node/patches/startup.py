@@ -30,9 +30,10 @@ def _add_packages() -> None:
     """Behind the standard library and ahead of the image's packages, also those from `pip install -e`."""
     paths, finders = list(sys.path), list(sys.meta_path)
     sys.path.append(os.path.join(CODE, "helpers"))
-    packages = os.environ.get("WIRETRAIN_PACKAGES", "")
-    if f"/python{sys.version_info.major}.{sys.version_info.minor}/" in packages:
-        site.addsitedir(packages)
+    for variable in ("WIRETRAIN_PACKAGES", "WIRETRAIN_REQUIREMENTS"):  # Of job_setup, and of a pod's venv.
+        packages = os.environ.get(variable, "")
+        if f"/python{sys.version_info.major}.{sys.version_info.minor}/" in packages:
+            site.addsitedir(packages)
     sites = {*site.getsitepackages(), site.getusersitepackages()}
     first = next((index for index, path in enumerate(paths) if path in sites), len(paths))
     sys.path[:] = [*paths[:first], *(path for path in sys.path if path not in paths), *paths[first:]]

@@ -19,6 +19,7 @@ from . import (
     saves,
     shared_folder,
     shims,
+    stores,
     timing,
     vitals,
 )
@@ -56,6 +57,7 @@ ACCELERATE = Feature("the check of Accelerate", "without a GPU, each worker may 
 EXIT_BARRIER = Feature("torchrun's long exit barrier", "workers that outlast rank 0 by 300 s may be killed")
 WARM = Feature("warm workers", "each attempt waits for them to import torch")
 PAUSES = Feature("short pauses in the rendezvous", "each attempt starts a few seconds later")
+LOOPBACK = Feature("stores on the loopback", "the pod's neighbours may reach them", is_required=True)
 SAVES = Feature("the watch on steps", "a save is told from half of one only by its files")
 NATIVE_FILES = Feature("the watch on native reads and writes", "they find only this host's checkpoint files")
 
@@ -137,6 +139,7 @@ CHANGES = (
     Change(PAUSES, MEETING, "_delay", rendezvous.pause_less, takes=("seconds",)),
     Change(PAUSES, MEETING, "_DistributedRendezvousOpExecutor.run", rendezvous.read_afresh),
     Change(PAUSES, MEETING, "_BackendRendezvousStateHolder", takes=("cache_duration",)),
+    Change(LOOPBACK, "torch.distributed", "TCPStore.__init__", stores.listen_on_loopback),
     Change(WARM, HANDLER, "SubprocessHandler._popen", shims.hand_over, takes=("args", "env")),
 )
 
@@ -151,7 +154,12 @@ def features_of(env: Mapping[str, str]) -> set[Feature]:
         features |= {ISLANDS, EMPTY_STEP, LENGTH_GROUPS, ENDINGS}
     if saves.FOLDER in env:
         features |= {SAVES, NATIVE_FILES}
-    return features
+    return features | of_the_node(env)
+
+
+def of_the_node(env: Mapping[str, str]) -> set[Feature]:
+    """The features that torchrun needs as much as its workers."""
+    return {LOOPBACK} if "WIRETRAIN_LOOPBACK" in env else set()
 
 
 def apply(features: Collection[Feature]) -> Patcher:

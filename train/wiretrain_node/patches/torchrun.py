@@ -44,7 +44,7 @@ def main() -> None:
         if check.exitcode:
             sys.exit(1)
     # Only now is there a launch to tell of a loss.
-    table.apply({table.EXIT_BARRIER, table.PAUSES, table.WARM})
+    table.apply({table.EXIT_BARRIER, table.PAUSES, table.WARM, *table.of_the_node(os.environ)})
     run.main()
 
 

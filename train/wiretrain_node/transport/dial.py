@@ -1,8 +1,9 @@
 """Opens a stream to a service on another node. Only this file knows what carries it.
 
 Supervisors connect to each other's TCP port on wg0. Only root can use a source port below 1024, so that port
-proves that the caller is a supervisor. A job's own programs reach nothing but their own supervisor, on a Unix
-socket, and its gateway passes their streams on.
+proves that the caller is a supervisor. Where one of two is a pod, they use the sockets that ssh.py keeps up.
+A job's own programs reach nothing but their own supervisor, on a Unix socket, and its gateway passes their
+streams on.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import random
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, NamedTuple
 
@@ -25,6 +27,8 @@ PORT = 599
 FIRST_UNPRIVILEGED_PORT = 1024
 GATEWAY = "gateway"
 BLOCK_BYTES = 1 << 20
+# By mesh address, for the peers that SSH reaches: what finds the Unix socket that leads there now.
+OVER_SSH: dict[str, Callable[[], str]] = {}
 
 
 class Stream(NamedTuple):
@@ -42,7 +46,8 @@ def dial(peer: str | None, service: Service, timeout: float | None) -> socket.so
     if service == "share":
         return dial_local(f"{service}-{peer}", timeout)
     if service == "supervisor":
-        return _dial_supervisor(str(peer), timeout)
+        find = OVER_SSH.get(str(peer))
+        return _dial_unix(find(), timeout) if find else _dial_supervisor(str(peer), timeout)
     connection = dial_local(GATEWAY, timeout)
     connection.sendall(DIAL.encode(Destination(peer=peer, service=service, timeout=timeout)))
     return connection
@@ -54,9 +59,13 @@ def local_address(name: str) -> str:
 
 
 def dial_local(name: str, timeout: float | None) -> socket.socket:
+    return _dial_unix(local_address(name), timeout)
+
+
+def _dial_unix(address: str, timeout: float | None) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:
-        connection.connect(local_address(name))
+        connection.connect(address)
     except OSError:
         connection.close()
         raise

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Protocol
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages import (
+    DATASETS,
     DIAL,
     ENTER,
     MAX_MESSAGE_BYTES,
@@ -20,6 +21,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
     Visit,
 )
 
+from . import datasets
 from .calls import Routes
 from .dial import Stream, dial, dial_local, splice
 
@@ -49,21 +51,19 @@ class Gateway:
 
     def add_routes(self, *, for_programs: Routes, for_peers: Routes) -> None:
         for_programs.add_stream(DIAL, partial(_hear_out, self._send))
+        for_peers.add_stream(DATASETS, datasets.serve)
         for_peers.add_stream(ENTER, partial(_hear_out, self._receive))
 
     def _send(self, destination: Destination, stream: Stream) -> None:
+        if destination["service"] == "datasets":
+            _pass_on(stream, str(destination["peer"]), DATASETS.encode({}), destination["timeout"])
+            return
         tenant, service = self._tenant(), destination["service"]
         peer = destination["peer"] or tenant.leaders_address
         if service == "supervisor" or (destination["peer"] and peer not in tenant.peers(service)):
             raise Refused(f"{peer} has no {service} for this job")
         visit = Visit(run=tenant.run_id, launch=tenant.launch_id, service=service)
-        try:
-            server = dial(peer, "supervisor", destination["timeout"])
-        except OSError as error:
-            raise Refused(str(error)) from error
-        with server:
-            server.sendall(ENTER.encode(visit))
-            splice(stream, server)
+        _pass_on(stream, peer, ENTER.encode(visit), destination["timeout"])
 
     def _receive(self, visit: Visit, stream: Stream) -> None:
         if visit["service"] == "store":  # Any launch of a run may resume from that run's snapshots.
@@ -79,6 +79,16 @@ class Gateway:
                 raise Refused(f"its {visit['service']} does not run") from error
             with server:
                 splice(stream, server)
+
+
+def _pass_on(stream: Stream, peer: str, opening: bytes, timeout: float | None) -> None:
+    try:
+        server = dial(peer, "supervisor", timeout)
+    except OSError as error:
+        raise Refused(str(error)) from error
+    with server:
+        server.sendall(opening)
+        splice(stream, server)
 
 
 def _hear_out(handler: Callable[[Q, Stream], None], request: Q, stream: Stream) -> None:

@@ -21,7 +21,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.nodes imp
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
 
 NAME = "wiretrain"
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 36, 38
 # Processes of the workers' user that are no part of the job, such as a notification. Nor are their children.
 OUTSIDERS: set[int] = set()
 SPAWNING = threading.Lock()  # Held from the start of such a process until it is listed.
@@ -88,6 +88,7 @@ class Account:
         )
 
     def become(self) -> None:
+        forbid_new_privileges()
         os.setgroups(self.groups())
         os.setgid(self.gid)
         os.setuid(self.uid)
@@ -151,6 +152,15 @@ def allow_many_files() -> None:
 def adopt_orphans() -> None:
     """Keep every process that a job starts among our descendants, so that a stop finds daemons too."""
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def forbid_new_privileges() -> None:
+    """As Docker does for a container: no setuid program, such as sudo, works in what this process starts."""
+    ctypes.CDLL(None).prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+
+
+def children() -> list[int]:
+    return [pid for pid, parent, _, _ in _process_table() if parent == os.getpid()]
 
 
 def _process_table() -> Iterator[tuple[int, int, int, str]]:

@@ -16,10 +16,13 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.messages 
 )
 
 from .account import Account
+from .environment import with_startup
 
 SHOWN_LINES = 8
 PROGRAM = """
 import os, time, torch, torch.distributed as dist
+from wiretrain_node.patches import table
+table.apply(table.of_the_node(os.environ))
 device = os.environ.get("WIRETRAIN_DEVICE", "cpu")
 if device != "cpu":
     torch.cuda.set_device(device)
@@ -55,7 +58,9 @@ class Collective:
 
 def _run(account: Account, env: dict[str, str], seconds: float) -> WorkerResult:
     state: Literal["failed", "hung"]
-    with account.spawn([sys.executable, "-c", PROGRAM], env=env, output=subprocess.PIPE) as process:
+    with account.spawn(
+        [sys.executable, "-c", PROGRAM], env=with_startup(env), output=subprocess.PIPE
+    ) as process:
         try:
             output, state = process.communicate(timeout=seconds)[0], "failed"
         except subprocess.TimeoutExpired:

@@ -21,14 +21,13 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports i
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.rounds import IslandSettings
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
-    Channels,
+    CHANNELS,
     SyncOrders,
 )
 
 from .environment import OWN_PROGRAM, in_users_python
 from .warm import WANTED
 
-CHANNELS = Channels(Path("/run/wiretrain"))
 SHIM = [*OWN_PROGRAM, "shim", str(CHANNELS.root)]
 # A coordinator hosts the rendezvous without taking part in it.
 BARE_STORE = (

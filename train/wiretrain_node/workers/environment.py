@@ -14,15 +14,17 @@ from pathlib import Path
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.files import write_atomically
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import Launch, run_of
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_DATA, NODE_STATE
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import STARTUP_FILE
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import (
+    NODE_CODE,
+    NODE_DATA,
+    NODE_STATE,
+)
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import PTH_NAME, STARTUP_FILE
 
-CODE = Path("/run/wiretrain-code")
-OWN_PROGRAM = [sys.executable, "-I", "-S", str(CODE)]
+OWN_PROGRAM = [sys.executable, "-I", "-S", str(NODE_CODE)]
 SITE_PACKAGES = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
 # PYTHONPATH leads any Python to our sitecustomize, but a command may replace that variable. This file puts
 # the folder back for the image's Python and job_setup's. It does nothing outside a job.
-PTH_NAME = "zz-wiretrain.pth"
 PTH_LINE = (
     b"import os, sys; "
     b"sys.path[:0] = [] if 'sitecustomize' in sys.modules else os.getenv('WIRETRAIN_STARTUP', '').split()\n"
@@ -31,10 +33,10 @@ PTH_LINE = (
 
 def unpack() -> None:
     """A run may replace the archive under a job, whose later attempts must still get this code."""
-    shutil.rmtree(CODE, ignore_errors=True)
+    shutil.rmtree(NODE_CODE, ignore_errors=True)
     with zipfile.ZipFile(NODE_STATE.supervisor) as archive:
-        archive.extractall(CODE)
-    compileall.compile_dir(CODE, quiet=2)  # Workers cannot write the bytecode.
+        archive.extractall(NODE_CODE)
+    compileall.compile_dir(NODE_CODE, quiet=2)  # Workers cannot write the bytecode.
     add_pth_file(_site_folders())
 
 
@@ -67,7 +69,7 @@ def _site_folders() -> list[Path]:
     return [folder for folder in folders if folder.is_dir()]
 
 
-def with_startup(given: Mapping[str, str], code: Path = CODE) -> dict[str, str]:
+def with_startup(given: Mapping[str, str], code: Path = NODE_CODE) -> dict[str, str]:
     """Have each Python run patches/startup.py."""
     startup = str((code / STARTUP_FILE).parent)
     paths = [startup, *{**os.environ, **given}.get("PYTHONPATH", "").split(os.pathsep)]
@@ -96,4 +98,10 @@ def with_packages(given: Mapping[str, str], launch: Launch) -> dict[str, str]:
 def in_users_python(program: str, *arguments: str) -> list[str]:
     """Not as a script, whose folder would come first on sys.path and hide modules of the same names."""
     run_file = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
-    return [sys.executable, "-c", run_file, str(CODE / f"wiretrain_node/patches/{program}.py"), *arguments]
+    return [
+        sys.executable,
+        "-c",
+        run_file,
+        str(NODE_CODE / f"wiretrain_node/patches/{program}.py"),
+        *arguments,
+    ]

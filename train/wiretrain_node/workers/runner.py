@@ -30,6 +30,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state imp
     LaunchDir,
 )
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import (
+    CHANNELS,
     MIRROR_FINISHES,
     MIRROR_IS_CUT_SHORT,
     MIRROR_IS_WARNED,
@@ -43,11 +44,10 @@ from ..control.job import PAUSE_SECONDS
 from ..control.verdicts import IDLE_PHASES
 from ..health import stalls
 from ..health.postmortem import HIDDEN_CRASH, REACTION
-from ..transport import dial
 from . import commands, journal, remarks, usage, workspace
-from .commands import CHANNELS, COMMAND, GPU_CHECK, MIRROR, TORCHRUN, Program
+from .commands import COMMAND, GPU_CHECK, MIRROR, TORCHRUN, Program
 from .session import Session
-from .sockets import has_socket
+from .sockets import carried, has_socket
 from .streams import Streams
 from .transcript import Transcript
 
@@ -124,8 +124,10 @@ class Runner:
         self._journal.write("wiretrain", list(map(describe_restart, verdict["restarts"][-1:])))
         self._mesh.publish_names(nodes)
         self.admit(nodes)
+        is_on_loopback = world.is_on_loopback(order["env"])
         if "islands" in self._launch:
             env = commands.island_environment(self._launch, verdict, self._host)
+        if "islands" in self._launch or is_on_loopback:
             order = {**order, "launch": world.as_island(self._launch, self._host)}
             nodes = order["launch"]["nodes"]
         self._attempt, self._nodes, self._seat = attempt, nodes, nodes[self._host]
@@ -133,7 +135,10 @@ class Runner:
         services = commands.services(
             order["launch"], nodes, self._host, attempt=attempt, everyone=verdict["nodes"]
         )
-        steps = [s._replace(env={**s.env, **env}) for s in commands.training(order, nodes, attempt=attempt)]
+        steps = commands.training(
+            order, world.on_loopback(nodes) if is_on_loopback else nodes, attempt=attempt
+        )
+        steps = [step._replace(env={**step.env, **env}) for step in steps]
         if not self._seat["procs"]:
             self._start("running", services=services)
         elif self._launch["checkpoint_dir"]:
@@ -293,8 +298,8 @@ class Runner:
         helpers = [child.pid for name, child in self._children.items() if name in (TORCHRUN, *self._services)]
         aside = {*helpers, *self._told.launchers} if self.phase == "running" else set()
         pids = [pid for pid in self._processes() if pid not in aside]
-        sockets = usage.of_sockets(but=(dial.PORT, *world.store_ports(self._launch)))
-        monitor.measure(usage.of_processes(pids, self._account), sockets, now)
+        traffic = carried(self._account.uid, but=world.store_ports(self._launch))
+        monitor.measure(usage.of_processes(pids, self._account), traffic, now)
         _signal(filter(None, [monitor.next_dump(now)]), signal.SIGURG)
 
     def _stand_by(self) -> None:

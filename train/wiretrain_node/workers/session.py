@@ -6,10 +6,11 @@ import subprocess
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs import JobRecord, Order
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.state import NODE_STATE, LaunchDir
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import CHANNELS
 
 from . import environment, usage
 from .account import Account, proxy_passwords
-from .commands import CHANNELS, TORCHRUN, Program, warm_workers
+from .commands import TORCHRUN, Program, warm_workers
 from .journal import Journal
 from .notifier import Notifier
 from .standby import Standby

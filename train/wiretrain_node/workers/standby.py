@@ -8,9 +8,11 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import CHANNELS
+
 from . import environment, warm
 from .account import OUTSIDERS, Account
-from .commands import CHANNELS, Program
+from .commands import Program
 
 KEPT_SECONDS = 1800
 

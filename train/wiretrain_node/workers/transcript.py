@@ -10,12 +10,12 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.jobs impo
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reasons import Reason
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.reports import Suspect
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.schema import Invalid, parse
-from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import Event
+from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.workers import CHANNELS, Event
 
 from ..health.monitor import Monitor
 from ..health.postmortem import Trail
 from . import usage
-from .commands import CHANNELS, COMMAND
+from .commands import COMMAND
 from .journal import Journal
 from .remarks import Notes
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import os
 import re
-import subprocess
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from .account import Account
 
 TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")  # Version 2, 1.
+MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def of_processes(pids: Collection[int], account: Account) -> dict[int, Use]:
@@ -33,24 +33,20 @@ def of_processes(pids: Collection[int], account: Account) -> dict[int, Use]:
     return found
 
 
-def of_sockets(*, but: Collection[int]) -> dict[str, int]:
-    """The bytes that each TCP connection has carried, unless it has one of these ports."""
-    listing = subprocess.run(["ss", "-Htin"], capture_output=True, text=True, check=False).stdout
-    connections = re.findall(r"^\S+ +\d+ +\d+ +(\S+:(\d+) +\S+:(\d+)).*\n\s+(.*)", listing, re.M)
-    return {
-        ends: sum(map(int, re.findall(r"bytes_(?:acked|received):(\d+)", details)))
-        for ends, own, other, details in connections
-        if int(own) not in but and int(other) not in but
-    }
-
-
 def oom_kills() -> int:
     """Of this node's processes, whether the node's limit or the host's memory ran out."""
     return sum(_count(r"^oom_kill (\d+)", path) for path in OOM_COUNTERS)
 
 
 def available_bytes() -> int:
-    return _count(r"^MemAvailable: +(\d+)", "/proc/meminfo") << 10
+    """A pod sees its machine's memory, of which it may use only a part."""
+    rooms = (
+        limit
+        - _count(r"^(?:anon|shmem|total_rss|total_shmem) (\d+)", str(Path(path).with_name("memory.stat")))
+        for path in MEMORY_LIMITS
+        if (limit := _count(r"^(\d+)", path))
+    )
+    return min([_count(r"^MemAvailable: +(\d+)", "/proc/meminfo") << 10, *rooms])
 
 
 def _count(pattern: str, path: str) -> int:
