@@ -42,6 +42,8 @@ class Destination:
     host: str
     user: str | None = None
     port: int | None = None
+    key: str | None = None  # The file of the private key.
+    is_from_line: bool = False  # Of a provider, whose addresses and ports may change.
 
     @classmethod
     def parse(cls, text: str) -> Self:

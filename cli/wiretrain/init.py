@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from wiretrain import sshlines
 from wiretrain.hostkeys import Destination, Route, SSHError, fetch_key, find_route, known_keys, remember
 from wiretrain.options import DEFAULT_INVENTORY
 
@@ -49,12 +50,17 @@ class Verdict(Enum):
     REFUSED = auto()
 
 
-@click.command()
-@click.argument("hosts", metavar="HOST...", nargs=-1, required=True, type=Destination.parse)
+class Init(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, sshlines.joined(args))
+
+
+@click.command(cls=Init)
+@click.argument("hosts", metavar="HOST...", nargs=-1, required=True, type=sshlines.parse)
 @click.option(
     "--coordinator",
     metavar="HOST",
-    type=Destination.parse,
+    type=sshlines.parse,
     help="A host that holds the rendezvous and does not train.",
 )
 @click.option(
@@ -93,8 +99,8 @@ def init(
 ) -> None:
     """Write an inventory, and approve new hosts' SSH keys.
 
-    Each HOST is an alias from your SSH config, a name, an address or [user@]host[:port]. An IPv6
-    address with a port goes in brackets. Node ranks follow the order given.
+    Each HOST is an alias from your SSH config, a name, an address, [user@]host[:port], or the ssh line
+    that a provider shows. An IPv6 address with a port goes in brackets. Node ranks follow the order given.
     """
     if ssh_config and (not str(ssh_config).isprintable() or re.search(r"\{[{%#]", str(ssh_config))):
         raise click.UsageError(f"An inventory cannot hold the path {str(ssh_config)!r}. Move the SSH config.")
@@ -151,11 +157,13 @@ def _host_lines(routes: list[Route]) -> list[str]:
     """One entry for each host. An alias stays an alias, so later edits to the SSH config apply."""
     uses = Counter(route.destination.host for route in routes)
     lines: dict[str, str] = {}
-    for route in routes:
+    for number, route in enumerate(routes, 1):
         host = route.destination.host
         # A name is also a folder of results and a --limit pattern, in which a colon separates hosts.
         name = "host-" + host.replace(":", "-") if ":" in host or host in RESERVED_NAMES else host
-        if uses[host] > 1:  # Several machines behind one address.
+        if route.destination.is_from_line:  # So that it keeps its name when it gets another address.
+            name = f"gpu{number}"
+        elif uses[host] > 1:  # Several machines behind one address.
             name += f"-{route.port}"
         if name in lines:
             raise click.UsageError(f"Two hosts would be named {name}. Give one of them an SSH alias.")
@@ -167,6 +175,8 @@ def _host_lines(routes: list[Route]) -> list[str]:
             words.append(f"ansible_user={_as_text(route.destination.user)}")
         if route.destination.port:
             words.append(f"ansible_port={route.destination.port}")
+        if route.destination.key:
+            words.append(f"ansible_ssh_private_key_file={shlex.quote(route.destination.key)}")
         if route.proxy:
             words.append(" # SSH goes through a proxy and WireGuard cannot: this may need a mesh_endpoint")
         lines[name] = " ".join(words)

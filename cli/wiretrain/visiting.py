@@ -58,8 +58,8 @@ def exec_(target: Target, root: bool, pattern: str, command: tuple[str, ...]) ->
 
 
 def _ssh(access: Access, command: tuple[str, ...], *, root: bool, terminal: bool) -> list[str]:
-    docker = ["docker", "exec", "-it" if terminal else "-i", access["container"]]
-    remote = shlex.join([*docker, *([] if root else access["as_worker"]), *command])
+    enter = access["enter_with_terminal"] if terminal else access["enter"]
+    remote = shlex.join([*enter, *([] if root else access["as_worker"]), *command])
     ssh, *options = access["ssh"]
     return [ssh, "-t" if terminal else "-T", *options, f"{access['become']}{remote}"]
 

@@ -126,6 +126,19 @@ def ansible_inventory():
     return json.loads(run(Path(sys.executable).with_name("ansible-inventory"), "-i", INVENTORY, "--list"))
 
 
+def test_a_providers_ssh_line_becomes_a_host_that_ansible_reaches(sshd):
+    key = Path(shutil.copy(sshd.folder / "user", "my key")).absolute()
+    user = getpass.getuser()
+
+    wiretrain_init("ssh", f"{user}@127.0.0.1", "-p", str(sshd.port), "-i", "~/my key", "-L8080:a:80", "--yes")
+
+    variables = ansible_inventory()["_meta"]["hostvars"]["gpu1"]
+    assert [variables[f"ansible_{name}"] for name in ("host", "port", "user", "ssh_private_key_file")] == [
+        *("127.0.0.1", sshd.port, user, str(key))
+    ]
+    run(Path(sys.executable).with_name("ansible"), "-i", INVENTORY, "gpus", "-m", "raw", "-a", "true")
+
+
 def test_an_approved_key_is_the_one_shown_and_ssh_then_trusts_it(sshd):
     configure(sshd.alias("gpu-a"))
     output = wiretrain_init("gpu-a", answers="y\n")
