@@ -24,6 +24,7 @@ from . import (
     loss,
     nccl,
     overhead,
+    pods,
     push,
     queueing,
     recovery,
@@ -32,6 +33,7 @@ from . import (
     sizes,
     training,
     tunnel,
+    verbs,
 )
 from .results import Row
 
@@ -55,11 +57,13 @@ PARTS: dict[str, Callable[[Lab, int], Iterator[Row]]] = {
     "queue": queueing.part,
     "islands": islands.part,
     "islands-killed": islands.killed,
+    "pods": pods.part,
     "files": sizes.files,
     "log": sizes.log,
     "fleet": sizes.fleet,
     "provision": overhead.provision,
     "growth": overhead.growth,
+    "verbs": verbs.part,
 }
 
 

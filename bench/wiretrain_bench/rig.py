@@ -67,11 +67,12 @@ class Results(NamedTuple):
 
 
 class Rig:
-    def __init__(self, lab: Lab, size: int) -> None:
-        lab.up(hosts=size)
+    def __init__(self, lab: Lab, size: int, *, start: bool = True) -> None:
+        if start:  # Which a lab cannot do while a host is in a site.
+            lab.up(hosts=size)
         self.lab, self.hosts = lab, lab.hosts[:size]
         self.inventory = lab.folder / f"inventory-{size}"
-        others = {host.name for host in lab.hosts[size:]}
+        others = {host.name for host in (*lab.hosts[size:], *lab.pods)}
         lines = lab.inventory.read_text().splitlines()
         self.inventory.write_text("".join(f"{line}\n" for line in lines if line.split(" ")[0] not in others))
 
