@@ -31,7 +31,7 @@ def run(*command):
     result = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60, check=False
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
@@ -126,7 +126,8 @@ def ansible_inventory():
     return json.loads(run(Path(sys.executable).with_name("ansible-inventory"), "-i", INVENTORY, "--list"))
 
 
-def test_a_providers_ssh_line_becomes_a_host_that_ansible_reaches(sshd):
+def test_a_providers_ssh_line_becomes_a_host_that_ansible_reaches(sshd, monkeypatch):
+    monkeypatch.setenv("ANSIBLE_SSH_ARGS", "-oControlPath=none")  # This home is too long for a socket's name.
     key = Path(shutil.copy(sshd.folder / "user", "my key")).absolute()
     user = getpass.getuser()
 
