@@ -1,10 +1,8 @@
-import subprocess
-
 import pytest
 
 from wiretrain_lab import Lab
 
-from .harness import Fleet, environment, install, wipe
+from .harness import Fleet, install, lab_in, wipe
 from .standins import repositories
 
 
@@ -20,16 +18,8 @@ def venv(wheel, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def lab(venv, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lab")
-
-    def wiretrain(*words):
-        subprocess.run(["wiretrain", *words], cwd=folder, env=environment(venv), check=True)
-
-    try:
-        wiretrain("lab", "up", "--hosts=3")
+    with lab_in(tmp_path_factory.mktemp("lab"), venv, "--hosts=3") as folder:
         yield Lab(folder)
-    finally:
-        wiretrain("lab", "down")
 
 
 @pytest.fixture(scope="session")

@@ -66,6 +66,18 @@ def environment(venv):
     return inherited | {"PATH": f"{venv / 'bin'}:{os.environ['PATH']}"}
 
 
+@contextmanager
+def lab_in(folder, venv, *options):
+    def wiretrain(*words):
+        subprocess.run(["wiretrain", *words], cwd=folder, env=environment(venv), check=True)
+
+    try:
+        wiretrain("lab", "up", *options)
+        yield folder
+    finally:
+        wiretrain("lab", "down")
+
+
 class Fleet:
     """A lab, seen from one working folder by a user who has installed wiretrain in `venv`."""
 

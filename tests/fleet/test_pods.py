@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import shutil
-import subprocess
 
 import pytest
 
@@ -12,7 +11,7 @@ from wiretrain_lab import Lab, Link, Site
 
 from ..system.pair import PROGRAMS
 from ..waiting import holds_for, wait_for
-from .harness import STATE, Fleet, environment, wipe
+from .harness import STATE, Fleet, lab_in, wipe
 from .standins import images
 from .test_islands import await_round
 from .test_newcomer import fetched, free_port
@@ -56,16 +55,8 @@ class PodFleet(Fleet):
 
 @pytest.fixture(scope="module")
 def rented(venv, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pods")
-
-    def wiretrain(*words):
-        subprocess.run(["wiretrain", *words], cwd=folder, env=environment(venv), check=True)
-
-    try:
-        wiretrain("lab", "up", "--hosts=1", "--pods=2")
+    with lab_in(tmp_path_factory.mktemp("pods"), venv, "--hosts=1", "--pods=2") as folder:
         yield Rented(folder)
-    finally:
-        wiretrain("lab", "down")
 
 
 @pytest.fixture
@@ -87,7 +78,8 @@ def state_of(pod):
 def as_peer(fleet, pod, options, command="", *, key="/wiretrain/mesh/ssh.key"):
     """Log in from pod2 with its member's key."""
     target = fleet.lab.host(pod)
-    ssh = f"ssh -F/dev/null -oBatchMode=yes -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null -i{key}"
+    fleet.lab.host("pod2").put("/root/lab_hosts", fleet.lab.credentials.known_hosts.read_bytes())
+    ssh = f"ssh -F/dev/null -oBatchMode=yes -oUserKnownHostsFile=/root/lab_hosts -i{key}"
     return f"{ssh} -p{target.ssh_port} {options} {target.address} {command}"
 
 
