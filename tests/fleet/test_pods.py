@@ -139,11 +139,11 @@ def test_a_members_key_opens_only_the_supervisor_and_is_rotated_and_revoked(flee
     fleet.play("site", **ISLAND, job_islands=True, job_wait=False)
     assert not any(fleet.play("provision").changed.values())
     peer = "-lwiretrain-peers"
+    pod2.run("mkfifo /root/silence")  # A login ends with its input, perhaps before it has said anything.
 
     def tries(options, command="", **more):
-        return pod2.run(
-            f"sleep 2 | timeout 10 {as_peer(fleet, 'pod1', options, command, **more)} 2>&1", check=False
-        ).stdout
+        login = as_peer(fleet, "pod1", options, command, **more)
+        return pod2.run(f"timeout 60 {login} <>/root/silence 2>&1", check=False).stdout
 
     assert "uid=" not in (said := tries(peer, "id"))
     assert "wiretrain is listening" in said
@@ -193,6 +193,7 @@ def test_one_pod_alone_has_requirements_restarts_a_queue_and_a_forward(fleet):
         optimizer = torch.optim.SGD([weight])
         first = torch.load("out/step.pt") if os.path.exists("out/step.pt") else 0
         os.makedirs("out", exist_ok=True)
+        dist.barrier()
         for step in range(first, 6):
             optimizer.step()
             if step == 4 and not first:
