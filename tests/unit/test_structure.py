@@ -38,7 +38,7 @@ def commands_of_journeys():
     for path in (ROOT / "tests/fleet").glob("*.py"):
         for test in ast.parse(path.read_text()).body:
             marks = map(ast.unparse, getattr(test, "decorator_list", []))
-            if path.name == "conftest.py" or "pytest.mark.journey" in marks:
+            if getattr(test, "name", "") == "lab_in" or "pytest.mark.journey" in marks:
                 for call in (node for node in ast.walk(test) if isinstance(node, ast.Call)):
                     if ast.unparse(call.func).rpartition(".")[2] in ("cli", "cli_command", "wiretrain"):
                         yield tuple(getattr(word, "value", None) for word in call.args)
