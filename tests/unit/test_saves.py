@@ -289,6 +289,39 @@ def test_a_save_in_the_background_counts_once_it_is_over(trainers, is_open):
     assert trainers.restart("bc") == {"g.dat": b"2", "d.dat": b"2"}
 
 
+@pytest.mark.parametrize("looks_at", [[2], []], ids=["the writer has looked", "its step was too short"])
+def test_a_save_that_only_a_later_worker_finds_open_is_not_in_the_background(trainers, looks_at):
+    trainers.restart("a", procs=2)
+    trainers.step()
+    for step in looks_at:
+        trainers.step_of("a", step)
+    save(trainers, {"g.dat": b"1", "d.dat": b"1"})
+    with trainers.path("a", "d.dat").open("r+b"):
+        trainers.step_of("a", 2, worker=1)
+    trainers.steps = 2
+    trainers.step()
+
+    assert trainers.restart("a") == {"g.dat": b"1", "d.dat": b"1"}
+
+
+@pytest.mark.parametrize("found_by", [1, 2])
+def test_a_save_that_is_open_before_all_workers_reach_a_step_is_in_the_background(trainers, found_by):
+    trainers.restart("a", procs=2)
+    trainers.step()
+    save(trainers, {"g.dat": b"1", "d.dat": b"1"})
+    trainers.step()
+    trainers.write("a", "g.dat", b"2")
+    with trainers.path("a", "g.dat").open("r+b"):
+        for worker in range(found_by):
+            trainers.step_of("a", 3, worker=worker)
+    for worker in range(found_by, 2):
+        trainers.step_of("a", 3, worker=worker)
+    trainers.steps = 3
+    trainers.step()
+
+    assert trainers.restart("a") == {"g.dat": b"1", "d.dat": b"1"}
+
+
 @pytest.mark.parametrize("indexes", [{"a": ".metadata"}, {"a": "__0.metadata", "b": "__1.metadata"}])
 def test_shards_count_once_their_index_is_there(trainers, indexes):
     for rank, host in enumerate("ab"):

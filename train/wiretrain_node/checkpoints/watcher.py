@@ -73,6 +73,7 @@ class Watcher:
         self._is_open = self._is_in_background = self._is_blind = False
         self._spans: dict[int, list[int]] = {}  # The steps at which each worker has seen the present state.
         self._writing: set[int] = set()
+        self._arrivals: dict[int, set[int]] = {}  # Who has reached each step since a file was open at it.
         self._left: dict[
             int, float
         ] = {}  # From when each worker that has exited counts as having ended well.
@@ -102,7 +103,9 @@ class Watcher:
             step = self._base + request["step"]
             self._spans[worker] = [min([step, *self._spans[worker]]), step]
             (self._writing.add if request["is_writing"] else self._writing.discard)(worker)
-            self._is_in_background |= self._is_open or bool(self._writing)
+            self._is_in_background = (
+                self._is_in_background or bool(self._writing) or self._was_open_for_all(worker, step)
+            )
             if self._is_open or self._writing or (self._is_in_background and not self._rests()):
                 self._forget_spans()
             elif (steps := self._common_steps()) and (request["step"] > 1 or len(self._spans) >= self._procs):
@@ -187,6 +190,13 @@ class Watcher:
             self._spans, self._left, self._writing = {}, {}, set()
         self._spans[worker] = []
 
+    def _was_open_for_all(self, worker: int, step: int) -> bool:
+        """What only a late worker finds open may be the ordinary save of one that has passed the step."""
+        if self._is_open or step in self._arrivals:
+            self._arrivals.setdefault(step, set()).add(worker)
+            return self._arrivals[step] >= self._spans.keys() - self._left.keys()
+        return False
+
     def _live_spans(self) -> list[list[int]]:
         return [span for worker, span in self._spans.items() if worker not in self._left]
 
@@ -262,7 +272,7 @@ class Watcher:
         if now - self._logged_at > LOG_SECONDS:
             logs = logs or {name for name in self._logs if stamps[name][0] <= LARGEST_NOTE_BYTES}
         has_news = logs or journal.has_moves or (self._differences if steps else not self.is_at_cut)
-        self._cut_at, self._is_in_background = now, False
+        self._cut_at, self._is_in_background, self._arrivals = now, False, {}
         if (
             steps
             and last["steps"]
