@@ -76,7 +76,7 @@ class TestWhileAJobRuns:
 
     def test_a_worker_has_a_name_and_a_home_and_no_power(self, running):
         host = running.lab.host("node2")
-        pid = host.run("pgrep -f 'python3 -u steady.py$'").stdout.split()[0]
+        pid = host.run("pgrep --oldest -f 'python3 -u steady.py$'").stdout.strip()
         status = host.run(f"cat /proc/{pid}/status").stdout
         uid = re.search(r"Uid:\s+(\d+)", status)[1]
         assert uid == host.run(f"id -u {running.ssh_user}").stdout.strip()

@@ -50,16 +50,22 @@ SCRIPTS = {
 
 
 def worker_of(node):
-    """Its process id on this machine, so that a signal reaches it within a save's few milliseconds."""
-    inside = node.node.run("readlink", "/proc/self/ns/pid").strip()
+    """Its process id on this machine, so that a signal reaches it within a save's few milliseconds.
+
+    It is the oldest of its name, which a warm worker shares while it starts.
+    """
+    inside, started = node.node.run("readlink", "/proc/self/ns/pid").strip(), {}
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             if (
                 os.readlink(process / "ns/pid") == inside
                 and b"-u\0train.py" in (process / "cmdline").read_bytes()
             ):
-                return int(process.name)
-    raise AssertionError(f"{node.name} has no worker")
+                started[int(process.name)] = int(
+                    (process / "stat").read_text().rpartition(")")[2].split()[19]
+                )
+    assert started, f"{node.name} has no worker"
+    return min(started, key=started.get)
 
 
 def await_writing(place):
