@@ -30,7 +30,11 @@ class File(_FileExtras):
     writer: str
 
 
-class Habit(TypedDict):
+class _HabitExtras(TypedDict, total=False):
+    ranks: dict[str, int]  # By pattern, the number of its files, where they are numbered from 0 as ranks are.
+
+
+class Habit(_HabitExtras):
     """What a script's saves have had in common."""
 
     patterns: list[str]  # Of their files' names, in the order of writing.

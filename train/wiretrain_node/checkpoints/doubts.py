@@ -15,6 +15,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.snapshots
 
 from .layouts import (
     BY_RANK,
+    NUMBER,
     SECOND_COPY,
     SHARD,
     SHARDS_INDEX,
@@ -67,6 +68,10 @@ def of_habit(written: Written, habit: Habit | None, hosts: Collection[str]) -> I
         yield Doubt(f"it lacks {posixpath.basename(missing[0])}, which the save before had")
     elif any(times[pattern] > times[habit["patterns"][-1]] for pattern in habit["patterns"]):
         yield Doubt(f"{posixpath.basename(habit['patterns'][-1])} is older than the rest")
+    ranks = habit.get("ranks", {})
+    for pattern, names in _by_pattern(written).items():
+        if some := len(names) % ranks.get(pattern, 1):
+            yield Doubt(f"it has {some} of the {ranks[pattern]} files like {posixpath.basename(names[0])}")
     if habit["is_shared"] and (late := [host for host in hosts if host not in _writers(written)]):
         yield Doubt(f"{late[0]} has not written its part")
 
@@ -89,7 +94,26 @@ def habit_after(written: Written, habit: Habit | None) -> Habit | None:
         if not any(map(holds_weights, patterns)):
             return habit
         patterns = [*habit["patterns"], *patterns]  # It may be the rest of a save that had paused.
-    return Habit(patterns=patterns, is_shared=is_shared) if times else habit
+    return Habit(patterns=patterns, is_shared=is_shared, ranks=_ranks(written)) if times else habit
+
+
+def _by_pattern(written: Written) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name, versions in written.items():
+        if any(is_of_a_save(name, entry) for entry in versions.values()):
+            found.setdefault(masked(name), []).append(name)
+    return found
+
+
+def _ranks(written: Written) -> dict[str, int]:
+    """torch.distributed.checkpoint's shards need no count, as they have an index."""
+    found = {}
+    for pattern, names in _by_pattern(written).items():
+        for column in zip(*map(NUMBER.findall, names)):
+            numbers = set(map(int, column))
+            if len(numbers) > 1 and max(numbers) == len(numbers) - 1 and not pattern.endswith(SHARD):
+                found[pattern] = len(numbers)
+    return found
 
 
 def _is_after(index: Mapping[str, File], shard: Mapping[str, File]) -> bool:
