@@ -1,5 +1,7 @@
 """job_checkpoint_dir as real scripts find it, under real supervisors and torch."""
 
+import re
+
 import pytest
 
 from .pair import PROGRAMS, supervised
@@ -34,3 +36,12 @@ def test_a_crash_in_mid_save_goes_back_to_the_save_before_and_a_sigterms_save_co
             "at 0 from []",
             *(f"at {n} from ['--from=/job/src/out']" for n in (5, 10, 10, 18)),
         ]
+
+
+def test_a_save_counts_though_one_worker_always_writes_before_the_other_makes_its_step(real):
+    nodes = {"a": real.plan.launch["nodes"]["a"] | {"procs": 2}}
+    script = (PROGRAMS / "one_worker_lags.py").read_text()
+    real.launch(script, checkpoint_dir="/job/src/lags", nodes=nodes, max_restarts=1)
+
+    assert real.outcome()["state"] == "succeeded"
+    assert re.findall(r"starts at (\d+)", real.a.log) == ["0", "0", "5", "5"]

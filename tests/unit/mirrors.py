@@ -66,6 +66,10 @@ class Trainers:
         self._clock += 1
         os.utime(path, (self._clock, self._clock))
 
+    def save(self, files, host="a"):
+        for name, content in files.items():
+            self.write(host, name, content)
+
     def files(self, host, under="folder"):
         folder = self.root / host / under
         return {
@@ -122,14 +126,16 @@ class Trainers:
                     self.step_of(host, self.steps, worker=worker, is_writing=host in writing)
 
     def step_of(self, host, step, *, worker=0, is_writing=False):
+        """Return whether the worker is told to wait."""
         request = {
             "worker": (os.getpid(), 1)[worker],
             "step": step,
             "is_writing": is_writing,
             "is_last": False,
         }
-        self.mirrors[host].replica.watcher.at_step(request)
+        looked = self.mirrors[host].replica.watcher.at_step(request)
         self.mirrors[host].store_cuts()
+        return looked["is_early"]
 
     def move(self, host, source, target=None):
         """As a script does it, which tells its mirror."""

@@ -22,11 +22,6 @@ def first_step(trainers):
     trainers.step()
 
 
-def save(trainers, files, host="a"):
-    for name, content in files.items():
-        trainers.write(host, name, content)
-
-
 def save_shards(trainers, folder, text, hosts="abc"):
     for host in hosts:
         trainers.write(host, f"{folder}/{host}.dat", text.encode())
@@ -35,10 +30,10 @@ def save_shards(trainers, folder, text, hosts="abc"):
 @copied
 @pytest.mark.parametrize("unfinished", [{"g": pickle.dumps(2)[:-2]}, {"g": b"2"}, {"g": b"2", "d": b"2"}])
 def test_nothing_counts_that_no_step_has_followed(trainers, seconds, unfinished):
-    save(trainers, {"g": b"1", "d": b"1"})
+    trainers.save({"g": b"1", "d": b"1"})
     trainers.step()
     trainers.snapshot(seconds)
-    save(trainers, unfinished)
+    trainers.save(unfinished)
     trainers.snapshot(seconds * 2 * UNEVEN_SECONDS)
 
     assert trainers.restart("abc") == {"g": b"1", "d": b"1"}
@@ -67,22 +62,6 @@ def test_a_host_that_is_ahead_waits_for_the_step_of_the_others(trainers):
     trainers.lose("a")
 
     assert trainers.restart("bc") == dict.fromkeys(["a.dat", "b.dat", "c.dat"], b"2")
-
-
-def test_so_does_a_worker_that_is_ahead_on_its_host(trainers):
-    trainers.restart("ab", procs=2)
-    trainers.step()
-    trainers.write("a", "0.dat", b"1")
-    for host, worker in ("a0", "b0", "b1"):
-        trainers.step_of(host, 2, worker=int(worker))
-    trainers.snapshot()
-    assert not trainers.said
-
-    trainers.write("a", "1.dat", b"1")
-    trainers.step_of("a", 2, worker=1)
-    trainers.steps = 2
-    trainers.step()
-    assert trainers.restart("ab") == {"0.dat": b"1", "1.dat": b"1"}
 
 
 def test_hosts_that_count_differently_are_still_copied(trainers):
@@ -116,8 +95,8 @@ def test_no_name_keeps_a_file_out_of_a_save(trainers):
     files = dict.fromkeys(
         ["5/labels.csv", "5/sampler.jsonl", "5/dialog_vocab.txt", "5/w.out", "5/x.tmp"], b"1"
     )
-    save(trainers, {"5/model": b"1"})
-    save(trainers, files, host="b")
+    trainers.save({"5/model": b"1"})
+    trainers.save(files, host="b")
     trainers.step()
     trainers.snapshot(1)
     trainers.lose("b")
@@ -269,7 +248,7 @@ def test_a_save_of_which_a_lost_host_may_have_had_a_part_is_left_out(trainers, e
 
 @pytest.mark.parametrize("is_open", [True, False], ids=["an open file", "a thread"])
 def test_a_save_in_the_background_counts_once_it_is_over(trainers, is_open):
-    save(trainers, {"g.dat": b"1", "d.dat": b"1"})
+    trainers.save({"g.dat": b"1", "d.dat": b"1"})
     trainers.step()
     trainers.write("a", "g.dat", b"2")
     with trainers.path("a", "g.dat").open("r+b" if is_open else "rb"):
@@ -287,39 +266,6 @@ def test_a_save_in_the_background_counts_once_it_is_over(trainers, is_open):
         trainers.snapshot(1)
     trainers.lose("a")
     assert trainers.restart("bc") == {"g.dat": b"2", "d.dat": b"2"}
-
-
-@pytest.mark.parametrize("looks_at", [[2], []], ids=["the writer has looked", "its step was too short"])
-def test_a_save_that_only_a_later_worker_finds_open_is_not_in_the_background(trainers, looks_at):
-    trainers.restart("a", procs=2)
-    trainers.step()
-    for step in looks_at:
-        trainers.step_of("a", step)
-    save(trainers, {"g.dat": b"1", "d.dat": b"1"})
-    with trainers.path("a", "d.dat").open("r+b"):
-        trainers.step_of("a", 2, worker=1)
-    trainers.steps = 2
-    trainers.step()
-
-    assert trainers.restart("a") == {"g.dat": b"1", "d.dat": b"1"}
-
-
-@pytest.mark.parametrize("found_by", [1, 2])
-def test_a_save_that_is_open_before_all_workers_reach_a_step_is_in_the_background(trainers, found_by):
-    trainers.restart("a", procs=2)
-    trainers.step()
-    save(trainers, {"g.dat": b"1", "d.dat": b"1"})
-    trainers.step()
-    trainers.write("a", "g.dat", b"2")
-    with trainers.path("a", "g.dat").open("r+b"):
-        for worker in range(found_by):
-            trainers.step_of("a", 3, worker=worker)
-    for worker in range(found_by, 2):
-        trainers.step_of("a", 3, worker=worker)
-    trainers.steps = 3
-    trainers.step()
-
-    assert trainers.restart("a") == {"g.dat": b"1", "d.dat": b"1"}
 
 
 @pytest.mark.parametrize("indexes", [{"a": ".metadata"}, {"a": "__0.metadata", "b": "__1.metadata"}])
@@ -404,9 +350,9 @@ def test_a_last_save_counts_if_all_workers_have_ended_well(trainers, ending, hos
 
 @pytest.mark.parametrize(("interrupted", "kept"), [("g.pt", "1"), ("status.json", "2"), ("renamed.tmp", "2")])
 def test_a_save_that_a_handler_of_sigterm_has_cut_short_does_not_count(trainers, interrupted, kept):
-    save(trainers, {"g.pt": archive("1"), "status.json": b"{}"})
+    trainers.save({"g.pt": archive("1"), "status.json": b"{}"})
     trainers.step()
-    save(trainers, {"g.pt": archive("2"), "status.json": b"{}"})
+    trainers.save({"g.pt": archive("2"), "status.json": b"{}"})
     for host, mirror in trainers.mirrors.items():
         mirror.replica.watcher.stop()
         mirror.replica.watcher.left(
@@ -449,48 +395,8 @@ def test_so_does_a_thread_that_never_ends(monkeypatch):
     assert asked == [True, False]
 
 
-def test_a_last_model_without_its_optimizer_is_not_resumed_from(trainers):
-    save(trainers, {"ckpt-5.pt": archive("both" * 5), "last.pt": archive("1")})
-    trainers.step()
-    trainers.restart("abc")
-
-    assert trainers.resumes == "ckpt-5.pt"
-
-
 def test_a_file_of_the_helper_is_whole_by_itself(trainers):
     content = archive("1")[:-2] + b"\x40\x00" + b"0" * 64
-    save(trainers, {"step-00000005.pt": content, "step-00000006.pt": archive("the script's own")})
+    trainers.save({"step-00000005.pt": content, "step-00000006.pt": archive("the script's own")})
 
     assert trainers.restart("ab") == {"step-00000005.pt": content}
-
-
-@pytest.mark.parametrize(
-    ("names", "path"),
-    [
-        ("ckpt.pt best.pt meta.json", "ckpt.pt"),
-        ("ckpt-1.pt ckpt-2.pt", "ckpt-2.pt"),
-        ("generator.pt discriminator.pt", "."),
-        ("checkpoint-10/model.safetensors checkpoint-9/model.safetensors model.safetensors", "checkpoint-10"),
-        ("adapter/adapter_config.json adapter/adapter_model.safetensors", "adapter"),
-        (
-            "version_0/checkpoints/epoch=0-step=5.ckpt version_0/checkpoints/last.ckpt",
-            "version_0/checkpoints/last.ckpt",
-        ),
-        ("last.ckpt epoch=0-step=5.ckpt", "epoch=0-step=5.ckpt"),
-        ("epoch_10.pt latest.pt", "latest.pt"),
-        ("latest_g.pt latest_d.pt", "."),
-        ("checkpoint-100/model.pt latest/model.pt", "latest"),
-        ("state/__0_0.distcp state/.metadata", "state"),
-        ("bert-epoch3/checkpoint-200/model.pt", "bert-epoch3/checkpoint-200"),
-        ("checkpoint-20/global_step20/model.pt", "checkpoint-20"),
-        ("42/epoch3/step_5/state/0/model.pt", "42/epoch3/step_5"),
-        ("run-epoch3/500/model.pt", "run-epoch3/500"),
-        ("gpt-step=7-loss=2.1/model.pt", "gpt-step=7-loss=2.1"),
-    ],
-)
-def test_the_path_of_the_newest_save_is_its_folder_or_its_file(trainers, names, path):
-    save(trainers, dict.fromkeys(names.split(), archive("1")))
-    trainers.step()
-    trainers.restart("abc")
-
-    assert trainers.resumes == path

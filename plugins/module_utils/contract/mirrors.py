@@ -108,6 +108,10 @@ class Step(TypedDict):
     is_last: bool  # Its further steps are replayed from a CUDA graph, and cannot be seen.
 
 
+class Looked(TypedDict):
+    is_early: bool  # The worker should ask again, as another of this node has yet to reach the step.
+
+
 class Left(TypedDict):
     """A worker is exiting, and not for an uncaught exception."""
 
@@ -142,7 +146,7 @@ STORE = Call("store", Wanted, Wanted, "mirror")
 COPY = Call("copy", Copy, Copied, "mirror")
 NEWEST = Call("newest", Empty, Snapshot, "store")
 # From a worker to the mirror on its own node.
-STEP = Call("step", Step, Empty, "mirror")
+STEP = Call("step", Step, Looked, "mirror")
 LEFT = Call("left", Left, Empty, "mirror")
 MOVED = Call("moved", Moved, Empty, "mirror")
 APPENDS = Call("appends", Name, Empty, "mirror")

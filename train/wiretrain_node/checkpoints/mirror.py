@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract import mirrors
 from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.errors import (
@@ -24,6 +24,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors i
     Copied,
     Copy,
     Left,
+    Looked,
     Moved,
     Offer,
     Plan,
@@ -63,6 +64,8 @@ AWAIT_SECONDS = 2
 PARALLEL_NODES = 32
 TICK_SECONDS, LOOKING_SHARE = 0.5, 0.05
 SIGNALS = {MIRROR_IS_WARNED, MIRROR_FINISHES, MIRROR_IS_CUT_SHORT, MIRROR_QUITS}
+
+Answer = TypeVar("Answer")
 
 
 class Mirror:
@@ -176,14 +179,14 @@ class Mirror:
             self.store_cuts()
             time.sleep(poll_pause(1))
 
-    def _noting_cuts(self, action: Callable[[], object]) -> Empty:
+    def _noting_cuts(self, action: Callable[[], Answer]) -> Answer:
         before = self.replica.journal.revision
-        action()
+        answer = action()
         if self.replica.journal.revision != before:
             self._has_cut.set()
-        return {}
+        return answer
 
-    def _at_step(self, request: Step) -> Empty:
+    def _at_step(self, request: Step) -> Looked:
         return self._noting_cuts(partial(self.replica.watcher.at_step, request))
 
     def _left(self, request: Left) -> Empty:

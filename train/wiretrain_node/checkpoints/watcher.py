@@ -15,6 +15,7 @@ from ansible_collections.wiretrain.fleet.plugins.module_utils.contract.mirrors i
     Cut,
     Evidence,
     Left,
+    Looked,
     Moved,
     Name,
     Plan,
@@ -72,6 +73,7 @@ class Watcher:
         self._logs: set[str] = set()
         self._is_open = self._is_in_background = self._is_blind = False
         self._spans: dict[int, list[int]] = {}  # The steps at which each worker has seen the present state.
+        self._reached: dict[int, int] = {}  # The last step at which each has looked.
         self._writing: set[int] = set()
         self._arrivals: dict[int, set[int]] = {}  # Who has reached each step since a file was open at it.
         self._left: dict[
@@ -89,19 +91,20 @@ class Watcher:
         with self._journal.lock:
             self.has_begun, self._resumes, self._differences, self._streaks = True, resumes, {}, {}
 
-    def at_step(self, request: Step) -> Empty:
+    def at_step(self, request: Step) -> Looked:
         with self._journal.lock:
             worker, record = request["worker"], self._journal.record
             self._is_blind |= request["is_last"]
             record["has_stepped"] = not self._is_blind
             if self._is_blind:
                 self._spans.clear()
-                return {}
+                return Looked(is_early=False)
             if worker not in self._spans:
                 self._enrol(worker)
             self._observe(is_between_saves=True)
             step = self._base + request["step"]
             self._spans[worker] = [min([step, *self._spans[worker]]), step]
+            self._reached[worker] = request["step"]
             (self._writing.add if request["is_writing"] else self._writing.discard)(worker)
             self._is_in_background = (
                 self._is_in_background or bool(self._writing) or self._was_open_for_all(worker, step)
@@ -110,7 +113,7 @@ class Watcher:
                 self._forget_spans()
             elif (steps := self._common_steps()) and (request["step"] > 1 or len(self._spans) >= self._procs):
                 self._cut("background" if self._is_in_background else "steps", steps)
-        return {}
+            return Looked(is_early=self._awaits_another(request["step"]))
 
     def left(self, request: Left) -> Empty:
         with self._journal.lock:
@@ -187,7 +190,7 @@ class Watcher:
         """The workers of a later program count their steps from 1 again."""
         if self._spans and not any(map(self._is_alive, self._spans)):
             self._base += END + 1
-            self._spans, self._left, self._writing = {}, {}, set()
+            self._spans, self._reached, self._left, self._writing = {}, {}, {}, set()
         self._spans[worker] = []
 
     def _was_open_for_all(self, worker: int, step: int) -> bool:
@@ -196,6 +199,18 @@ class Watcher:
             self._arrivals.setdefault(step, set()).add(worker)
             return self._arrivals[step] >= self._spans.keys() - self._left.keys()
         return False
+
+    def _awaits_another(self, step: int) -> bool:
+        """One that went on to write, as it may after every step, would keep the others from finding the same.
+
+        Whoever is to look at this step has last done so within the highest power of two that divides it.
+        """
+        if not self._differences or self._is_in_background or self.is_stopping:
+            return False
+        return any(
+            0 < step - reached <= step & -step and worker not in self._left and self._is_alive(worker)
+            for worker, reached in self._reached.items()
+        )
 
     def _live_spans(self) -> list[list[int]]:
         return [span for worker, span in self._spans.items() if worker not in self._left]

@@ -1,4 +1,4 @@
-"""Tells this node's mirror when a worker is between two saves. It waits only for a look at the folder."""
+"""Tells this node's mirror when a worker is between two saves. It never waits for a copy."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ SHARE, FREE_SECONDS = 0.01, 0.5
 IDLE_FILES = ("/queue.py", "/concurrent/futures/thread.py")  # Where a pool's thread waits for its next task.
 # A thread that is busy for longer may never end, as one that writes a status file. Then only its files tell.
 LONGEST_WRITE_SECONDS = 60
+# For the node's other workers. Those that train together are at most one step apart.
+LONGEST_WAIT_STEPS, LONGEST_WAIT_SECONDS = 2, 5
 
 
 class Worker:
@@ -34,7 +36,7 @@ class Worker:
         self._interrupted: set[str] = set()
         self._stepped: set[int] = set()
         self._costs = deque([0.0], maxlen=5)
-        self._spent = self._left_at = 0.0
+        self._spent = self._left_at = self._stepped_at = 0.0
         self._is_blind = self._is_told = False
 
     def note_write(self, name: str) -> None:
@@ -69,16 +71,27 @@ class Worker:
             or affordable >= sorted(self._costs)[len(self._costs) // 2]
             or self._is_blind
         ):
-            ask(
-                "STEP",
-                worker=os.getpid(),
-                step=self.steps,
-                is_writing=self._is_writing(),
-                is_last=self._is_blind,
-            )
-            self._costs.append(time.monotonic() - began)
+            patience = min(LONGEST_WAIT_STEPS * (began - self._stepped_at), LONGEST_WAIT_SECONDS)
+            self._costs.append(self._look(began, patience))
             self._spent += self._costs[-1] * (self.steps > 1)  # The first has imports to wait for.
-        self._left_at = time.monotonic()
+        self._stepped_at, self._left_at = began, time.monotonic()
+
+    def _look(self, began: float, patience: float) -> float:
+        """Return the seconds lost. Waiting for a slower worker loses none, as the next collective would."""
+        early_at = asked_at = began
+        while self._is_early():
+            now = time.monotonic()
+            if now - began > patience:
+                return now - began
+            time.sleep(now - asked_at)  # So that the mirror has as much time for the others.
+            early_at, asked_at = asked_at, time.monotonic()
+        return time.monotonic() - early_at
+
+    def _is_early(self) -> bool:
+        looked = ask(
+            "STEP", worker=os.getpid(), step=self.steps, is_writing=self._is_writing(), is_last=self._is_blind
+        )
+        return bool(looked and looked["is_early"])
 
     def _is_writing(self) -> bool:
         self._writers.pop(_thread.get_ident(), None)
