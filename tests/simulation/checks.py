@@ -28,6 +28,7 @@ class Checks:
         self._excused, self._worlds, self._begun, self._starts = set(), {}, set(), {}
         self._safe_step = self._saved_step = self._progressed_at = 0
         self._saves, self._succeeded = {}, False
+        self._arrivals, self._followed_step = Counter(), 0
         self._leaders, self._lost = {}, None
         self.faults = Counter()
         self.seen = Counter()  # What the schedule has exercised.
@@ -46,8 +47,9 @@ class Checks:
         for other in fleet.hosts.values():
             # A frozen host can stop its workers only once it thaws, and they have no peers by then.
             awake = other.runs and fleet.timeline.now - other.thawed_at > SHORT_GRACE_SECONDS + 1
-            if awake and host.thawed_at < fleet.timeline.now - 1 and (rank := other.workers.rank):
-                require(rank.attempt == attempt, rule, f"{other.name} runs {rank.attempt} beside {attempt}")
+            if awake and host.thawed_at < fleet.timeline.now - 1 and (ranks := other.workers.ranks):
+                running = ranks[0].attempt
+                require(running == attempt, rule, f"{other.name} runs {running} beside {attempt}")
         needed = fleet.launch["min_nodes"] or len(fleet.trainers)
         require(len(world.trainers(verdict["nodes"])) >= needed, "a world is too small", verdict["nodes"])
         require(not self._succeeded, "a finished job trains again", f"attempt {attempt}")
@@ -60,7 +62,13 @@ class Checks:
             waits = is_delicate and self._safe_step < self._saved_step
             self._saves[attempt, step] = not waits
             self._saved_step = self._saved_step if waits else step
+            self._followed_step = 0  # That save may now be overwritten before its copy.
         return self._saves[attempt, step]
+
+    def steps(self, attempt, step, size):
+        self._arrivals[attempt, step] += 1
+        if self._arrivals[attempt, step] == size and self._saves.get((attempt, step - 1)):
+            self._followed_step = step - 1
 
     def progress(self):
         self._progressed_at = self._fleet.timeline.now
@@ -80,6 +88,10 @@ class Checks:
         require(
             self._starts.setdefault(attempt, step) == step, "ranks resume from different steps", host.name
         )
+        if self.faults.keys() <= {"kill_worker"}:
+            require(
+                step >= self._followed_step, "a save that a step has followed is lost", self._followed_step
+            )
         self.seen["resume"] += step > 0
         self._saved_step = min(self._saved_step, step)
         return step
@@ -111,7 +123,7 @@ class Checks:
         if record["state"] == "succeeded":
             self._succeeded = True
             ranks = [
-                self._fleet.ranks.get((record["attempt"], name)) for name in world.trainers(record["nodes"])
+                self._fleet.ranks.get((record["attempt"], n)) for n in range(world.size(record["nodes"]))
             ]
             require(all(rank and rank.finished for rank in ranks), "a false success", record["attempt"])
 

@@ -1,3 +1,4 @@
+from .crowd import CrowdSchedule
 from .islands import IslandSchedule
 from .loss import LossSchedule
 from .queueing import QueueSchedule
@@ -6,6 +7,7 @@ from .sickness import SickSchedule
 
 KINDS = {
     "faults": Schedule,
+    "crowd": CrowdSchedule,
     "loss": LossSchedule,
     "sickness": SickSchedule,
     "queue": QueueSchedule,

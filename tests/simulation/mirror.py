@@ -27,7 +27,7 @@ class StandInMirror:
             "epoch": [1, self._attempt],
             "cut_short": True,
             "islands": None,
-            "procs": 1,
+            "procs": self._fleet.procs,
             "folder": "out",
             "store": "store",
         }

@@ -8,6 +8,7 @@ from .scripts import BARRIER, Remove, Write
 STEPS, SAVE_EVERY = 9, 3
 # A real barrier times out. Only that ends the wait for a rank that has finished behind a broken link.
 BARRIER_SECONDS = 20
+PATIENCE_TICKS = 3
 
 
 class PeerGone(Exception):
@@ -19,14 +20,14 @@ class Crash(Exception):
 
 
 class StandInRank:
-    def __init__(self, host, verdict):
+    def __init__(self, host, verdict, local_rank):
         self._host, self._fleet, self.attempt = host, host.fleet, verdict["attempt"]
-        self._names = world.trainers(verdict["nodes"])
-        self._rank, self._barriers = self._names.index(host.name), 0
+        self._size, self._local_rank = world.size(verdict["nodes"]), local_rank
+        self._rank, self._barriers = verdict["nodes"][host.name]["first_rank"] + local_rank, 0
         self.alive, self.joined, self.finished = True, False, False
         self.host, self._waits, self._steps = host.name, False, 0
         self._moved_at = self.worked_at = self._fleet.timeline.now
-        self._fleet.ranks[self.attempt, host.name] = self
+        self._fleet.ranks[self.attempt, self._rank] = self
         self._life = self._train()
 
     def advance(self):
@@ -64,14 +65,21 @@ class StandInRank:
             step += 1
             self._steps += 1
             if fleet.has_optimizer:
-                request = {"worker": 0, "step": self._steps, "is_writing": False, "is_last": False}
-                self._tell_mirror("at_step", request)
+                yield from self._look()
+                fleet.checks.steps(self.attempt, step, self._size)
             if fleet.untidy and self._rank == 0:
                 disk.write("progress.txt", Content(0, 0))
             fleet.checks.progress()
             if fleet.script and step % SAVE_EVERY == 0 and fleet.checks.may_save(self.attempt, step):
                 yield from self._save(step)
         yield from self._barrier()  # torchrun's own, as it exits.
+
+    def _look(self):
+        request = {"worker": self._local_rank, "step": self._steps, "is_writing": False, "is_last": False}
+        for _ in range(PATIENCE_TICKS):
+            if not ((looked := self._tell_mirror("at_step", request)) and looked["is_early"]):
+                break
+            yield True
 
     def _save(self, step):
         disk = self._host.disk
@@ -80,8 +88,8 @@ class StandInRank:
                 yield from self._barrier()
             elif isinstance(action, Write):
                 for size in (0, WHOLE_BYTES // 2, WHOLE_BYTES):
-                    disk.write(action.name, Content(step, len(self._names), size))
-                    disk.open = {action.name} if size < WHOLE_BYTES else set()
+                    disk.write(action.name, Content(step, self._size, size))
+                    (disk.open.add if size < WHOLE_BYTES else disk.open.discard)(action.name)
                     yield from self._linger()
             elif isinstance(action, Remove):
                 for name in (names := [name for name in disk.files if name.startswith(action.prefix)]):
@@ -98,8 +106,8 @@ class StandInRank:
         self._host.note(f"has saved step {step}")
 
     def _tell_mirror(self, call, request):
-        if mirror := self._host.workers.mirror:
-            getattr(mirror.replica.watcher, call)(request)
+        mirror = self._host.workers.mirror
+        return mirror and getattr(mirror.replica.watcher, call)(request)
 
     def _linger(self):
         if self._fleet.random.random() < 0.08:
@@ -108,10 +116,10 @@ class StandInRank:
     def _barrier(self):
         self._barriers += 1
         self._moved_at, self._waits = self._fleet.timeline.now, True
-        for name in self._names:
+        for rank in range(self._size):
             while True:
-                peer = self._fleet.ranks.get((self.attempt, name))
-                if peer and self._fleet.network.joins(self._host, self._fleet.hosts[name]):
+                peer = self._fleet.ranks.get((self.attempt, rank))
+                if peer and self._fleet.network.joins(self._host, peer._host):
                     if peer._barriers >= self._barriers:
                         break
                     if not peer.alive:

@@ -19,7 +19,7 @@ DEADLINE_SECONDS = 400  # Enough to spend every deadline in each attempt, so onl
 
 class Schedule:
     workers_for, checks_for = StandInWorkers, Checks
-    steps, sizes = STEPS, (2, 2, 3, 3, 3, 4, 5)
+    steps, sizes, procs = STEPS, (2, 2, 3, 3, 3, 4, 5), 1
     is_calm = False  # No further fault strikes.
 
     def __init__(self, seed, *, trace=None):
@@ -79,7 +79,7 @@ class Schedule:
     def _plan_launch(self):
         random, names = self.random, list(self.trainers)
         nodes = {
-            name: {"address": name, "alias": name, "node_rank": rank, "first_rank": rank, "procs": 1}
+            name: {"address": name, "alias": name, "node_rank": rank, "first_rank": rank, "procs": self.procs}
             for rank, name in enumerate(names)
         }
         if coordinated := random.random() < 0.3:

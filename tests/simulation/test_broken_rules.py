@@ -3,6 +3,7 @@
 import pytest
 
 from wiretrain_node.checkpoints import choices, doubts, rules
+from wiretrain_node.checkpoints.watcher import Watcher
 from wiretrain_node.control import election, updates
 from wiretrain_node.control.follower import Follower
 from wiretrain_node.control.job import Job
@@ -19,7 +20,7 @@ from .schedule import Schedule
 
 SEEDS = 2000
 # These take long to find, so a seed that has shown each is tried first.
-HINTS = {"_may_train": [2237], "_has_saved": [1345]}
+HINTS = {"_may_train": [2237], "_has_saved": [1345], "_ranks": [968], "_awaits_another": [557]}
 BUGS = {
     "the leader does not wait for a lost node to stop": (Leader, "_may_train", False, "two groups train"),
     "a follower keeps its lease for ever": (Follower, "_has_lease", True, "two groups train|neither ends"),
@@ -43,6 +44,8 @@ def test_a_broken_rule_is_found(monkeypatch, owner, rule, answer, finding):
 
 
 OTHER_BUGS = {
+    "no worker waits for another": ("crowd", Watcher, "_awaits_another", False, "has followed is lost"),
+    "one rank's file stands for all": ("crowd", doubts, "_ranks", {}, "checkpoint is unusable"),
     "no leader is elected": ("loss", election.Election, "advance", None, "lost host stops"),
     "a dead launch blocks the queue": ("queue", Holder, "_blocks", True, "waits for ever"),
     "no update is an outlier": ("islands", updates, "outliers", [], "an outlier is"),
@@ -58,4 +61,4 @@ def test_so_is_one_of_another_kind(monkeypatch, kind, owner, rule, answer, findi
     monkeypatch.setattr(owner, rule, lambda *_, **__: answer)
 
     with pytest.raises(Violation, match=finding):
-        all(KINDS[kind](seed).play() is not None for seed in range(SEEDS))
+        all(KINDS[kind](seed).play() is not None for seed in [*HINTS.get(rule, []), *range(SEEDS)])

@@ -16,6 +16,7 @@ BATCH = 500
 BATCHES, LONG_BATCHES = 4, 200
 # For the other kinds: the size of a batch, and what must happen in it.
 OTHERS = {
+    "crowd": (500, ("succeeded", "restart", "resume")),
     "loss": (100, ("new leader", "outlived", "taken back")),
     "sickness": (300, sickness.KINDS),
     "queue": (300, ("ran", "dead")),

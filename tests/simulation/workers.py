@@ -16,7 +16,7 @@ class StandInWorkers:
     def __init__(self, host):
         self._host, self._fleet = host, host.fleet
         self.phase, self.warning, self.notes, self.start = "ready", None, None, None
-        self.rank = self.mirror = self._suspect = None
+        self.ranks, self.mirror, self._suspect = [], None, None
 
     def prepare(self):
         if not self._host.has_secrets:
@@ -31,7 +31,7 @@ class StandInWorkers:
         elif self._fleet.script:
             self.phase, self.mirror = "restoring", StandInMirror(self._host, verdict)
         else:
-            self._start_rank()
+            self._start_ranks()
 
     def halt(self, halt):
         if self.phase in IDLE_PHASES or (self.phase == "preparing" and not halt.for_good):
@@ -58,7 +58,7 @@ class StandInWorkers:
             self.fail(str(error))
 
     def fail(self, message, *, doubt=0, host=None):
-        if self.phase in ("restoring", "joining", "running") and (self.rank or self.mirror):
+        if self.phase in ("restoring", "joining", "running") and (self.ranks or self.mirror):
             self._quit_mirror()
             self.close()
             failure = blame(host or self._host.name, "worker_failed", message)
@@ -71,35 +71,39 @@ class StandInWorkers:
         return True
 
     def activity(self):
-        workers = [self.rank.work()] if self.rank else []
-        idle = workers[0]["idle"] if workers else 0
+        workers = [rank.work() for rank in self.ranks]
+        idle = min((worker["idle"] for worker in workers), default=0)
         return {"workers": workers, "idle": idle, "awaits": [], "has_trained": False}
 
     def pace(self):
         return None
 
     def close(self):
-        if self.rank:
-            self.rank.alive = False
-        self.rank = self.mirror = None
+        for rank in self.ranks:
+            rank.alive = False
+        self.ranks, self.mirror = [], None
         self._host.disk.open = set()
 
     def _run(self):
         if mirror := self.mirror:
             mirror.advance()
             if self.phase == "restoring" and self.mirror and mirror.restored is not None:
-                self._start_rank()
+                self._start_ranks()
             elif mirror.ended:
                 self._stop("finished", None)
-        if self.rank:
-            self.rank.advance()
-            self.phase = "running" if self.rank.joined else "joining"
-            if self.rank.finished:
-                self.rank.alive, self.rank = False, None
+        if self.ranks:
+            self._fleet.random.shuffle(self.ranks)
+            for rank in self.ranks:
+                rank.advance()
+                rank.alive = not rank.finished
+            self.phase = "running" if all(rank.joined for rank in self.ranks) else "joining"
+            self.ranks = [rank for rank in self.ranks if rank.alive]
+            if not self.ranks:
                 mirror.finish() if mirror else self._stop("finished", None)
 
-    def _start_rank(self):
-        self.phase, self.rank = "joining", StandInRank(self._host, self._verdict)
+    def _start_ranks(self):
+        self.phase = "joining"
+        self.ranks = [StandInRank(self._host, self._verdict, each) for each in range(self._fleet.procs)]
 
     def _quit_mirror(self):
         if self.mirror and self.mirror.restored is not None:
@@ -107,6 +111,6 @@ class StandInWorkers:
 
     def _stop(self, then, suspect):
         self._quit_mirror()
-        stubborn = self.rank and self._fleet.random.random() < 0.4
+        stubborn = self.ranks and self._fleet.random.random() < 0.4
         self.phase, self._then, self._suspect, self.mirror = "stopping", then, suspect, None
         self._until = math.inf if stubborn else self._host.now()
