@@ -75,7 +75,8 @@ class StandInRank:
         yield from self._barrier()  # torchrun's own, as it exits.
 
     def _look(self):
-        request = {"worker": self._local_rank, "step": self._steps, "is_writing": False, "is_last": False}
+        request = {"worker": self._local_rank, "step": self._steps, "next": self._steps + 1}
+        request |= {"is_writing": False, "is_last": False}
         for _ in range(PATIENCE_TICKS):
             if not ((looked := self._tell_mirror("at_step", request)) and looked["is_early"]):
                 break

@@ -20,7 +20,7 @@ from .schedule import Schedule
 
 SEEDS = 2000
 # These take long to find, so a seed that has shown each is tried first.
-HINTS = {"_may_train": [2237], "_has_saved": [1345], "_ranks": [968], "_awaits_another": [557]}
+HINTS = {"_may_train": [2237], "_has_saved": [1345], "of_workers": [968], "_awaits_another": [557]}
 BUGS = {
     "the leader does not wait for a lost node to stop": (Leader, "_may_train", False, "two groups train"),
     "a follower keeps its lease for ever": (Follower, "_has_lease", True, "two groups train|neither ends"),
@@ -45,7 +45,7 @@ def test_a_broken_rule_is_found(monkeypatch, owner, rule, answer, finding):
 
 OTHER_BUGS = {
     "no worker waits for another": ("crowd", Watcher, "_awaits_another", False, "has followed is lost"),
-    "one rank's file stands for all": ("crowd", doubts, "_ranks", {}, "checkpoint is unusable"),
+    "one rank's file stands for all": ("crowd", doubts, "of_workers", (), "checkpoint is unusable"),
     "no leader is elected": ("loss", election.Election, "advance", None, "lost host stops"),
     "a dead launch blocks the queue": ("queue", Holder, "_blocks", True, "waits for ever"),
     "no update is an outlier": ("islands", updates, "outliers", [], "an outlier is"),

@@ -125,11 +125,12 @@ class Trainers:
                 for worker in range(self._procs):
                     self.step_of(host, self.steps, worker=worker, is_writing=host in writing)
 
-    def step_of(self, host, step, *, worker=0, is_writing=False):
+    def step_of(self, host, step, *, worker=0, is_writing=False, stride=1):
         """Return whether the worker is told to wait."""
         request = {
             "worker": (os.getpid(), 1)[worker],
             "step": step,
+            "next": step + stride,
             "is_writing": is_writing,
             "is_last": False,
         }

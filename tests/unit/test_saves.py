@@ -304,7 +304,9 @@ def test_a_file_that_changes_at_each_step_neither_fills_the_journal_nor_costs_a_
     watcher = trainers.mirrors["a"].replica.watcher
     for step in range(2, MOST_CUTS + 20):
         trainers.write("a", "progress.txt", b"%d" % step)
-        watcher.at_step({"worker": os.getpid(), "step": step, "is_writing": False, "is_last": False})
+        watcher.at_step(
+            {"worker": os.getpid(), "step": step, "next": step + 1, "is_writing": False, "is_last": False}
+        )
     trainers.steps = step
     trainers.step()
 
@@ -318,7 +320,7 @@ def test_a_large_file_that_is_overwritten_before_its_copy_is_never_taken(trainer
     trainers.snapshot(1)
     trainers.write("a", "weights", b"2" * (2 << 20))
     for host in "abc":
-        request = {"worker": os.getpid(), "step": 3, "is_writing": False, "is_last": False}
+        request = {"worker": os.getpid(), "step": 3, "next": 4, "is_writing": False, "is_last": False}
         trainers.mirrors[host].replica.watcher.at_step(request)
     trainers.write("a", "weights", b"3" * (2 << 20))
     trainers.snapshot(1)

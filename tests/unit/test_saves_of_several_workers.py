@@ -1,5 +1,9 @@
 """Workers that share a host's folder, and reach their steps at different times."""
 
+import math
+from itertools import pairwise
+from random import Random
+
 import pytest
 import torch
 
@@ -71,14 +75,12 @@ def test_a_worker_that_writes_after_each_step_waits_for_a_slower_one(two):
     assert two.restart("a") == {"ckpt.pt": archive("1"), "loss": b"2"}
 
 
-@pytest.mark.parametrize(
-    ("own", "others", "waits"), [(9, 8, True), (16, 8, True), (11, 8, False), (9, 9, False), (9, 10, False)]
-)
-def test_it_waits_only_for_one_that_may_yet_look_at_its_step(two, own, others, waits):
-    two.step_of("a", others, worker=1)
+@pytest.mark.parametrize(("step", "waits"), [(8, False), (9, False), (12, False), (16, True), (17, False)])
+def test_it_waits_only_for_one_that_is_to_look_at_its_step(two, step, waits):
+    two.step_of("a", 8, worker=1, stride=8)
     two.write("a", "ckpt.pt", archive("1"))
 
-    assert two.step_of("a", own) == waits
+    assert two.step_of("a", step) == waits
 
 
 @pytest.mark.parametrize("case", ["nothing is new", "a background save", "a stop", "the other has left"])
@@ -94,9 +96,13 @@ def test_nor_does_it_wait_for_nothing(two, case):
     assert not two.step_of("a", 2, is_writing=case == "a background save")
 
 
-class StandInClock:
-    def __init__(self):
-        self.now = 1000
+class StandInMirrorAndClock:
+    """A look takes 3 ms, and the node's other worker reaches each step `lag` seconds after this one."""
+
+    def __init__(self, lag):
+        self.now, self.lag, self.promises, self.waits = 1000, lag, {}, {}
+        self.worker = saves.Worker()
+        self.worker._leave_at_exit = lambda: None
 
     def monotonic(self):
         return self.now
@@ -104,41 +110,128 @@ class StandInClock:
     def sleep(self, seconds):
         self.now += seconds
 
+    def ask(self, _, step, next, **__):
+        self.sleep(0.003)
+        self.promises[step] = next
+        return {"is_early": step > 1 and self.now < self.began + self.lag}
+
+    def train(self, steps):
+        for seconds in steps:
+            self.began = self.now = self.now + seconds
+            self.worker.after_step(torch)
+            self.waits[self.worker.steps] = self.now - self.began
+
+
+@pytest.fixture
+def lagging(monkeypatch):
+    def start(lag):
+        monkeypatch.setattr(saves, "time", stand_in := StandInMirrorAndClock(lag))
+        monkeypatch.setattr(saves, "ask", stand_in.ask)
+        return stand_in
+
+    return start
+
+
+def test_a_wait_for_a_slower_worker_makes_looks_no_rarer(lagging):
+    node = lagging(0.5)
+
+    node.train([2] * 100)
+
+    assert list(node.promises) == list(range(1, 101))
+    assert all(0.5 <= node.waits[step] < 0.51 for step in range(2, 101))
+
+
+def test_after_the_first_two_waits_in_vain_take_a_hundredth_of_the_time(lagging):
+    node = lagging(math.inf)
+
+    node.train([2] * 2000)
+
+    assert len(node.promises) == 2000
+    assert max(node.waits.values()) < saves.LONGEST_WAIT_SECONDS + 0.01
+    later = [seconds for seconds in node.waits.values() if seconds > 1][2:]
+    assert 0 < sum(later) <= saves.SHARE * (4000 + sum(node.waits.values()))
+
+
+def test_a_worker_looks_when_it_has_said_so_however_its_steps_vary(lagging):
+    node, random = lagging(0), Random(0)
+
+    node.train(random.choice([0.001, 0.01, 0.1]) for _ in range(5000))
+
+    looks = list(node.promises)
+    assert all(step < later <= node.promises[step] for step, later in pairwise(looks))
+    assert len(looks) < 1000
+
+
+def test_a_wait_ends_once_a_signals_handler_has_written(lagging):
+    node = lagging(3)
+    node.sleep = lambda seconds: node.worker.note_write("shard-0.pt")
+
+    node.train([1, 1])
+
+    assert node.waits[2] == 0
+
+
+def save_without_steps(trainers, name, step, ranks):
+    for rank in ranks:
+        host, local = "abc"[rank // 2], rank % 2
+        trainers.write(host, name.format(rank=rank, local=local, step=step), archive(str(step)))
+
+
+def held_steps(trainers, hosts):
+    contents = {content for host in hosts for content in trainers.files(host).values()}
+    return {step for step in (5, 10, 15) if archive(str(step)) in contents}
+
 
 @pytest.mark.parametrize(
-    ("step_seconds", "lag", "wait", "looks"),
-    [(1, 0.5, 0.5, range(1, 65)), (1, 1e9, 2, [1, 2, 3]), (60, 1e9, 5, [1, 2, 3, 16, 32, 48, 64])],
+    "name", ["shard-{rank}.pt", "shard{local}.pt", "step-{step}/part{rank}", "rank{rank}_step{step}.pt"]
 )
-def test_a_wait_is_short_and_only_one_in_vain_makes_looks_rarer(monkeypatch, step_seconds, lag, wait, looks):
-    worker, clock, waits, looked = saves.Worker(), StandInClock(), [], set()
+@pytest.mark.parametrize(("ranks", "newest"), [(3, 5), (4, 10)])
+def test_without_steps_a_save_needs_a_file_of_each_worker(trainers, name, ranks, newest):
+    trainers.restart("ab", procs=2)
+    save_without_steps(trainers, name, 5, range(4))
+    trainers.snapshot()
+    save_without_steps(trainers, name, 10, range(ranks))
 
-    def ask(_, step, **__):
-        clock.sleep(0.001)
-        looked.add(step)
-        return {"is_early": step > 1 and clock.now < began + lag}
+    trainers.restart("ab", are_alike=False)
 
-    monkeypatch.setattr(saves, "time", clock)
-    monkeypatch.setattr(saves, "ask", ask)
-    monkeypatch.setattr(worker, "_leave_at_exit", lambda: None)
-    for _ in range(64):
-        clock.sleep(step_seconds)
-        began = clock.now
-        worker.after_step(torch)
-        waits.append(clock.now - began)
-
-    assert waits[1] == pytest.approx(wait, abs=0.01)
-    assert max(waits) < saves.LONGEST_WAIT_SECONDS + 0.01
-    assert looked == set(looks)
+    assert max(held_steps(trainers, "ab")) == newest
 
 
-@pytest.mark.parametrize("name", ["shard-{rank}.pt", "step-{step}/part{rank}", "rank{rank}_step{step}.pt"])
-@pytest.mark.parametrize(("ranks", "resumes"), [(1, 5), (2, 10)])
-def test_without_steps_a_save_needs_a_file_of_each_rank(trainers, name, ranks, resumes):
-    for step, count in (5, 2), (10, ranks):
-        trainers.save({name.format(rank=rank, step=step): archive(str(step)) for rank in range(count)})
+@pytest.mark.parametrize(("before", "after"), [("abc", "ab"), ("ab", "abc")])
+def test_that_holds_when_hosts_leave_or_join(trainers, before, after):
+    name = "step-{step}/rank{rank}.pt"
+    trainers.restart(before, procs=2)
+    save_without_steps(trainers, name, 5, range(2 * len(before)))
+    trainers.snapshot()
+    trainers.restart(after, procs=2)
+    save_without_steps(trainers, name, 10, range(2 * len(after)))
+    trainers.snapshot()
+    save_without_steps(trainers, name, 15, range(2 * len(after) - 1))
+
+    trainers.restart(after)
+
+    assert trainers.resumes == "step-10"
+
+
+def test_and_after_an_export_between_two_saves(trainers):
+    trainers.restart("a", procs=2)
+    for step, ranks in (5, [0, 1]), (10, [0]):
+        save_without_steps(trainers, "rank{rank}.pt", step, ranks)
+        trainers.snapshot()
+        trainers.save({"ema.pt": archive(str(step))})
         trainers.snapshot()
 
-    files = trainers.restart("abc")
+    trainers.restart("a")
 
-    assert all(files[name.format(rank=rank, step=resumes)] == archive(str(resumes)) for rank in (0, 1))
-    assert (archive("10") in files.values()) == (resumes == 10)
+    assert held_steps(trainers, "a") == {5}
+
+
+def test_epochs_are_not_taken_for_ranks(trainers):
+    trainers.restart("ab", procs=2)
+    trainers.save({"epoch_0.pt": archive("0"), "epoch_1.pt": archive("1")})
+    trainers.snapshot()
+    trainers.save({"epoch_2.pt": archive("2")})
+
+    trainers.restart("ab")
+
+    assert trainers.resumes == "epoch_2.pt"

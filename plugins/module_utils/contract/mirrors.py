@@ -54,6 +54,7 @@ class Record(TypedDict):
     """A node's cuts in one attempt, from the last that a snapshot has."""
 
     epoch: list[int]
+    procs: int
     cuts: list[Cut]
     has_stepped: bool
     known: Stamps  # The folder's files as of the last cut, and those that the mirror has put there since.
@@ -69,6 +70,7 @@ class Asked(TypedDict):
 
 
 class Offer(TypedDict):
+    procs: int  # The node's workers in the attempt of these cuts.
     cuts: list[Cut]
     has_stepped: bool
     is_at_cut: bool  # Whether the folder is still as in the last cut that has evidence.
@@ -104,6 +106,7 @@ class Copied(TypedDict):
 class Step(TypedDict):
     worker: int  # Its process id.
     step: int
+    next: int  # A later step at which it is sure to ask.
     is_writing: bool  # Another of its threads is in the middle of a save.
     is_last: bool  # Its further steps are replayed from a CUDA graph, and cannot be seen.
 

@@ -31,7 +31,7 @@ class File(_FileExtras):
 
 
 class _HabitExtras(TypedDict, total=False):
-    ranks: dict[str, int]  # By pattern, the number of its files, where they are numbered from 0 as ranks are.
+    by_worker: list[str]  # The patterns of which each worker wrote one file.
 
 
 class Habit(_HabitExtras):

@@ -50,10 +50,11 @@ def weigh(old: Snapshot, offers: Offers, choice: Choice, members: list[str]) -> 
     cuts = rules.between(offers, old.get("cuts", {}), choice.cuts)
     merged = rules.merge(old, cuts, first=members[0])
     written, habit = merged.written, old.get("habit")
+    procs = {host: offer["procs"] for host, offer in offers.items()}
     snapshot = with_files({**old, "has_stepped": old.get("has_stepped") or any_steps(offers)}, old["files"])
     before = checkpoint_files(snapshot)
     snapshot = with_files({**snapshot, "own": merged.own, "cuts": choice.cuts}, merged.files)
-    if grown := doubts.habit_after(written, habit):
+    if grown := doubts.habit_after(written, habit, procs):
         snapshot["habit"] = grown
     evidence = {each[-1]["evidence"] for each in cuts.values() if each}
     evidence.update(
@@ -68,6 +69,7 @@ def weigh(old: Snapshot, offers: Offers, choice: Choice, members: list[str]) -> 
         found += doubts.of_shards(written, merged.files)
         if not choice.is_proven or not evidence <= {"steps", "end"}:
             found += [*doubts.of_files(written, old), *doubts.of_habit(written, habit, members)]
+            found += doubts.of_workers(written, habit, procs)
     return Candidate(snapshot, merged, found)
 
 

@@ -26,6 +26,7 @@ from .layouts import (
 )
 
 Written = Mapping[str, Mapping[str, File]]  # Since the last snapshot, by name and host.
+Procs = Mapping[str, int]  # Each host's number of workers.
 
 
 class Doubt(NamedTuple):
@@ -68,12 +69,18 @@ def of_habit(written: Written, habit: Habit | None, hosts: Collection[str]) -> I
         yield Doubt(f"it lacks {posixpath.basename(missing[0])}, which the save before had")
     elif any(times[pattern] > times[habit["patterns"][-1]] for pattern in habit["patterns"]):
         yield Doubt(f"{posixpath.basename(habit['patterns'][-1])} is older than the rest")
-    ranks = habit.get("ranks", {})
-    for pattern, names in _by_pattern(written).items():
-        if some := len(names) % ranks.get(pattern, 1):
-            yield Doubt(f"it has {some} of the {ranks[pattern]} files like {posixpath.basename(names[0])}")
     if habit["is_shared"] and (late := [host for host in hosts if host not in _writers(written)]):
         yield Doubt(f"{late[0]} has not written its part")
+
+
+def of_workers(written: Written, habit: Habit | None, procs: Procs) -> Iterator[Doubt]:
+    expected = habit.get("by_worker", ()) if habit else ()
+    for pattern, by_host in _by_pattern(written).items():
+        for host, names in by_host.items():
+            if pattern in expected and len(names) % max(procs.get(host, 1), 1):
+                yield Doubt(
+                    f"a worker on {host} has not written its file like {posixpath.basename(names[0])}"
+                )
 
 
 def of_lost_hosts(
@@ -86,7 +93,7 @@ def of_lost_hosts(
         yield Doubt(f"what {lost[0]} wrote is lost", certain=True)
 
 
-def habit_after(written: Written, habit: Habit | None) -> Habit | None:
+def habit_after(written: Written, habit: Habit | None, procs: Procs) -> Habit | None:
     """It leaves out what only some saves have, such as a best model."""
     times, is_shared = _times(written), len(_writers(written)) > 1
     patterns = sorted((each for each in times if not SECOND_COPY.search(each)), key=lambda p: (times[p], p))
@@ -94,26 +101,29 @@ def habit_after(written: Written, habit: Habit | None) -> Habit | None:
         if not any(map(holds_weights, patterns)):
             return habit
         patterns = [*habit["patterns"], *patterns]  # It may be the rest of a save that had paused.
-    return Habit(patterns=patterns, is_shared=is_shared, ranks=_ranks(written)) if times else habit
+    by_worker = _by_worker(written, habit, procs)
+    return Habit(patterns=patterns, is_shared=is_shared, by_worker=by_worker) if times else habit
 
 
-def _by_pattern(written: Written) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+def _by_pattern(written: Written) -> dict[str, dict[str, list[str]]]:
+    """The names of each pattern, by host."""
+    found: dict[str, dict[str, list[str]]] = {}
     for name, versions in written.items():
-        if any(is_of_a_save(name, entry) for entry in versions.values()):
-            found.setdefault(masked(name), []).append(name)
+        for host in (host for host, entry in versions.items() if is_of_a_save(name, entry)):
+            found.setdefault(masked(name), {}).setdefault(host, []).append(name)
     return found
 
 
-def _ranks(written: Written) -> dict[str, int]:
-    """torch.distributed.checkpoint's shards need no count, as they have an index."""
-    found = {}
-    for pattern, names in _by_pattern(written).items():
-        for column in zip(*map(NUMBER.findall, names)):
-            numbers = set(map(int, column))
-            if len(numbers) > 1 and max(numbers) == len(numbers) - 1 and not pattern.endswith(SHARD):
-                found[pattern] = len(numbers)
-    return found
+def _by_worker(written: Written, habit: Habit | None, procs: Procs) -> list[str]:
+    """Ranks count from 0. torch.distributed.checkpoint's shards are left to their index."""
+    found = set(habit.get("by_worker", ())) if habit else set()
+    for pattern, by_host in _by_pattern(written).items():
+        columns = zip(*(map(int, NUMBER.findall(name)) for names in by_host.values() for name in names))
+        is_by_rank = any(0 == min(column) < max(column) for column in columns) and not pattern.endswith(SHARD)
+        counts = [(len(by_host.get(host, ())), count) for host, count in procs.items() if count > 1]
+        is_by_worker = is_by_rank and counts and all(files and not files % count for files, count in counts)
+        (found.add if is_by_worker else found.discard)(pattern)
+    return sorted(found)
 
 
 def _is_after(index: Mapping[str, File], shard: Mapping[str, File]) -> bool:

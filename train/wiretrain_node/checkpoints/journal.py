@@ -42,10 +42,10 @@ class Journal:
         self._stored: dict[str, File] = {}  # The last copy of each name.
         self._lost: set[int] = set()  # The ids of entries whose files changed before they were stored.
 
-    def begin(self, state: State, placed: Stamps) -> None:
+    def begin(self, state: State, placed: Stamps, procs: int) -> None:
         with self.lock:
             logs = [name for name in self.record["logs"] if name in state["seen"]]
-            self.record, self.placed = {**_blank(state), "logs": logs}, placed
+            self.record, self.placed = {**_blank(state), "logs": logs, "procs": procs}, placed
             self._stored.clear()
 
     @property
@@ -246,6 +246,7 @@ def _blank(state: State) -> Record:
     first = Cut(number=0, evidence="steps", after=0, steps=[0, 0], written={}, deleted={}, moves=[])
     return Record(
         epoch=state["epoch"],
+        procs=0,
         cuts=[first],
         has_stepped=False,
         known=dict(state["seen"]),

@@ -181,6 +181,7 @@ class Replica:
 
     def _offer(self) -> Offer:
         return Offer(
+            procs=self.journal.record["procs"],
             cuts=self.journal.cuts(),
             has_stepped=self.journal.record["has_stepped"],
             is_at_cut=self.watcher.is_at_cut,
@@ -240,7 +241,8 @@ class Replica:
             return {**state, "seen": look.stamps, "folders": sorted(look.folders)}
 
         self._change(begun)
-        self.journal.begin(self._state, {name: look.stamps[name] for name in look.stamps.keys() - logs})
+        placed = {name: look.stamps[name] for name in look.stamps.keys() - logs}
+        self.journal.begin(self._state, placed, self._plan["procs"])
         self.watcher.begin(resumes=bool(newest := newest_file(snapshot)))
         self._offered = set()
         self.drop_unused_blobs()
@@ -259,7 +261,7 @@ class Replica:
         self._state = state
 
 
-_NOTHING = Offer(cuts=[], has_stepped=False, is_at_cut=True, trains=True, folders=[])
+_NOTHING = Offer(procs=0, cuts=[], has_stepped=False, is_at_cut=True, trains=True, folders=[])
 
 
 def checkpoint_of(snapshot: Snapshot) -> dict[str, str | None]:

@@ -73,7 +73,7 @@ class Watcher:
         self._logs: set[str] = set()
         self._is_open = self._is_in_background = self._is_blind = False
         self._spans: dict[int, list[int]] = {}  # The steps at which each worker has seen the present state.
-        self._reached: dict[int, int] = {}  # The last step at which each has looked.
+        self._next: dict[int, int] = {}  # The step at which each will look again.
         self._writing: set[int] = set()
         self._arrivals: dict[int, set[int]] = {}  # Who has reached each step since a file was open at it.
         self._left: dict[
@@ -104,7 +104,7 @@ class Watcher:
             self._observe(is_between_saves=True)
             step = self._base + request["step"]
             self._spans[worker] = [min([step, *self._spans[worker]]), step]
-            self._reached[worker] = request["step"]
+            self._next[worker] = request["next"]
             (self._writing.add if request["is_writing"] else self._writing.discard)(worker)
             self._is_in_background = (
                 self._is_in_background or bool(self._writing) or self._was_open_for_all(worker, step)
@@ -190,7 +190,7 @@ class Watcher:
         """The workers of a later program count their steps from 1 again."""
         if self._spans and not any(map(self._is_alive, self._spans)):
             self._base += END + 1
-            self._spans, self._reached, self._left, self._writing = {}, {}, {}, set()
+            self._spans, self._next, self._left, self._writing = {}, {}, {}, set()
         self._spans[worker] = []
 
     def _was_open_for_all(self, worker: int, step: int) -> bool:
@@ -201,15 +201,12 @@ class Watcher:
         return False
 
     def _awaits_another(self, step: int) -> bool:
-        """One that went on to write, as it may after every step, would keep the others from finding the same.
-
-        Whoever is to look at this step has last done so within the highest power of two that divides it.
-        """
+        """One that went on, and wrote as it may after every step, would leave the others another folder."""
         if not self._differences or self._is_in_background or self.is_stopping:
             return False
         return any(
-            0 < step - reached <= step & -step and worker not in self._left and self._is_alive(worker)
-            for worker, reached in self._reached.items()
+            due == step and worker not in self._left and self._is_alive(worker)
+            for worker, due in self._next.items()
         )
 
     def _live_spans(self) -> list[list[int]]:

@@ -21,11 +21,11 @@ from .vitals import current_frames
 FOLDER = "WIRETRAIN_CHECKPOINT_DIR"
 # Looks may take this share of the time, once those of the first steps have taken so many seconds.
 SHARE, FREE_SECONDS = 0.01, 0.5
+SHORTEST_STEP_SECONDS = 1e-6
 IDLE_FILES = ("/queue.py", "/concurrent/futures/thread.py")  # Where a pool's thread waits for its next task.
 # A thread that is busy for longer may never end, as one that writes a status file. Then only its files tell.
 LONGEST_WRITE_SECONDS = 60
-# For the node's other workers. Those that train together are at most one step apart.
-LONGEST_WAIT_STEPS, LONGEST_WAIT_SECONDS = 2, 5
+LONGEST_WAIT_SECONDS = 5  # For the node's slower workers.
 
 
 class Worker:
@@ -36,7 +36,9 @@ class Worker:
         self._interrupted: set[str] = set()
         self._stepped: set[int] = set()
         self._costs = deque([0.0], maxlen=5)
-        self._spent = self._left_at = self._stepped_at = 0.0
+        self._spent = self._left_at = self._waits_from = 0.0
+        self._next = 1  # The step at which it has told the mirror that it will look.
+        self._failed_at = -math.inf  # When a wait was last in vain.
         self._is_blind = self._is_told = False
 
     def note_write(self, name: str) -> None:
@@ -65,32 +67,34 @@ class Worker:
         if self.steps == 1:
             self._leave_at_exit()
         self._is_blind = cuda.is_initialized() and cuda.is_current_stream_capturing()
-        affordable = (self.steps & -self.steps) * (began - self._left_at) * SHARE
-        if (
-            self._spent < FREE_SECONDS
-            or affordable >= sorted(self._costs)[len(self._costs) // 2]
-            or self._is_blind
-        ):
-            patience = min(LONGEST_WAIT_STEPS * (began - self._stepped_at), LONGEST_WAIT_SECONDS)
-            self._costs.append(self._look(began, patience))
+        cost = sorted(self._costs)[len(self._costs) // 2] if self._spent >= FREE_SECONDS else 0
+        stride = 1
+        while stride * max(began - self._left_at, SHORTEST_STEP_SECONDS) * SHARE < cost:
+            stride *= 2
+        if self.steps == self._next or self.steps % stride == 0 or self._is_blind:
+            self._next = (self.steps // stride + 1) * stride
+            self._costs.append(self._look(began))
             self._spent += self._costs[-1] * (self.steps > 1)  # The first has imports to wait for.
-        self._stepped_at, self._left_at = began, time.monotonic()
+        self._left_at = time.monotonic()
 
-    def _look(self, began: float, patience: float) -> float:
+    def _look(self, began: float) -> float:
         """Return the seconds lost. Waiting for a slower worker loses none, as the next collective would."""
         early_at = asked_at = began
-        while self._is_early():
+        while self._is_early() and began >= self._waits_from:
             now = time.monotonic()
-            if now - began > patience:
-                return now - began
+            if now - began > LONGEST_WAIT_SECONDS:  # Any two such waits get the looks' share of the time.
+                self._waits_from = self._failed_at + 2 * LONGEST_WAIT_SECONDS / SHARE
+                self._failed_at = now
+                return now - asked_at
             time.sleep(now - asked_at)  # So that the mirror has as much time for the others.
+            if self._written:  # By a signal's handler, so this worker is no longer between two saves.
+                break
             early_at, asked_at = asked_at, time.monotonic()
         return time.monotonic() - early_at
 
     def _is_early(self) -> bool:
-        looked = ask(
-            "STEP", worker=os.getpid(), step=self.steps, is_writing=self._is_writing(), is_last=self._is_blind
-        )
+        request = {"worker": os.getpid(), "step": self.steps, "next": self._next, "is_last": self._is_blind}
+        looked = ask("STEP", is_writing=self._is_writing(), **request)
         return bool(looked and looked["is_early"])
 
     def _is_writing(self) -> bool:
